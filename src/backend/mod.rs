@@ -1,0 +1,77 @@
+//! Where storage is made. Back ends translate; they decide nothing.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::config::Config;
+use crate::lifecycle::{Action, Reply, Workflow};
+use crate::model::{Machine, NodeName, RabbitName, Scheduler, WorkflowName};
+
+pub trait Backend: Send + Sync {
+    /// What has changed since the last successful call; the first gives everything in scope. It never
+    /// waits on a network or a device, and it reflects every [`Self::apply`] that has returned.
+    fn observe(&self) -> Result<Observation, Blind>;
+
+    /// Asks for a change and returns once the request is durable, not once the work is done. It may
+    /// block for a bounded time, and is called from several threads, but for one workflow at a time.
+    fn apply(&self, order: &Order) -> Result<Reply, Fault>;
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Observation {
+    /// `None` only under [`Scope::Workflow`]. An unchanged part keeps its `Arc`.
+    pub machine: Option<Machine>,
+    /// This site's workflows that changed, with `None` for one that is gone.
+    pub workflows: Vec<(WorkflowName, Option<Workflow>)>,
+}
+
+/// Why a back end has no current view.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Blind {
+    /// Its first look is under way, and will end in a wake-up within a few seconds.
+    Starting,
+    /// It keeps trying by itself. The text completes "waiting for ...".
+    Unavailable(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Order {
+    Workflow(WorkflowName, Action),
+    /// Close a rabbit to new jobs for a reason, or with `None` open it again.
+    Disable(RabbitName, Option<String>),
+    /// Say which nodes are (`true`) or are no longer (`false`) beyond reach, so that no unmount waits for them.
+    MarkAbsent(BTreeMap<NodeName, bool>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    /// Worth trying again.
+    #[error("{0}")]
+    Passing(String),
+    /// The same order will always be refused.
+    #[error("{0}")]
+    Refused(String),
+}
+
+/// How much a process needs to see. A Slurm hook follows one job.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Scope {
+    Everything,
+    WorkflowAndMachine(WorkflowName),
+    Workflow(WorkflowName),
+}
+
+/// Called, from any thread, when [`Backend::observe`] has something new.
+pub type Wake = Arc<dyn Fn() + Send + Sync>;
+
+/// What every back end is opened with. Opening cannot fail: what is missing shows as [`Blind`].
+#[derive(Clone)]
+pub struct Opening {
+    pub config: Arc<Config>,
+    pub scheduler: Scheduler,
+    /// Marks this installation's workflows, so that two that share a cluster leave each other alone.
+    /// Hexadecimal, and the same for as long as `state_dir` lives.
+    pub site: String,
+    pub scope: Scope,
+    pub wake: Wake,
+}

@@ -1,0 +1,288 @@
+//! The `[rabbit]` table. `docs/configuration.md` describes each key.
+
+mod mapping;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+pub use mapping::{MappedRabbit, Mapping};
+
+use crate::model::{FsType, nearest, parse_duration};
+
+/// Where the command and Slurm look when `WARREN_CONFIG` is not set.
+pub const DEFAULT_PATH: &str = "/etc/warren.toml";
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Config {
+    pub backend: BackendKind,
+    pub namespace: String,
+    pub state_dir: PathBuf,
+    pub global_roots: Option<Vec<PathBuf>>,
+    pub ruleset: Option<PathBuf>,
+    pub mapping: Option<PathBuf>,
+    pub kubeconfig: Option<PathBuf>,
+    pub dws_api_version: Option<String>,
+    pub nnf_api_version: Option<String>,
+    pub presets: BTreeMap<String, Preset>,
+    pub policy: Policy,
+    #[serde(alias = "restrict_persistent")]
+    pub restrict_persistent_creation: bool,
+    pub drain_compute_nodes: bool,
+    /// Accepted for flux-coral2's sake. Warren always keeps storage jobs off unlinked nodes.
+    pub soft_drain: bool,
+    pub save_datamovements: usize,
+    pub tc_timeout: Timeout,
+    pub proposal_timeout: Timeout,
+    pub setup_timeout: Timeout,
+    pub prerun_timeout: Timeout,
+    pub prolog_timeout: Timeout,
+    pub postrun_timeout: Timeout,
+    pub copy_timeout: Timeout,
+    pub teardown_timeout: Timeout,
+    pub teardown_after: Timeout,
+    #[serde(rename = "epilog-timeout", alias = "epilog_timeout")]
+    pub epilog_timeout: Timeout,
+    pub keep_failed_copy_out: Timeout,
+    /// One sentence for each key that Warren does not know.
+    #[serde(skip)]
+    pub warnings: Vec<String>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let seconds = |count| Timeout(Some(Duration::from_secs(count)));
+        Self {
+            backend: BackendKind::Dws,
+            namespace: "default".into(),
+            state_dir: "/var/lib/warren".into(),
+            global_roots: None,
+            ruleset: None,
+            mapping: None,
+            kubeconfig: None,
+            dws_api_version: None,
+            nnf_api_version: None,
+            presets: BTreeMap::new(),
+            policy: Policy::default(),
+            restrict_persistent_creation: true,
+            drain_compute_nodes: false,
+            soft_drain: true,
+            save_datamovements: 0,
+            tc_timeout: seconds(10),
+            proposal_timeout: seconds(1800),
+            setup_timeout: seconds(900),
+            prerun_timeout: seconds(600),
+            prolog_timeout: seconds(1800),
+            postrun_timeout: seconds(900),
+            copy_timeout: seconds(1800),
+            teardown_timeout: seconds(900),
+            teardown_after: Timeout(None),
+            epilog_timeout: Timeout(None),
+            keep_failed_copy_out: seconds(7 * 86_400),
+            warnings: Vec::new(),
+        }
+    }
+}
+
+/// Every key, for suggestions and for the test that the manual lists them all.
+pub const KEYS: [&str; 27] = [
+    "backend",
+    "namespace",
+    "state_dir",
+    "global_roots",
+    "ruleset",
+    "mapping",
+    "kubeconfig",
+    "dws_api_version",
+    "nnf_api_version",
+    "presets",
+    "policy.maximums",
+    "policy.persistent_per_user",
+    "restrict_persistent_creation",
+    "drain_compute_nodes",
+    "soft_drain",
+    "save_datamovements",
+    "tc_timeout",
+    "proposal_timeout",
+    "setup_timeout",
+    "prerun_timeout",
+    "prolog_timeout",
+    "postrun_timeout",
+    "copy_timeout",
+    "teardown_timeout",
+    "teardown_after",
+    "epilog-timeout",
+    "keep_failed_copy_out",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BackendKind {
+    Dws,
+    Local,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(untagged, expecting = "a preset is a string of #DW directives, or a list of such strings")]
+pub enum Preset {
+    One(String),
+    Several(Vec<String>),
+}
+
+/// Limits in GiB, as flux-coral2 counts them.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, serde::Serialize)]
+#[serde(default)]
+pub struct Policy {
+    /// For each node of a job.
+    pub maximums: BTreeMap<FsType, u64>,
+    /// Over all of one user's persistent volumes.
+    pub persistent_per_user: Option<u64>,
+}
+
+/// Seconds or a Flux duration. `None`, written as a negative number or `"inf"`, is no limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Timeout(pub Option<Duration>);
+
+impl<'de> Deserialize<'de> for Timeout {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let limit = match Value::deserialize(deserializer)? {
+            Value::Number(seconds) if seconds.as_f64().is_some_and(|seconds| seconds < 0.0) => Ok(None),
+            // TOML's `inf` has no JSON form.
+            Value::Null => Ok(None),
+            Value::String(text) => parse_duration(&text),
+            other => parse_duration(&other.to_string()),
+        };
+        limit.map(Self).map_err(serde::de::Error::custom)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConfigError {
+    #[error("cannot read {}: {cause}", path.display())]
+    Unreadable { path: PathBuf, cause: std::io::Error },
+    #[error("{}: {message}", path.display())]
+    Malformed { path: PathBuf, message: String },
+    #[error("rabbit.{key}: {message}")]
+    Value { key: String, message: String },
+}
+
+/// A text file, less the byte-order mark that some editors add.
+pub fn read_text(path: &Path) -> Result<String, ConfigError> {
+    let text = std::fs::read_to_string(path)
+        .map_err(|cause| ConfigError::Unreadable { path: path.into(), cause })?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// The `[rabbit]` table of a TOML file.
+pub fn read_table(path: &Path) -> Result<toml::Table, ConfigError> {
+    let malformed = |message: String| ConfigError::Malformed { path: path.into(), message };
+    let mut file: toml::Table = read_text(path)?.parse().map_err(|error| malformed(format!("{error}")))?;
+    match file.remove("rabbit") {
+        Some(toml::Value::Table(table)) => Ok(table),
+        _ => Err(malformed(
+            "there is no [rabbit] table; put Warren's keys under a line that reads [rabbit]".into(),
+        )),
+    }
+}
+
+impl Config {
+    /// The file that `WARREN_CONFIG` names, or the default one.
+    pub fn path() -> PathBuf {
+        std::env::var_os("WARREN_CONFIG").map_or_else(|| DEFAULT_PATH.into(), PathBuf::from)
+    }
+
+    pub fn load(path: &Path) -> Result<Self, ConfigError> {
+        Self::from_table(read_table(path)?)
+            .map_err(|error| ConfigError::Malformed { path: path.into(), message: error.to_string() })
+    }
+
+    /// From the contents of `[rabbit]`, as TOML or as the JSON that Flux hands over.
+    pub fn from_table<'de>(table: impl Deserializer<'de>) -> Result<Self, ConfigError> {
+        let mut warnings = Vec::new();
+        let mut note_unknown = |key: serde_ignored::Path<'_>| warnings.push(unknown_key(&key.to_string()));
+        let config: Self =
+            serde_path_to_error::deserialize(serde_ignored::Deserializer::new(table, &mut note_unknown))
+                .map_err(|error| ConfigError::Value {
+                    key: error.path().to_string(),
+                    message: error.inner().to_string().lines().next().unwrap_or_default().to_owned(),
+                })?;
+        let epilog_timeout = Timeout(config.epilog_timeout.0.filter(|limit| !limit.is_zero()));
+        Self { warnings, epilog_timeout, ..config }.checked()
+    }
+
+    fn checked(self) -> Result<Self, ConfigError> {
+        let wrong = |key: &str, message: String| Err(ConfigError::Value { key: key.into(), message });
+        let is_label = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+        if !(1..=63).contains(&self.namespace.len()) || !self.namespace.chars().all(is_label) {
+            return wrong("namespace", format!("{:?} must be 1 to 63 of a-z, 0-9 and -", self.namespace));
+        }
+        let roots = self.global_roots.iter().flatten().map(|root| ("global_roots", root));
+        match roots.chain([("state_dir", &self.state_dir)]).find(|(_, path)| !path.is_absolute()) {
+            Some((key, path)) => wrong(key, format!("{} must be an absolute path", path.display())),
+            None => Ok(self),
+        }
+    }
+}
+
+fn unknown_key(key: &str) -> String {
+    let closest = || KEYS.into_iter().min_by_key(|known| strsim::levenshtein(known, key));
+    let known = nearest(key, KEYS).or_else(closest).unwrap_or_default();
+    format!("unknown key rabbit.{key} is ignored; the nearest known key is {known}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn config(text: &str) -> Result<Config, String> {
+        Config::from_table(text.parse::<toml::Table>().unwrap()).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_site_gets_dws_unless_it_asks() {
+        assert_eq!(config("").unwrap().backend, BackendKind::Dws);
+    }
+
+    #[test]
+    fn an_unknown_key_is_reported_with_the_nearest_known_one() {
+        let warnings = config("setup_timout = 3\n[policy.maximum]\nxfs = 1").unwrap().warnings.join("\n");
+        assert!(warnings.contains("rabbit.setup_timout is ignored; the nearest known key is setup_timeout"));
+        assert!(
+            warnings.contains("rabbit.policy.maximum is ignored; the nearest known key is policy.maximums")
+        );
+    }
+
+    #[test]
+    fn timeouts_take_flux_coral2s_forms() {
+        let read =
+            config("tc_timeout = 600\nsetup_timeout = -1.0\nprolog_timeout = '30m'\nepilog-timeout = 0.0")
+                .unwrap();
+        assert_eq!(read.tc_timeout.0, Some(Duration::from_secs(600)));
+        assert_eq!(read.prolog_timeout.0, Some(Duration::from_secs(1800)));
+        assert_eq!((read.setup_timeout.0, read.epilog_timeout.0), (None, None));
+    }
+
+    #[test]
+    fn both_spellings_open_persistent_creation() {
+        for key in ["restrict_persistent", "restrict_persistent_creation"] {
+            assert!(!config(&format!("{key} = false")).unwrap().restrict_persistent_creation);
+        }
+    }
+
+    #[test]
+    fn a_bad_value_names_its_key() {
+        assert!(
+            config("backend = 'lokal'").unwrap_err().starts_with("rabbit.backend: unknown variant `lokal`")
+        );
+        assert!(
+            config("tc_timeout = 'soon'")
+                .unwrap_err()
+                .contains("rabbit.tc_timeout: \"soon\" is not a duration")
+        );
+        assert!(config("state_dir = 'here'").unwrap_err().contains("absolute"));
+    }
+}

@@ -1,0 +1,28 @@
+//! Warren gives batch jobs the storage that their `#DW` lines ask for, on nodes that can reach it.
+//!
+//! The stable interfaces are the C ABI in `include/warren.h`, the Lua scripts and the `warren`
+//! command. `docs/architecture.md` maps the modules.
+
+#![deny(unsafe_code)]
+
+mod backend;
+mod cli;
+mod config;
+mod directive;
+mod lifecycle;
+mod model;
+#[allow(unsafe_code)]
+mod sys;
+
+#[doc(hidden)]
+pub use cli::main;
+
+/// The modules, for this repository's tests, benchmarks and fuzz targets. Any release may change them.
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals {
+    macro_rules! expose {
+        ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
+    }
+    expose!(backend, config, directive, lifecycle, model);
+}

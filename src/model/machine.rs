@@ -1,0 +1,185 @@
+//! The storage side of the machine, as a back end sees it.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Allocation, Bytes, NodeName, RabbitName, VolumeName, hostlist};
+
+/// The parts are shared so that one can change without copying or comparing the others.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Machine {
+    pub topology: Arc<Topology>,
+    /// The persistent volumes of the configured namespace, whoever made them.
+    pub volumes: Arc<BTreeMap<VolumeName, Volume>>,
+    /// Every byte in use on a rabbit, once: job, persistent, system and leaked.
+    pub allocations: Arc<Vec<Allocation>>,
+    /// The nodes that the back end has been told not to wait for.
+    pub absent: BTreeSet<NodeName>,
+    pub abilities: Abilities,
+}
+
+/// What a back end can do.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Abilities {
+    pub containers: bool,
+    /// Set when the back end lacks the privilege to serve anyone else.
+    pub only_user: Option<u32>,
+    /// Smaller allocations are rounded up to this.
+    pub smallest_allocation: Bytes,
+    /// Whether tools other than Warren can make volumes.
+    pub shared_with_other_tools: bool,
+}
+
+/// The rabbits in name order, and the nodes wired to each.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Vec<Rabbit>", into = "Vec<Rabbit>")]
+pub struct Topology {
+    rabbits: Vec<Rabbit>,
+    by_name: HashMap<RabbitName, usize>,
+    by_node: HashMap<NodeName, usize>,
+}
+
+impl From<Vec<Rabbit>> for Topology {
+    fn from(mut rabbits: Vec<Rabbit>) -> Self {
+        rabbits.sort_by(|a, b| hostlist::name_order(&a.name, &b.name));
+        let numbered = || rabbits.iter().enumerate();
+        let by_name = numbered().map(|(position, rabbit)| (rabbit.name.clone(), position)).collect();
+        let by_node = numbered()
+            .flat_map(|(position, rabbit)| rabbit.nodes.iter().map(move |node| (node.clone(), position)))
+            .collect();
+        Self { rabbits, by_name, by_node }
+    }
+}
+
+impl From<Topology> for Vec<Rabbit> {
+    fn from(topology: Topology) -> Self {
+        topology.rabbits
+    }
+}
+
+impl Topology {
+    pub fn rabbits(&self) -> &[Rabbit] {
+        &self.rabbits
+    }
+
+    /// A rabbit's place in [`Self::rabbits`].
+    pub fn position(&self, rabbit: &str) -> Option<usize> {
+        self.by_name.get(rabbit).copied()
+    }
+
+    /// The place in [`Self::rabbits`] of the rabbit that `node` is wired to.
+    pub fn position_for(&self, node: &str) -> Option<usize> {
+        self.by_node.get(node).copied()
+    }
+
+    pub fn rabbit_for(&self, node: &str) -> Option<&Rabbit> {
+        self.rabbits.get(self.position_for(node)?)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rabbit {
+    pub name: RabbitName,
+    /// In wiring order, which is the order in which a job's nodes are dealt slices.
+    pub nodes: Vec<NodeName>,
+    /// Those of `nodes` that have lost their link.
+    pub unlinked: BTreeSet<NodeName>,
+    /// Total, not free. Zero until the rabbit has reported it.
+    pub capacity: Bytes,
+    pub health: Health,
+    /// As `key=value`.
+    pub labels: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Health {
+    Ready,
+    /// `state` is one lower-case word, such as `disabled` or `offline`. `reason` may be empty.
+    Unfit {
+        state: String,
+        reason: String,
+    },
+}
+
+impl fmt::Display for Health {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ready => f.write_str("ready"),
+            Self::Unfit { state, reason } if reason.is_empty() => f.write_str(state),
+            Self::Unfit { state, reason } => write!(f, "{state} ({reason})"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum FsType {
+    Xfs,
+    Gfs2,
+    Raw,
+    Lustre,
+}
+
+impl FsType {
+    pub const ALL: [Self; 4] = [Self::Xfs, Self::Gfs2, Self::Raw, Self::Lustre];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Xfs => "xfs",
+            Self::Gfs2 => "gfs2",
+            Self::Raw => "raw",
+            Self::Lustre => "lustre",
+        }
+    }
+
+    /// Whether a volume is one slice a node, reachable only from that slice's rabbit, for one job at a time.
+    pub fn is_sliced(self) -> bool {
+        self != Self::Lustre
+    }
+}
+
+impl FromStr for FsType {
+    type Err = String;
+    fn from_str(name: &str) -> Result<Self, String> {
+        let known = Self::ALL.into_iter().find(|kind| kind.name() == name);
+        known.ok_or_else(|| format!("{name:?} is not xfs, gfs2, raw or lustre"))
+    }
+}
+
+impl fmt::Display for FsType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// A persistent volume.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Volume {
+    /// Differs between two volumes that had the same name.
+    pub identity: String,
+    pub kind: FsType,
+    pub owner: u32,
+    /// Whether users other than the owner may use it.
+    pub shared: bool,
+    pub state: VolumeState,
+    /// Slices on each rabbit; for lustre, targets.
+    pub slices: BTreeMap<RabbitName, u32>,
+    /// Over all slices.
+    pub bytes: Bytes,
+    /// Workflows of other tools that have it attached.
+    pub outside_users: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum VolumeState {
+    Creating,
+    Active,
+    Degraded,
+    Destroying,
+}

@@ -1,0 +1,44 @@
+//! The nouns that every other module speaks in. Pure.
+
+mod bytes;
+mod cluster;
+pub mod hostlist;
+mod ids;
+mod machine;
+mod node_set;
+mod space;
+mod time;
+
+pub use bytes::Bytes;
+pub use cluster::{Cluster, Filter, Node, NodeState, Request, Size};
+pub use ids::{JobId, NodeName, Owner, RabbitName, Scheduler, VolumeName, WorkflowName};
+pub use machine::{Abilities, FsType, Health, Machine, Rabbit, Topology, Volume, VolumeState};
+pub use node_set::NodeSet;
+pub use space::{Allocation, Allotment, Claim, Holder, Need, Spread};
+pub use time::{Moment, Span, parse_duration};
+
+/// The candidate that `word` is most likely a misspelling of, if any is close.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    // Edit distance is quadratic, and nothing this long is a slip of the finger.
+    const LONGEST: usize = 100;
+    if word.len() > LONGEST {
+        return None;
+    }
+    let word = word.to_lowercase();
+    let likeness = |candidate: &str| strsim::normalized_damerau_levenshtein(&word, &candidate.to_lowercase());
+    candidates
+        .into_iter()
+        .filter(|candidate| candidate.len() <= LONGEST)
+        .map(|candidate| (likeness(candidate), candidate))
+        .filter(|(likeness, _)| *likeness >= 0.5)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, candidate)| candidate)
+}
+
+/// `1 node`, `2 nodes`.
+pub fn counted(count: impl Into<u64>, noun: &str) -> String {
+    match count.into() {
+        1 => format!("1 {noun}"),
+        count => format!("{count} {noun}s"),
+    }
+}

@@ -221,7 +221,8 @@ impl Config {
             return wrong("namespace", format!("{:?} must be 1 to 63 of a-z, 0-9 and -", self.namespace));
         }
         let roots = self.global_roots.iter().flatten().map(|root| ("global_roots", root));
-        match roots.chain([("state_dir", &self.state_dir)]).find(|(_, path)| !path.is_absolute()) {
+        let relative = roots.chain([("state_dir", &self.state_dir)]).find(|(_, path)| !path.is_absolute());
+        match relative {
             Some((key, path)) => wrong(key, format!("{} must be an absolute path", path.display())),
             None => Ok(self),
         }

@@ -1,5 +1,8 @@
 //! The `warren` command: one file a subcommand.
 
+mod check;
+mod script;
+
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -13,12 +16,15 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Check the #DW directives of a script, offline
+    Check(check::Args),
+}
 
 /// Runs the command line. The status is 0 for yes, 1 for no or failed, and 2 for wrong usage.
 pub fn main() -> ExitCode {
     let outcome: anyhow::Result<ExitCode> = match Cli::parse().command {
-        Some(command) => match command {},
+        Some(Command::Check(args)) => check::run(args),
         None => Ok(ExitCode::from(2)),
     };
     outcome.unwrap_or_else(|error| {

@@ -1,6 +1,7 @@
 //! The `[rabbit]` table. `docs/configuration.md` describes each key.
 
 mod mapping;
+mod rules;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

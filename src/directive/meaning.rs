@@ -4,6 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::{Bytes, FsType, VolumeName};
 
+pub(super) const JOB_VARIABLE: &str = "DW_JOB_";
+pub(super) const PERSISTENT_VARIABLE: &str = "DW_PERSISTENT_";
+
 /// One directive. It is stored and sent as its text.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
@@ -64,6 +67,19 @@ impl Directive {
     pub fn command(&self) -> &Command {
         &self.command
     }
+
+    /// The environment variable in which the job finds this directive's volume.
+    pub fn variable(&self) -> Option<String> {
+        match &self.command {
+            Command::JobDw { name, .. } => Some(variable(JOB_VARIABLE, name)),
+            Command::PersistentDw { name } => Some(variable(PERSISTENT_VARIABLE, name)),
+            _ => None,
+        }
+    }
+}
+
+pub(super) fn variable(prefix: &str, volume: &str) -> String {
+    format!("{prefix}{}", volume.replace('-', "_"))
 }
 
 impl From<Directive> for String {

@@ -1,5 +1,29 @@
 //! `#DW` directives: finding them, judging them, and what they mean. Pure.
+//!
+//! A [`Source`] is what a job said, [`Rules::judge`] turns it into [`Directive`]s or a [`Refusal`], and
+//! `docs/directives.md` is the reference.
 
+mod advice;
+mod arguments;
+mod datawarp;
+mod diagnostic;
+mod header;
+mod judge;
 mod meaning;
+mod options;
+mod pattern;
+mod references;
+mod rules;
+mod source;
+mod statement;
+mod text;
+mod volumes;
 
+pub use diagnostic::{Diagnostic, Excerpt, Refusal, Severity};
+pub use header::script_warnings;
+pub use judge::Review;
 pub use meaning::{Command, Directive, Location};
+pub use pattern::Pattern;
+pub use rules::{ArgumentRule, CommandRule, Rules, ValueRule};
+pub use source::{MOST_BYTES, MOST_DIRECTIVES, Source};
+pub use text::{lines, printable};

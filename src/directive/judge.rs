@@ -1,0 +1,198 @@
+//! From a job's wording to its directives, or to everything that is wrong with it.
+
+use super::arguments::{Argument, Checker, Taken, lexical_fault};
+use super::diagnostic::{Diagnostic, Refusal, Report};
+use super::header::PREFIX;
+use super::source::Tally;
+use super::statement::{self, Opening, Statement};
+use super::text::{Line, Word, lines, listed, quoted};
+use super::{Directive, Rules, Source, advice, datawarp, references, volumes};
+use crate::model::nearest;
+
+/// Everything that there is to say about a [`Source`].
+#[derive(Clone, Debug, Default)]
+pub struct Review {
+    /// Each with its line. Empty if any of the diagnostics is an error.
+    pub directives: Vec<(Option<usize>, Directive)>,
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+/// A directive as far as it could be understood, for the checks that span the job.
+pub struct Draft<'a> {
+    /// The command that was meant, which `word` may misspell.
+    pub command: &'a str,
+    pub word: Word<'a>,
+    /// Those that passed their rules.
+    pub arguments: Vec<Argument<'a>>,
+    pub written: &'a [Word<'a>],
+}
+
+impl<'a> Draft<'a> {
+    pub fn value(&self, key: &str) -> Option<Word<'a>> {
+        self.arguments.iter().find(|argument| argument.key == key).map(|argument| argument.value)
+    }
+
+    /// The value of `key`, even if it is at fault.
+    pub fn written_value(&self, key: &str) -> Option<&'a str> {
+        self.written.iter().find_map(|word| word.text.strip_prefix(key)?.strip_prefix('='))
+    }
+}
+
+impl Rules {
+    pub fn judge(&self, source: &Source) -> Result<Vec<Directive>, Refusal> {
+        let Review { directives, diagnostics } = self.review(source);
+        match Refusal::of(diagnostics) {
+            Some(refusal) => Err(refusal),
+            None => Ok(directives.into_iter().map(|(_, directive)| directive).collect()),
+        }
+    }
+
+    pub fn review(&self, source: &Source) -> Review {
+        let mut report = Report::default();
+        source.findings.iter().for_each(|finding| report.add(finding.clone()));
+        let statements = self.with_presets(source).unwrap_or_else(|excess| {
+            report.add(*excess);
+            Vec::new()
+        });
+        let (mut drafts, mut taken) = (Vec::new(), Taken::new());
+        for statement in &statements {
+            if !report.is_full() {
+                drafts.extend(self.draft(statement, &mut taken, &mut report));
+            }
+        }
+        volumes::check(&drafts, &mut report);
+        references::check(&drafts, self.global_roots.as_deref(), &mut report);
+        let mut directives = Vec::new();
+        if report.faults() == 0 {
+            directives.extend(statements.iter().filter_map(|statement| interpret(statement, &mut report)));
+        }
+        if report.faults() > 0 {
+            directives.clear();
+        }
+        Review { directives, diagnostics: report.finish() }
+    }
+
+    fn with_presets<'a>(&'a self, source: &'a Source) -> Result<Vec<Statement<'a>>, Box<Diagnostic>> {
+        let (mut all, mut tally) = (Vec::new(), Tally::default());
+        for statement in source.statements() {
+            let number = statement.start.line.number;
+            let name =
+                (statement.opening == Opening::Bare).then(|| statement.text().split_off(PREFIX.len() + 1));
+            let statements = match name.and_then(|name| self.presets.get_key_value(&name)) {
+                Some((name, texts)) => {
+                    let line = |text| Line { number, text, preset: Some(name.as_str()) };
+                    texts.iter().flat_map(|text| statement::of_attribute(lines(text).map(line))).collect()
+                }
+                None => vec![statement],
+            };
+            let bytes =
+                statements.iter().flat_map(|statement| &statement.words).map(|word| word.text.len()).sum();
+            tally.add(statements.len(), bytes, number)?;
+            all.extend(statements);
+        }
+        Ok(all)
+    }
+
+    fn draft<'a>(
+        &'a self,
+        statement: &'a Statement<'a>,
+        taken: &mut Taken<'a>,
+        report: &mut Report,
+    ) -> Option<Draft<'a>> {
+        let command = self.command(statement, report)?;
+        let (&word, written) = statement.words.split_first()?;
+        let mut arguments = Vec::new();
+        for rule in self.commands.iter().filter(|rule| rule.command == command) {
+            let faults = report.faults();
+            arguments = Checker::new(rule, written, taken, report).run(word);
+            if report.faults() > faults {
+                break;
+            }
+        }
+        Some(Draft { command, word, arguments, written })
+    }
+
+    /// Checks the prefix and the command. Returns the command that was meant, if that can be told.
+    fn command<'a>(&'a self, statement: &Statement<'a>, report: &mut Report) -> Option<&'a str> {
+        let known = self.command_names();
+        let Statement { opening, start, words } = statement;
+        let first = words.first().filter(|word| !word.text.contains('='));
+        let exact = first.and_then(|word| known.iter().copied().find(|command| *command == word.text));
+        let meant = exact.or_else(|| advice::meant(first?.text, &known));
+        let modern = |command| datawarp::Reading::new(command, words).modern();
+        let commands = || format!("the commands are {}", listed(&known, "and"));
+        let fix = || match meant {
+            Some(command) => format!("write {}", modern(command)),
+            None if words.iter().any(|word| word.text.starts_with("capacity=")) => {
+                format!("write {}", modern("jobdw"))
+            }
+            None => format!("write {PREFIX} and a command; {}", commands()),
+        };
+        match (opening, first) {
+            (Opening::WrongSentinel, _) => {
+                let message = "Flux does not read this line, so the job would get no storage";
+                report.fault(*start, message, "begin it with #FLUX: or #flux:");
+            }
+            (Opening::WrongPrefix, _) => {
+                let message = format!("{} is not the prefix {PREFIX}", quoted(start.text));
+                report.fault(*start, message, format!("{}; ##DW switches a line off", fix()));
+            }
+            _ if exact.is_some() => {}
+            (Opening::Bare, Some(word)) if words.len() == 1 || meant.is_none() => {
+                self.unknown_preset(*word, report);
+                return None;
+            }
+            (_, None) => {
+                let word = *words.first().unwrap_or(start);
+                report.fault(word, format!("there is no command at {}", quoted(word.text)), fix());
+            }
+            (_, Some(word)) => {
+                let (message, help) = lexical_fault(*word)
+                    .unwrap_or_else(|| unknown_command(word.text, meant, fix(), commands()));
+                report.fault(*word, message, help);
+            }
+        }
+        meant
+    }
+
+    fn unknown_preset(&self, word: Word<'_>, report: &mut Report) {
+        let presets = || self.presets.keys().map(String::as_str);
+        let directive = format!("{PREFIX} jobdw type=xfs capacity=10GiB name=scratch");
+        let help = match nearest(word.text, presets()) {
+            Some(preset) => format!("write {preset}; the presets are {}", listed(presets(), "and")),
+            None if advice::tidied(word.text) == PREFIX => {
+                format!("write {PREFIX} with no quotes around the text")
+            }
+            None if self.presets.is_empty() => {
+                format!("write a directive like {directive}; no presets are configured")
+            }
+            None => format!("write {}, or a directive like {directive}", listed(presets(), "or")),
+        };
+        report.fault(word, format!("{} is not a directive or a preset", quoted(word.text)), help);
+    }
+}
+
+fn unknown_command(word: &str, meant: Option<&str>, fix: String, commands: String) -> (String, String) {
+    let datawarp = format!("{} is Cray DataWarp's command", quoted(word));
+    match (word, meant) {
+        ("swap", _) => {
+            (datawarp, "remove the line; rabbits give no swap space, and jobdw gives scratch space".into())
+        }
+        ("stage_in" | "stage_out", Some(command)) => {
+            (datawarp, format!("write {command}, with no type; in full, {fix}"))
+        }
+        (_, Some(command)) => {
+            (format!("unknown command {}", quoted(word)), format!("write {command}; {commands}"))
+        }
+        (_, None) => (format!("unknown command {}", quoted(word)), fix),
+    }
+}
+
+/// Only a site's wider rules can let through what fails here.
+fn interpret(statement: &Statement<'_>, report: &mut Report) -> Option<(Option<usize>, Directive)> {
+    let directive = statement.text().parse().inspect_err(|cause| {
+        let help = "write what NNF's own rules allow; Warren must know each volume's name, type and capacity to place it";
+        report.fault(statement.start, format!("the site's ruleset allows this, but {cause}"), help);
+    });
+    Some((statement.start.line.number, directive.ok()?))
+}

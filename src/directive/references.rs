@@ -1,0 +1,287 @@
+//! What copies and containers point at: a volume of this job, or a path on a global file system.
+
+use std::collections::HashMap;
+
+use super::advice;
+use super::diagnostic::Report;
+use super::judge::Draft;
+use super::meaning::{JOB_VARIABLE, Location, PERSISTENT_VARIABLE, variable};
+use super::text::{Word, clipped, listed, quoted};
+use crate::model::nearest;
+
+pub fn check(drafts: &[Draft<'_>], global_roots: Option<&[String]>, report: &mut Report) {
+    let job = Job {
+        scratch: Volumes::declared(drafts, "jobdw", JOB_VARIABLE),
+        persistent: Volumes::declared(drafts, "persistentdw", PERSISTENT_VARIABLE),
+        global_roots,
+    };
+    for draft in drafts {
+        match draft.command {
+            "copy_in" => job.check_copy(draft, "destination", report),
+            "copy_out" => job.check_copy(draft, "source", report),
+            "container" => job.check_container(draft, report),
+            _ => {}
+        }
+    }
+}
+
+/// The volumes that one command declares, even in directives that are at fault.
+struct Volumes<'a> {
+    command: &'static str,
+    prefix: &'static str,
+    /// In the order written.
+    names: Vec<&'a str>,
+    types: HashMap<&'a str, Option<&'a str>>,
+}
+
+impl<'a> Volumes<'a> {
+    fn declared(drafts: &[Draft<'a>], command: &'static str, prefix: &'static str) -> Self {
+        let declaring = drafts.iter().filter(|draft| draft.command == command);
+        let volumes: Vec<_> = declaring
+            .filter_map(|draft| Some((draft.written_value("name")?, draft.written_value("type"))))
+            .collect();
+        Self {
+            command,
+            prefix,
+            names: volumes.iter().map(|(name, _)| *name).collect(),
+            types: volumes.into_iter().collect(),
+        }
+    }
+
+    fn is(&self, name: &str, kind: &str) -> bool {
+        self.types.get(name) == Some(&Some(kind))
+    }
+
+    /// The volume that `wrong` most likely stands for, or failing that the first.
+    fn likeliest(&self, wrong: &str) -> Option<String> {
+        // Edit distance is slow, and a guess among hundreds is worth little.
+        let names = || self.names.iter().copied().take(20);
+        let by_type = || names().find(|name| self.is(name, &wrong.to_lowercase()));
+        let contained = || names().filter(|name| wrong.ends_with(name)).max_by_key(|name| name.len());
+        let name =
+            contained().or_else(|| nearest(wrong, names())).or_else(by_type).or_else(|| names().next())?;
+        Some(clipped(name, 100))
+    }
+
+    fn reference(&self, name: &str) -> String {
+        format!("${}", variable(self.prefix, name))
+    }
+
+    fn declaration(&self, name: &str) -> String {
+        let name = Some(advice::name(&clipped(name, 60)))
+            .filter(|name| !name.is_empty())
+            .unwrap_or("scratch".into());
+        let sizing = if self.command == "jobdw" { " type=gfs2 capacity=10GiB" } else { "" };
+        format!("#DW {}{sizing} name={name}", self.command)
+    }
+}
+
+struct Job<'a> {
+    scratch: Volumes<'a>,
+    persistent: Volumes<'a>,
+    global_roots: Option<&'a [String]>,
+}
+
+impl Job<'_> {
+    /// `rabbit_end` is the key that must point into a volume.
+    fn check_copy(&self, draft: &Draft<'_>, rabbit_end: &str, report: &mut Report) {
+        let is_volume = |path: &str| !matches!(Location::from(path), Location::Global(_));
+        for key in ["source", "destination"] {
+            let Some(end) = draft.value(key).filter(|_| !report.is_full()) else { continue };
+            match Location::from(end.text) {
+                Location::Job { volume, path } => {
+                    self.check_inside(key, end, &self.scratch, &volume, &path, report)
+                }
+                Location::Persistent { volume, path } => {
+                    self.check_inside(key, end, &self.persistent, &volume, &path, report)
+                }
+                Location::Global(path) if key == rabbit_end && path.starts_with('/') => {
+                    let is_backwards = draft.arguments.iter().any(|argument| is_volume(argument.value.text));
+                    let opposite = if key == "source" { "copy_in" } else { "copy_out" };
+                    let help = if is_backwards {
+                        format!("swap source and destination, or write {opposite}")
+                    } else {
+                        format!("write {key}={}/...; {ESCAPING}", self.some_reference(""))
+                    };
+                    report.fault(
+                        end,
+                        format!("{key} {} of {} is not on rabbit storage", quoted(&path), draft.command),
+                        help,
+                    );
+                }
+                Location::Global(_) => self.check_global(key, end, report),
+            }
+        }
+        let destination = draft.value("destination").filter(|_| draft.command == "copy_out");
+        if let Some(end) = destination.filter(|end| matches!(Location::from(end.text), Location::Job { .. }))
+        {
+            let message = format!("{} is deleted with the job, and this copy with it", quoted(end.text));
+            report.warn(end, message, "copy results to a global path or a persistent volume");
+        }
+    }
+
+    fn check_inside(
+        &self,
+        key: &str,
+        end: Word<'_>,
+        volumes: &Volumes<'_>,
+        name: &str,
+        path: &str,
+        report: &mut Report,
+    ) {
+        let (reference, _) = end.split_at(end.text.len() - path.len());
+        // A name such as `my_data` is at fault where it is declared.
+        let written = &reference.text[1 + volumes.prefix.len()..];
+        if !volumes.types.contains_key(name) && (report.faults() == 0 || !volumes.types.contains_key(written))
+        {
+            let other =
+                [&self.scratch, &self.persistent].into_iter().find(|other| other.types.contains_key(name));
+            let guess = other
+                .map(|other| other.reference(name))
+                .or_else(|| Some(volumes.reference(&volumes.likeliest(name)?)));
+            let is_datawarp = ["STRIPED", "PRIVATE", "LDBAL"].iter().any(|mode| name.starts_with(mode));
+            let help = match guess {
+                Some(guess) if is_datawarp => format!(
+                    "write {guess}; DataWarp's variables are gone, and a reference has the volume's name"
+                ),
+                Some(guess) => format!("write {guess}, or add {}", volumes.declaration(name)),
+                None if is_datawarp => format!(
+                    "write ${}<name>, with the name of a {} directive",
+                    volumes.prefix, volumes.command
+                ),
+                None => format!("add {}", volumes.declaration(name)),
+            };
+            report.fault(
+                reference,
+                format!("{key} {} names no {} of this job", quoted(reference.text), volumes.command),
+                help,
+            );
+        } else if volumes.is(name, "raw") {
+            let message = format!("{key} {} is raw, and has no files to copy", quoted(reference.text));
+            report.fault(reference, message, "give the volume type=xfs, gfs2 or lustre");
+        } else if climbs_out(path) {
+            let message = format!("{key} {} leaves its volume", quoted(end.text));
+            report.fault(end, message, "write the path without `..`");
+        } else {
+            warn_of_expansion(end, path, report);
+        }
+    }
+
+    fn check_global(&self, key: &str, end: Word<'_>, report: &mut Report) {
+        let (path, shown) = (end.text, quoted(end.text));
+        let roots = self.global_roots.unwrap_or_default();
+        let somewhere = match roots {
+            [] => "an absolute path".to_owned(),
+            roots => format!("an absolute path under {}", listed(roots, "or")),
+        };
+        // NNF compares text, so `//lus` and `/./lus` are not under `/lus`.
+        let below = || roots.iter().filter_map(|root| path.strip_prefix(root.trim_end_matches('/')));
+        let within = || below().filter(|rest| rest.is_empty() || rest.starts_with('/'));
+        let (message, help) = if path.is_empty() {
+            (
+                format!("{key} is empty"),
+                format!("write {} or {somewhere}; {ESCAPING}", self.some_reference("")),
+            )
+        } else if !path.starts_with('/') {
+            let help = self.respelt(path).unwrap_or_else(|| match path.starts_with(['$', '~']) {
+                true => format!("write {somewhere}; ~ and variables are not expanded, but for $DW_JOB_<name> and $DW_PERSISTENT_<name>"),
+                false => format!("write {somewhere}; a relative path has no directory to start from"),
+            });
+            (format!("{key} {shown} is not an absolute path or a volume"), help)
+        } else if self.global_roots.is_none() || within().any(|rest| !climbs_out(rest)) {
+            return warn_of_expansion(end, path, report);
+        } else if roots.is_empty() {
+            (
+                format!("{key} {shown} is out of reach, since the site has no global_roots"),
+                "use a persistent volume".into(),
+            )
+        } else {
+            let dots = if within().next().is_some() { ", without `..`" } else { "" };
+            (
+                format!("{key} {shown} is outside the global file systems"),
+                format!("write {somewhere}{dots}; the site's global_roots allow no other"),
+            )
+        };
+        report.fault(end, message, help);
+    }
+
+    /// The fix for a path in quotes, or for a reference with braces, a backslash, no `$` or an old prefix.
+    fn respelt(&self, path: &str) -> Option<String> {
+        let tidy = advice::tidied(&clipped(path, 200));
+        if tidy.starts_with('/') {
+            return Some(format!("write {tidy}, without quotes"));
+        }
+        let (head, tail) = tidy.split_at(tidy.find('/').unwrap_or(tidy.len()));
+        let head = head.trim_matches(|c| "\\${}()".contains(c));
+        let upper = head.to_ascii_uppercase();
+        let spellings =
+            [(&self.scratch, ["DW_JOB", "JOB_DW"]), (&self.persistent, ["DW_PERSISTENT", "PERSISTENT_DW"])];
+        spellings.into_iter().find_map(|(volumes, prefixes)| {
+            let prefix = prefixes.into_iter().find(|prefix| upper.starts_with(prefix))?;
+            let name = head[prefix.len()..].trim_start_matches('_').replace('_', "-");
+            let name = volumes.likeliest(&name).unwrap_or(name);
+            Some(format!(
+                "write {}{tail}; a reference takes a $, and no braces, quotes or backslash",
+                volumes.reference(&name)
+            ))
+        })
+    }
+
+    fn some_reference(&self, like: &str) -> String {
+        let mut kinds = [&self.scratch, &self.persistent].into_iter();
+        kinds
+            .find_map(|volumes| Some(volumes.reference(&volumes.likeliest(like)?)))
+            .unwrap_or("$DW_JOB_<name>".into())
+    }
+
+    fn check_container(&self, draft: &Draft<'_>, report: &mut Report) {
+        for argument in &draft.arguments {
+            let (key, value) = (argument.key, argument.value);
+            let volumes =
+                [&self.scratch, &self.persistent].into_iter().find(|volumes| key.starts_with(volumes.prefix));
+            match volumes {
+                _ if report.is_full() => return,
+                Some(volumes) if !volumes.types.contains_key(value.text) => {
+                    let help = match volumes.likeliest(&value.text.replace('_', "-")) {
+                        Some(name) => {
+                            format!("write {key}={name}, or add {}", volumes.declaration(value.text))
+                        }
+                        None => format!("add {}", volumes.declaration(value.text)),
+                    };
+                    report.fault(
+                        value,
+                        format!("{} in {key} names no {} of this job", quoted(value.text), volumes.command),
+                        help,
+                    );
+                }
+                Some(volumes) if volumes.is(value.text, "xfs") => {
+                    let message = format!("{} is xfs, which a container cannot mount", quoted(value.text));
+                    report.fault(value, message, "give the volume type=gfs2, lustre or raw");
+                }
+                None if key.starts_with("DW_GLOBAL_") => self.check_global(key, value, report),
+                _ => {}
+            }
+        }
+    }
+}
+
+const ESCAPING: &str = "on a command line, use single quotes so that the shell leaves $DW_JOB_<name> alone";
+
+/// Whether `..` at any point leads above the directory where `path` starts.
+fn climbs_out(path: &str) -> bool {
+    let depth = path.split('/').try_fold(0_usize, |depth, step| match step {
+        "" | "." => Some(depth),
+        ".." => depth.checked_sub(1),
+        _ => Some(depth + 1),
+    });
+    depth.is_none()
+}
+
+/// These are legal in a file's name, so they are not refused.
+fn warn_of_expansion(end: Word<'_>, path: &str, report: &mut Report) {
+    let slurm_symbol = ["%j", "%u", "%x", "%A", "%a"].into_iter().find(|symbol| path.contains(symbol));
+    if let Some(sign) = path.matches(['$', '*']).next().or(slurm_symbol) {
+        let message = format!("`{sign}` in {} is taken literally", quoted(end.text));
+        report.warn(end, message, "write the path in full; variables and wildcards are not expanded");
+    }
+}

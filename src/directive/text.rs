@@ -1,0 +1,104 @@
+//! Users' text: cut into lines and words that remember where they were, and made safe to show.
+
+/// Lines end as Flux reads them: at LF, CRLF or a lone CR. A byte-order mark is not part of the text.
+pub fn lines(text: &str) -> impl Iterator<Item = &str> {
+    let ended = text.trim_start_matches('\u{feff}').lines();
+    ended.flat_map(|line| line.trim_end_matches('\r').split('\r'))
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Line<'a> {
+    /// `None` in text that came from no file.
+    pub number: Option<usize>,
+    pub text: &'a str,
+    /// The preset that supplied the line.
+    pub preset: Option<&'a str>,
+}
+
+impl<'a> Line<'a> {
+    /// The lines of a script.
+    pub fn all(script: &'a str) -> impl Iterator<Item = Self> {
+        lines(script).zip(1..).map(|(text, number)| Self { number: Some(number), text, preset: None })
+    }
+
+    /// Split at any Unicode white space, as DWS splits them.
+    pub fn words(self) -> impl Iterator<Item = Word<'a>> {
+        self.text.split_whitespace().map(move |text| Word { text, line: self })
+    }
+
+    pub fn whole(self) -> Word<'a> {
+        Word { text: self.text.trim(), line: self }
+    }
+}
+
+/// A piece of a line. `text` is always a slice of `line.text`.
+#[derive(Clone, Copy, Debug)]
+pub struct Word<'a> {
+    pub text: &'a str,
+    pub line: Line<'a>,
+}
+
+impl<'a> Word<'a> {
+    pub fn split_at(self, middle: usize) -> (Self, Self) {
+        let (head, tail) = self.text.split_at(middle);
+        (Self { text: head, ..self }, Self { text: tail, ..self })
+    }
+
+    /// The key, and what follows the first `=`.
+    pub fn key_and_value(self) -> (Self, Option<Self>) {
+        match self.text.split_once('=') {
+            Some((key, value)) => (Self { text: key, ..self }, Some(Self { text: value, ..self })),
+            None => (self, None),
+        }
+    }
+
+    /// What stands before and after the word on its line.
+    pub fn surroundings(self) -> (&'a str, &'a str) {
+        let start = self.text.as_ptr().addr() - self.line.text.as_ptr().addr();
+        (&self.line.text[..start], &self.line.text[start + self.text.len()..])
+    }
+}
+
+/// Characters that take up no room, or that command a terminal.
+pub fn is_invisible(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{ad}' | '\u{34f}' | '\u{61c}' | '\u{180e}' | '\u{200b}'..='\u{200f}'
+            | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{3164}' | '\u{feff}'
+            | '\u{fff9}'..='\u{fffb}' | '\u{e0000}'..='\u{e007f}')
+}
+
+/// One line that is safe for a terminal or a log: invisible characters are spelt out, as `<U+200B>`.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        match c {
+            '\t' => shown.push(' '),
+            c if is_invisible(c) => shown += &format!("<U+{:04X}>", u32::from(c)),
+            c => shown.push(c),
+        }
+    }
+    shown
+}
+
+/// At most `most` bytes, of which the last three are dots if anything was cut.
+pub fn clipped(text: &str, most: usize) -> String {
+    if text.len() <= most {
+        return text.to_owned();
+    }
+    format!("{}...", &text[..text.floor_char_boundary(most.saturating_sub(3))])
+}
+
+/// A user's word, as a message cites it.
+pub fn quoted(word: &str) -> String {
+    format!("`{}`", clipped(word, 100))
+}
+
+/// `a`, `a or b`, `a, b or c`.
+pub fn listed<S: AsRef<str>>(items: impl IntoIterator<Item = S>, conjunction: &str) -> String {
+    let items: Vec<S> = items.into_iter().collect();
+    let items: Vec<&str> = items.iter().map(S::as_ref).collect();
+    match items.split_last() {
+        Some((last, others @ [_, ..])) => format!("{} {conjunction} {last}", others.join(", ")),
+        _ => items.concat(),
+    }
+}

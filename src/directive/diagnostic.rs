@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::text::{Word, clipped, printable};
+use super::text::{Word, abridged, clipped, printable};
 
 /// Judging stops at this many faults, which bounds its time and its output.
 const MOST_FAULTS: usize = 50;
@@ -166,7 +166,7 @@ impl Refusal {
         }
         let fix = self.first.help.split(SEPARATOR).next().unwrap_or_default();
         let room = ROOM - SEPARATOR.len();
-        let cause = clipped(&self.first.headline(), room - fix.len().min(room / 2));
+        let cause = abridged(&self.first.headline(), room - fix.len().min(room / 2));
         let line = format!("{cause}{SEPARATOR}{}", clipped(fix, room - cause.len()));
         if line.len() + more.len() <= ROOM { line + &more } else { line }
     }

@@ -47,18 +47,21 @@ impl LineKind {
 /// Prose must never be refused, so a prefix that is nearly right needs a command or an argument after it.
 fn is_near_miss(after_hash: &str, has_hash: bool) -> bool {
     let mut words = after_hash.split_whitespace();
-    let Some(first) = words.next().map(folded) else { return false };
-    let next = words.next().unwrap_or_default();
-    let has_command = || advice::is_any_command(&folded(next));
-    if !has_hash {
-        return first == "dw" && has_command();
-    }
+    let [first, second, third] = std::array::from_fn(|_| words.next().map(folded).unwrap_or_default());
     let is_argument = |word: &str| word.split_once('=').is_some_and(|(key, _)| advice::is_any_key(key));
+    let is_command = |word: &str, next: &str| match word {
+        "swap" => next.starts_with(|c: char| c.is_ascii_digit()),
+        "container" => is_argument(next),
+        _ => advice::is_any_command(word),
+    };
+    if !has_hash {
+        return first == "dw" && is_command(&second, &third);
+    }
     let tail = ["dw", "bb", "wd"].into_iter().find_map(|prefix| first.strip_prefix(prefix));
     match tail.map(|tail| tail.trim_start_matches(|c: char| c.is_ascii_punctuation())) {
-        Some("") => has_command() || is_argument(next) || words.next().is_some_and(is_argument),
-        Some(tail) => advice::is_any_command(tail) || has_command() && words.next().is_some_and(is_argument),
-        None => advice::is_any_command(&first) && is_argument(next),
+        Some("") => is_command(&second, &third) || is_argument(&second) || is_argument(&third),
+        Some(tail) => is_command(tail, &second) || is_command(&second, &third) && is_argument(&third),
+        None => first != "container" && advice::is_any_command(&first) && is_argument(&second),
     }
 }
 

@@ -88,6 +88,15 @@ pub fn clipped(text: &str, most: usize) -> String {
     format!("{}...", &text[..text.floor_char_boundary(most.saturating_sub(3))])
 }
 
+/// As [`clipped`], but cut in the middle, where a sentence about a long word can best spare it.
+pub fn abridged(text: &str, most: usize) -> String {
+    if text.len() <= most {
+        return text.to_owned();
+    }
+    let end = &text[text.ceil_char_boundary(text.len() - most / 2)..];
+    clipped(text, most - end.len()) + end
+}
+
 /// A user's word, as a message cites it.
 pub fn quoted(word: &str) -> String {
     format!("`{}`", clipped(word, 100))

@@ -65,7 +65,7 @@ fn check_name(name: Word<'_>, is_persistent: bool, report: &mut Report) {
     let problem = if name.text.is_empty() || !name.text.chars().all(is_plain) {
         "cannot be part of a variable's name".to_owned()
     } else if is_persistent && name.text.len() > LONGEST_PERSISTENT_NAME {
-        format!("is too long for a persistent volume, which has {LONGEST_PERSISTENT_NAME} characters at most")
+        format!("is too long: {LONGEST_PERSISTENT_NAME} characters at most")
     } else if is_persistent && name.text.ends_with('-') {
         "ends in a dash, which a persistent volume's cannot".to_owned()
     } else {

@@ -36,7 +36,8 @@ pub fn expand(list: &str) -> Result<Vec<String>, HostlistError> {
 
 /// Slurm allows several bracket groups in one name, as in `rack[1-2]n[1-4]`.
 fn expand_pattern(mut rest: &str, room: usize) -> Result<Vec<String>, HostlistError> {
-    let mut names = vec![String::new()];
+    let mut pieces = Vec::new();
+    let (mut count, mut length) = (1, 0);
     while !rest.is_empty() {
         let (literal, group) =
             rest.split_once('[').map_or((rest, None), |(literal, tail)| (literal, Some(tail)));
@@ -46,25 +47,29 @@ fn expand_pattern(mut rest: &str, room: usize) -> Result<Vec<String>, HostlistEr
         let (numbers, tail) = match group {
             Some(group) => {
                 let (ranges, tail) = group.split_once(']').ok_or(HostlistError::Brackets)?;
-                (expand_ranges(ranges, room / names.len())?, tail)
+                (expand_ranges(ranges, room / count)?, tail)
             }
             None if room == 0 => return Err(HostlistError::TooMany),
             None => (vec![String::new()], ""),
         };
-        if longest(&names) + literal.len() + longest(&numbers) > LONGEST_NAME {
+        count *= numbers.len();
+        length += literal.len() + numbers.iter().map(String::len).max().unwrap_or(0);
+        if length > LONGEST_NAME {
             return Err(HostlistError::TooLong);
         }
-        names = names
-            .iter()
-            .flat_map(|name| numbers.iter().map(move |n| format!("{name}{literal}{n}")))
-            .collect();
+        pieces.push((literal, numbers));
         rest = tail;
     }
-    Ok(names)
-}
-
-fn longest(texts: &[String]) -> usize {
-    texts.iter().map(String::len).max().unwrap_or(0)
+    // A name's place in the list is a number whose digits choose from the groups, the last changing fastest.
+    let name = |place: usize| {
+        let (mut name, mut stride) = (String::with_capacity(length), count);
+        for (literal, numbers) in &pieces {
+            stride /= numbers.len();
+            name.extend([*literal, &numbers[place / stride % numbers.len()]]);
+        }
+        name
+    };
+    Ok((0..count).map(name).collect())
 }
 
 fn expand_ranges(ranges: &str, room: usize) -> Result<Vec<String>, HostlistError> {

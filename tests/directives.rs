@@ -48,7 +48,7 @@ fn assert_refused(rules: &Rules, source: impl Fn(&str) -> Source, rows: &[&str])
 fn shared(file: &str, test: &str) -> Option<PathBuf> {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data").join(file);
     if !path.exists() {
-        writeln!(std::io::stderr(), "SKIPPED: {test}").unwrap();
+        let _ = writeln!(std::io::stderr(), "SKIPPED: {test}");
     }
     path.exists().then_some(path)
 }
@@ -217,7 +217,8 @@ fn a_near_miss_in_the_header_is_refused() {
 #[test]
 fn a_job_without_directives_is_none_of_warrens_business() {
     let prose = "#!/bin/sh\n##DW jobdw x=1\n# DW jobdw type=xfs\n#DWARF level=4\n#dw is not used\n#BB King\n\
-                 #swap them\n#container name=alpine\n#BB swap the order\n#FLUX: -S dw=small\nDW=1\n#DW jobdw\n";
+                 #swap them\n#container name=alpine\n#BB swap the order\n\
+                 #FLUX: -S dw=small\nDW=1\n#DW jobdw\n";
     let blank = [String::new(), " \n".into(), "# none\r\n##DW jobdw type=xfs\r\n".into()];
     assert_eq!(Source::of_job(Some(prose), &blank), None);
 }
@@ -225,6 +226,7 @@ fn a_job_without_directives_is_none_of_warrens_business() {
 #[test]
 fn script_attribute_and_presets_add_up() {
     let rules = site("presets.small = 'jobdw type=xfs capacity=1GB name=small'\npresets.bad = ['#DW jobdw']");
+    assert_refused(&site("presets.none = ''"), Source::of_attribute, &["none => gives no directive"]);
     let file = "# inputs\r\n\r\n#DW persistentdw\r\n  name=aa#DW persistentdw name=bb\r\n";
     let source = Source::of_job(Some(WORK), &[" small\n".into(), file.into()]).unwrap();
     let small = "#DW jobdw type=xfs capacity=1GB name=small";
@@ -263,6 +265,7 @@ fn schedulers_options_in_a_script_are_read_as_they_read_them() {
         "#FLUX: -S dw=\"\"\"\n#FLUX:\n#FLUX: #DW jobwd\n#FLUX: \"\"\" => line 3: unknown command",
         "#FLUX: -S dw=\"\"\"\n#FLUX: #DW jobdw => unterminated",
         "#FLUX: -S dw=\"#DW jobdw => unterminated",
+        "#FLUX: -S dw=''' \n#FLUX: ''' => not even a space",
         "#FLUX: -S dw=#DW jobdw => unquoted #",
         "#FLUX: -S dw=3 => not a string",
         "#FLUX: -N1\n#flux: -S dw=small => sentinel changed",

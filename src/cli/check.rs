@@ -8,7 +8,7 @@ use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use serde_json::json;
 
 use super::script::{Script, ScriptArgs};
-use crate::config::Config;
+use crate::config::{Config, DEFAULT_PATH};
 use crate::directive::{Command, Diagnostic, Directive, Excerpt, Review, Severity, lines, printable};
 use crate::model::counted;
 
@@ -16,8 +16,9 @@ use crate::model::counted;
 pub struct Args {
     #[command(flatten)]
     script: ScriptArgs,
-    /// The site's configuration, for its presets and rules [default: /etc/warren.toml, if it exists]
-    #[arg(long, value_name = "FILE", env = "WARREN_CONFIG")]
+    /// The site's configuration, for its presets and rules [default: $WARREN_CONFIG, or
+    /// /etc/warren.toml if it exists]
+    #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
@@ -25,7 +26,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let path = args.config.or_else(|| Some(Config::path()).filter(|path| path.exists()));
+    let is_meant = |path: &PathBuf| if path == DEFAULT_PATH { path.exists() } else { path != "" };
+    let path = args.config.or_else(|| Some(Config::path()).filter(is_meant));
     let config = path.as_deref().map(Config::load).transpose()?.unwrap_or_default();
     let script = args.script.read()?;
     let mut review = config.rules()?.review(&script.source);

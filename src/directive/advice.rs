@@ -39,7 +39,7 @@ pub fn is_any_key(word: &str) -> bool {
     keys.iter().any(|key| key.eq_ignore_ascii_case(word))
 }
 
-/// Undoes what word processors and other languages add: quotes, long dashes, separators, invisible characters.
+/// Undoes what editors and other languages add: quotes, long dashes, separators and invisible characters.
 pub fn tidied(word: &str) -> String {
     let is_quote = |c: char| "\"'`“”„‘’«»".contains(c);
     let plain = |c: char| if matches!(c, '\u{2010}'..='\u{2015}' | '\u{2212}') { '-' } else { c };
@@ -80,9 +80,9 @@ pub fn example(key: &str, rule: &ValueRule) -> String {
         (_, ValueRule::Text(pattern @ Pattern::OneOf(_))) => pattern.words().collect::<Vec<_>>().join("|"),
         (_, ValueRule::Bool) => "true".into(),
         ("capacity", _) => "10GiB".into(),
-        ("source" | "destination", _) => "PATH".into(),
-        ("name" | "profile", _) => key.to_uppercase(),
-        _ => "VALUE".into(),
+        ("source" | "destination", _) => "<path>".into(),
+        ("name" | "profile", _) => "<name>".into(),
+        _ => "<value>".into(),
     }
 }
 

@@ -224,6 +224,7 @@ impl<'a, 'job> Checker<'a, 'job> {
 /// What a shell would understand and DWS does not, and what the eye cannot see.
 pub fn lexical_fault(word: Word<'_>) -> Option<(String, String)> {
     let shown = || quoted(word.text);
+    let is_last = || word.surroundings().1.split_whitespace().next().is_none_or(|next| next.starts_with('#'));
     let (message, help) = if word.text.eq_ignore_ascii_case(PREFIX) {
         (format!("{} is in the middle of another directive", shown()), "begin a new line with #DW".into())
     } else if word.text.starts_with('#') {
@@ -237,7 +238,7 @@ pub fn lexical_fault(word: Word<'_>) -> Option<(String, String)> {
         (format!("{} holds an invisible character", shown()), help)
     } else if word.text.contains(char::REPLACEMENT_CHARACTER) {
         (format!("{} holds bytes that are not UTF-8", shown()), "save the script as UTF-8".into())
-    } else if word.text.ends_with('\\') && word.surroundings().1.trim().is_empty() {
+    } else if word.text.ends_with('\\') && is_last() {
         let help = "remove it and write the whole directive on one line; there are no continuation lines";
         ("a backslash (`\\`) does not continue a directive".into(), help.into())
     } else {

@@ -44,6 +44,9 @@ impl<'a> Reading<'a> {
         let message = format!("{} is Cray DataWarp's", quoted(&format!("{key}={}", clipped(value, 40))));
         let help = match key {
             _ if !self.is_obsolete(key, value) => return None,
+            "type" if value == "list" => {
+                format!("write one {} for each entry, with no type; there are no file lists", self.command)
+            }
             "type" if self.is_copy() => {
                 "remove it; a copy takes no type, and copies a file or a directory alike".into()
             }

@@ -81,7 +81,11 @@ impl Rules {
             let statements = match name.and_then(|name| self.presets.get_key_value(&name)) {
                 Some((name, texts)) => {
                     let line = |text| Line { number, text, preset: Some(name.as_str()) };
-                    texts.iter().flat_map(|text| statement::of_attribute(lines(text).map(line))).collect()
+                    let statements =
+                        texts.iter().flat_map(|text| statement::of_attribute(lines(text).map(line)));
+                    Some(Vec::from_iter(statements))
+                        .filter(|found| !found.is_empty())
+                        .unwrap_or(vec![statement])
                 }
                 None => vec![statement],
             };
@@ -158,11 +162,17 @@ impl Rules {
     fn unknown_preset(&self, word: Word<'_>, report: &mut Report) {
         let presets = || self.presets.keys().map(String::as_str);
         let directive = format!("{PREFIX} jobdw type=xfs capacity=10GiB name=scratch");
+        if self.presets.contains_key(word.text) {
+            let help =
+                format!("write a directive like {directive}; a preset holds directives, and no other preset");
+            return report.fault(word, format!("preset {} gives no directive", quoted(word.text)), help);
+        }
         let help = match nearest(word.text, presets()) {
             Some(preset) => format!("write {preset}; the presets are {}", listed(presets(), "and")),
             None if advice::tidied(word.text) == PREFIX => {
                 format!("write {PREFIX} with no quotes around the text")
             }
+            None if advice::tidied(word.text).is_empty() => "write the text in plain quotes, \" or '".into(),
             None if self.presets.is_empty() => {
                 format!("write a directive like {directive}; no presets are configured")
             }
@@ -191,7 +201,7 @@ fn unknown_command(word: &str, meant: Option<&str>, fix: String, commands: Strin
 /// Only a site's wider rules can let through what fails here.
 fn interpret(statement: &Statement<'_>, report: &mut Report) -> Option<(Option<usize>, Directive)> {
     let directive = statement.text().parse().inspect_err(|cause| {
-        let help = "write what NNF's own rules allow; Warren must know each volume's name, type and capacity to place it";
+        let help = "write what NNF's own rules allow; Warren needs each volume's name, type and capacity";
         report.fault(statement.start, format!("the site's ruleset allows this, but {cause}"), help);
     });
     Some((statement.start.line.number, directive.ok()?))

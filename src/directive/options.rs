@@ -129,8 +129,7 @@ fn flux_tokens<'a>(script: &'a str, report: &mut Report) -> Result<Vec<Token<'a>
                 QUOTING,
             );
         }
-        let opens = |quotes: &&str| options.ends_with(quotes) && options.matches(quotes).count() % 2 == 1;
-        let quotes = TRIPLE_QUOTES.into_iter().find(opens);
+        let quotes = unpaired(options).next();
         // An empty pair of quotes stands for the block, so that it joins the word that it touches.
         let options =
             quotes.map_or(options.into(), |quotes| format!("{}''", &options[..options.len() - quotes.len()]));
@@ -162,8 +161,15 @@ fn options_behind<'a>(sentinel: &str, line: Line<'a>) -> Result<Option<&'a str>,
             ),
             format!("write {sentinel} on every line; `{sentinel} # ...` switches an option off"),
         )),
+        Some((_, options)) if unpaired(options).any(|quotes| !options.ends_with(quotes)) => {
+            Err(unclosed_triple_quote(line))
+        }
         found => Ok(found.map(|(_, options)| options)),
     }
+}
+
+fn unpaired(options: &str) -> impl Iterator<Item = &'static str> {
+    TRIPLE_QUOTES.into_iter().filter(|quotes| options.matches(quotes).count() % 2 == 1)
 }
 
 /// Takes the lines of a triple-quoted block, up to and including the one that closes it.
@@ -179,17 +185,12 @@ fn block<'a>(
         if let Some(last) = content.strip_suffix(quotes) {
             return Ok(text + last);
         }
-        if content.matches(quotes).count() % 2 == 1 {
-            return Err(unclosed_triple_quote(line));
-        }
         text.extend([content, "\n"]);
     }
     Err(Fault::new(
         Word { text: &opener.text[opener.text.len() - quotes.len()..], line: opener },
         format!("unterminated {quotes} block"),
-        format!(
-            "close the quotes with a line `{sentinel} {quotes}`, and begin each line of the block with {sentinel}"
-        ),
+        format!("close the quotes with `{sentinel} {quotes}`, and begin each line between with {sentinel}"),
     ))
 }
 

@@ -86,6 +86,7 @@ impl Job<'_> {
     /// `rabbit_end` is the key that must point into a volume.
     fn check_copy(&self, draft: &Draft<'_>, rabbit_end: &str, report: &mut Report) {
         let is_volume = |path: &str| !matches!(Location::from(path), Location::Global(_));
+        let earlier_faults = report.faults();
         for key in ["source", "destination"] {
             let Some(end) = draft.value(key).filter(|_| !report.is_full()) else { continue };
             match Location::from(end.text) {
@@ -112,7 +113,8 @@ impl Job<'_> {
                 Location::Global(_) => self.check_global(key, end, report),
             }
         }
-        let destination = draft.value("destination").filter(|_| draft.command == "copy_out");
+        let is_sound_copy_out = draft.command == "copy_out" && report.faults() == earlier_faults;
+        let destination = draft.value("destination").filter(|_| is_sound_copy_out);
         if let Some(end) = destination.filter(|end| matches!(Location::from(end.text), Location::Job { .. }))
         {
             let message = format!("{} is deleted with the job, and this copy with it", quoted(end.text));
@@ -184,7 +186,9 @@ impl Job<'_> {
             )
         } else if !path.starts_with('/') {
             let help = self.respelt(path).unwrap_or_else(|| match path.starts_with(['$', '~']) {
-                true => format!("write {somewhere}; ~ and variables are not expanded, but for $DW_JOB_<name> and $DW_PERSISTENT_<name>"),
+                true => {
+                    format!("write {somewhere}; only $DW_JOB_<name> and $DW_PERSISTENT_<name> are expanded")
+                }
                 false => format!("write {somewhere}; a relative path has no directory to start from"),
             });
             (format!("{key} {shown} is not an absolute path or a volume"), help)

@@ -118,14 +118,14 @@ impl Tally {
     ) -> Result<(), Box<Diagnostic>> {
         self.directives += directives;
         self.bytes += bytes;
-        let message = if self.directives > MOST_DIRECTIVES {
-            "too many directives: the limit is 1,000 in one job"
+        let (message, most) = if self.directives > MOST_DIRECTIVES {
+            ("too many directives: the limit is 1,000 in one job", format!("{MOST_DIRECTIVES} directives"))
         } else if self.bytes > MOST_BYTES {
-            "too much directive text: the limit is 1 MiB in one job"
+            ("too much directive text: the limit is 1 MiB in one job", format!("{MOST_BYTES} bytes"))
         } else {
             return Ok(());
         };
-        let help = "copy whole directories rather than single files, or split the job";
-        Err(Box::new(Diagnostic { line, ..Diagnostic::new(Severity::Error, message, help) }))
+        let help = format!("keep to {most}, by copying whole directories or splitting the job");
+        Err(Box::new(Diagnostic { line, ..Diagnostic::new(Severity::Error, message, &help) }))
     }
 }

@@ -8,6 +8,7 @@
 mod backend;
 mod cli;
 mod config;
+mod copy;
 mod directive;
 mod lifecycle;
 mod model;
@@ -24,5 +25,5 @@ pub mod internals {
     macro_rules! expose {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
-    expose!(backend, config, directive, lifecycle, model);
+    expose!(backend, config, copy, directive, lifecycle, model);
 }

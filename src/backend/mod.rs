@@ -1,6 +1,7 @@
 //! Where storage is made. Back ends translate; they decide nothing.
 
 pub mod dws;
+pub mod local;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

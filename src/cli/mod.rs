@@ -2,6 +2,7 @@
 
 mod check;
 mod script;
+mod work;
 
 use std::process::ExitCode;
 
@@ -19,12 +20,15 @@ struct Cli {
 enum Command {
     /// Check the #DW directives of a script, offline
     Check(check::Args),
+    #[command(hide = true)]
+    Work(work::Args),
 }
 
 /// Runs the command line. The status is 0 for yes, 1 for no or failed, and 2 for wrong usage.
 pub fn main() -> ExitCode {
     let outcome: anyhow::Result<ExitCode> = match Cli::parse().command {
         Some(Command::Check(args)) => check::run(args),
+        Some(Command::Work(args)) => work::run(args),
         None => Ok(ExitCode::from(2)),
     };
     outcome.unwrap_or_else(|error| {

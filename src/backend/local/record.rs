@@ -1,0 +1,140 @@
+//! What the database holds, as JSON. Every later release must read these: add fields with defaults only.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::directive::{Command, Directive};
+use crate::lifecycle::{Progress, State, Status, Trouble};
+use crate::model::{
+    Bytes, FsType, NodeName, Owner, RabbitName, Scheduler, VolumeName, VolumeState, WorkflowName,
+};
+
+/// The name of a lustre volume's only slice.
+const SHARED_SLICE: &str = "lustre";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WorkflowRecord {
+    pub name: WorkflowName,
+    pub scheduler: Scheduler,
+    pub namespace: String,
+    pub job: String,
+    pub owner: Owner,
+    pub directives: Vec<Directive>,
+    /// Kept here because workers read no configuration.
+    pub global_roots: Option<Vec<PathBuf>>,
+    /// The job's nodes, in the order that they were granted.
+    pub seats: Vec<Seat>,
+    pub state: State,
+    pub deleting: bool,
+    pub forced: bool,
+    pub outcome: Outcome,
+    pub progress: Option<Progress>,
+    /// How many workers have been started for this state.
+    pub starts: u32,
+}
+
+impl WorkflowRecord {
+    pub fn commands(&self) -> impl Iterator<Item = (usize, &Command)> {
+        self.directives.iter().map(Directive::command).enumerate()
+    }
+
+    /// Whether a worker should be running.
+    pub fn is_pending(&self) -> bool {
+        matches!(self.outcome, Outcome::Working(_) | Outcome::Troubled(_))
+    }
+
+    /// Whether all that is left is to give everything back.
+    pub fn is_ending(&self) -> bool {
+        self.deleting || self.state == State::Teardown
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seat {
+    pub node: NodeName,
+    /// `None` for a node that is wired to no rabbit.
+    pub rabbit: Option<RabbitName>,
+    /// The node's place among the job's nodes on that rabbit, in wiring order.
+    pub index: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Working(String),
+    Ready,
+    Troubled(String),
+    Failed { directive: Option<usize>, message: String },
+}
+
+impl From<Outcome> for Status {
+    fn from(outcome: Outcome) -> Self {
+        match outcome {
+            Outcome::Working(reason) => Self::Working(reason),
+            Outcome::Ready => Self::Ready,
+            Outcome::Troubled(message) => Self::Troubled(Trouble { directive: None, message }),
+            Outcome::Failed { directive, message } => Self::Failed(Trouble { directive, message }),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VolumeRecord {
+    /// Random, so that no volume ever finds the files of an earlier one.
+    pub id: String,
+    pub namespace: String,
+    /// `None` for a job's own storage.
+    pub name: Option<VolumeName>,
+    /// The workflow whose end removes it. `None` once a persistent volume stands alone.
+    pub workflow: Option<WorkflowName>,
+    pub kind: FsType,
+    pub owner: Owner,
+    pub state: VolumeState,
+    /// Of each allocation.
+    pub bytes: Bytes,
+    /// Allocations on each rabbit. Empty until Setup.
+    pub counts: BTreeMap<RabbitName, u32>,
+}
+
+impl VolumeRecord {
+    pub fn total(&self) -> Bytes {
+        self.counts.values().map(|count| self.bytes * u64::from(*count)).sum()
+    }
+
+    pub fn slice_capacity(&self) -> Bytes {
+        if self.kind.is_sliced() { self.bytes } else { self.total() }
+    }
+
+    pub fn slices(&self) -> Vec<String> {
+        let mut slices: Vec<_> = self.counts.keys().flat_map(|rabbit| self.slices_on(rabbit)).collect();
+        slices.dedup();
+        slices
+    }
+
+    pub fn slices_on(&self, rabbit: &RabbitName) -> impl Iterator<Item = String> {
+        (0..).map_while(move |index| self.slice_at(rabbit, index))
+    }
+
+    /// The slice that a node sees, if there is one for it.
+    pub fn slice_for(&self, seat: &Seat) -> Option<String> {
+        if self.kind.is_sliced() {
+            self.slice_at(seat.rabbit.as_ref()?, seat.index)
+        } else {
+            Some(SHARED_SLICE.into())
+        }
+    }
+
+    fn slice_at(&self, rabbit: &RabbitName, index: u32) -> Option<String> {
+        let name = || if self.kind.is_sliced() { format!("{rabbit}-{index}") } else { SHARED_SLICE.into() };
+        (index < *self.counts.get(rabbit)?).then(name)
+    }
+}
+
+/// A volume that a workflow mounts, from Setup until the end of Teardown.
+#[derive(Clone, Debug)]
+pub struct Use {
+    pub directive: usize,
+    pub volume: VolumeRecord,
+}

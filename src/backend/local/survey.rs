@@ -1,0 +1,74 @@
+//! Answers to questions about one workflow.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::layout::Layout;
+use super::record::{Outcome, Use, VolumeRecord, WorkflowRecord};
+use super::slices::{Slices, is_shown};
+use super::store::{Stored, Tables};
+use crate::directive::Command;
+use crate::lifecycle::{Laggards, State, Variables};
+
+pub fn laggards(tables: Tables<'_>, layout: &Layout, record: &WorkflowRecord) -> Stored<Laggards> {
+    let (uses, volumes) = (tables.uses(&record.name)?, tables.volumes_of(&record.name)?);
+    let mut laggards = Laggards { whereabouts: whereabouts(layout, record, &uses), ..Laggards::default() };
+    let nodes_with_a_view = |shown: bool| {
+        let view = |used: &Use, node: &str| layout.views(&record.name, used.directive).join(node);
+        let nodes = record.seats.iter().map(|seat| &seat.node);
+        nodes.filter(|node| uses.iter().any(|used| is_shown(&view(used, node)) == shown)).cloned().collect()
+    };
+    match record.state {
+        _ if record.is_ending() => {
+            laggards.nodes = nodes_with_a_view(true);
+            // While a node holds on, its rabbit is not at fault.
+            if laggards.nodes.is_empty() {
+                laggards.rabbits = volumes.iter().flat_map(|volume| volume.counts.keys().cloned()).collect();
+            }
+        }
+        State::Setup => {
+            for volume in &volumes {
+                let unmade =
+                    |rabbit: &&_| !volume.slices_on(rabbit).all(|slice| is_made(layout, volume, &slice));
+                laggards.rabbits.extend(volume.counts.keys().filter(unmade).cloned());
+            }
+        }
+        State::PreRun => laggards.nodes = nodes_with_a_view(false),
+        State::PostRun => laggards.nodes = nodes_with_a_view(true),
+        _ => {}
+    }
+    Ok(laggards)
+}
+
+fn is_made(layout: &Layout, volume: &VolumeRecord, slice: &str) -> bool {
+    Slices::of(layout, volume).is_made(slice)
+}
+
+fn whereabouts(layout: &Layout, record: &WorkflowRecord, uses: &[Use]) -> String {
+    let place = |used: &Use| match record.directives.get(used.directive)?.command() {
+        Command::JobDw { name, .. } | Command::PersistentDw { name } => {
+            Some(format!("{name} is in {}", layout.staging(&used.volume.id).display()))
+        }
+        _ => None,
+    };
+    uses.iter().filter_map(place).collect::<Vec<_>>().join("; ")
+}
+
+/// The workflow in the shape of DWS's, for the tools that read it from the job's records.
+pub fn records(record: &WorkflowRecord, variables: &Variables) -> BTreeMap<String, Value> {
+    let workflow = json!({
+        "kind": "Workflow",
+        "metadata": { "name": record.name, "namespace": record.namespace },
+        "spec": {
+            "desiredState": record.state,
+            "wlmID": record.scheduler,
+            "jobID": record.job,
+            "userID": record.owner.uid,
+            "groupID": record.owner.gid,
+            "dwDirectives": record.directives,
+        },
+        "status": { "state": record.state, "ready": record.outcome == Outcome::Ready, "env": variables },
+    });
+    BTreeMap::from([("rabbit_workflow".into(), workflow)])
+}

@@ -1,0 +1,166 @@
+//! What one observer has been shown, and what it has yet to see.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::record::{VolumeRecord, WorkflowRecord};
+use super::store::{Clock, MEMORY, Stored, Tables};
+use super::{abilities, followed, variables};
+use crate::backend::{Observation, Opening};
+use crate::config::Config;
+use crate::lifecycle::{State, Variables, Workflow};
+use crate::model::{Allocation, Health, Holder, Machine, RabbitName, Topology, Volume, WorkflowName};
+
+#[derive(Default)]
+pub struct View {
+    clock: Option<Clock>,
+    known: BTreeSet<WorkflowName>,
+    machine: Machine,
+    /// What `machine.topology` was made from.
+    wired: Arc<Topology>,
+    disabled: BTreeMap<RabbitName, String>,
+}
+
+impl View {
+    /// `wired` is `None` when the machine is out of scope.
+    pub fn catch_up(
+        &mut self,
+        tables: Tables<'_>,
+        opening: &Opening,
+        wired: Option<Arc<Topology>>,
+    ) -> Stored<Observation> {
+        let clock = tables.clock()?;
+        let machine =
+            wired.map(|wired| self.machine(tables, clock, &opening.config.namespace, wired)).transpose()?;
+        let since = self.clock.map(|seen| seen.latest).filter(|seen| clock.latest - seen < MEMORY);
+        let only = followed(&opening.scope).map(|name| &**name);
+        let mut changes = tables.changes(opening.scheduler, only, since.unwrap_or(0))?;
+        if since.is_none() {
+            changes.retain(|_, record| record.is_some());
+            for name in &self.known {
+                changes.entry(name.clone()).or_default();
+            }
+        }
+        self.clock = Some(clock);
+        let mut workflows = Vec::with_capacity(changes.len());
+        for (name, record) in changes {
+            if record.is_some() {
+                self.known.insert(name.clone())
+            } else {
+                self.known.remove(&name)
+            };
+            workflows.push((name, record.map(|record| workflow(&opening.config, record))));
+        }
+        Ok(Observation { machine, workflows })
+    }
+
+    fn machine(
+        &mut self,
+        tables: Tables<'_>,
+        clock: Clock,
+        namespace: &str,
+        wired: Arc<Topology>,
+    ) -> Stored<Machine> {
+        let mut disabled = None;
+        if self.clock.map(|seen| seen.machine) != Some(clock.machine) {
+            let records = tables.volumes()?;
+            let listed = records.iter().filter(|record| record.namespace == namespace);
+            let volumes = listed.filter_map(|record| Some((record.name.clone()?, volume(record))));
+            update(&mut self.machine.volumes, volumes.collect());
+            update(
+                &mut self.machine.allocations,
+                records.iter().flat_map(|record| allocations(record, namespace)).collect(),
+            );
+            self.machine.absent = tables.absent()?;
+            self.machine.abilities = abilities();
+            disabled = Some(tables.disabled()?).filter(|disabled| *disabled != self.disabled);
+        }
+        if disabled.is_some() || !Arc::ptr_eq(&wired, &self.wired) {
+            self.disabled = disabled.unwrap_or_else(|| self.disabled.clone());
+            let mut rabbits = wired.rabbits().to_vec();
+            for rabbit in &mut rabbits {
+                if let Some(reason) = self.disabled.get(&rabbit.name) {
+                    rabbit.health = Health::Unfit { state: "disabled".into(), reason: reason.clone() };
+                }
+            }
+            update(&mut self.machine.topology, rabbits.into());
+            self.wired = wired;
+        }
+        Ok(self.machine.clone())
+    }
+}
+
+fn update<T: PartialEq>(shared: &mut Arc<T>, value: T) {
+    if **shared != value {
+        *shared = Arc::new(value);
+    }
+}
+
+fn workflow(config: &Config, record: WorkflowRecord) -> Workflow {
+    let queued = record.state == State::Proposal;
+    Workflow {
+        state: record.state,
+        needs: estimate(&record.directives),
+        variables: if queued {
+            Variables::new()
+        } else {
+            variables(config, &record.name, &record.directives)
+        },
+        status: record.outcome.into(),
+        progress: record.progress,
+        deleting: record.deleting,
+    }
+}
+
+fn estimate(directives: &[crate::directive::Directive]) -> Vec<crate::model::Need> {
+    use crate::directive::Command;
+    use crate::model::{Need, Spread};
+    let need = |(directive, found): (usize, &crate::directive::Directive)| {
+        let (Command::JobDw { kind, capacity: bytes, .. }
+        | Command::CreatePersistent { kind, capacity: Some(bytes), .. }) = found.command()
+        else {
+            return None;
+        };
+        let (label, spread) = if kind.is_sliced() {
+            (kind.name(), Spread::PerNode)
+        } else {
+            ("ost", Spread::Across { count: None, scale: None })
+        };
+        Some(Need {
+            directive,
+            label: label.into(),
+            spread,
+            bytes: *bytes,
+            rabbit_labels: Vec::new(),
+            exclusive: Vec::new(),
+        })
+    };
+    directives.iter().enumerate().filter_map(need).collect()
+}
+
+fn volume(record: &VolumeRecord) -> Volume {
+    Volume {
+        identity: record.id.clone(),
+        kind: record.kind,
+        owner: record.owner.uid,
+        shared: false,
+        state: record.state,
+        slices: record.counts.clone(),
+        bytes: record.total(),
+        outside_users: Vec::new(),
+    }
+}
+
+fn allocations(record: &VolumeRecord, namespace: &str) -> impl Iterator<Item = Allocation> {
+    let holder = match (&record.name, &record.workflow) {
+        _ if record.namespace != namespace => Holder::Other,
+        (Some(name), _) => Holder::Volume(name.clone()),
+        (None, workflow) => workflow.clone().map_or(Holder::Other, Holder::Workflow),
+    };
+    record.counts.iter().map(move |(rabbit, count)| Allocation {
+        holder: holder.clone(),
+        rabbit: rabbit.clone(),
+        bytes: record.bytes * u64::from(*count),
+        exclusive: Vec::new(),
+    })
+}

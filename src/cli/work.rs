@@ -1,0 +1,28 @@
+//! `warren work`: the local back end's own processes. Not for people, and not a stable interface.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use crate::backend::local;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    part: Part,
+}
+
+#[derive(clap::Subcommand)]
+enum Part {
+    /// Detach, and take a workflow through its current state.
+    State { state_dir: PathBuf, workflow: String },
+    /// Run the copies listed on standard input, as their owner.
+    Copy,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    match args.part {
+        Part::State { state_dir, workflow } => local::work(&state_dir, &workflow)?,
+        Part::Copy => local::copy_as_user()?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,50 @@
+//! Leaving the process that started us, and not outliving the one that we serve.
+
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use nix::sys::signal::SigSet;
+use nix::unistd::{ForkResult, fork};
+use rustix::fs::Mode;
+use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_signal, setsid, umask};
+
+/// Carries on as an orphan in a session of its own, with nothing of the parent's but descriptors 0 to 2.
+/// The original process exits with status 0. This must be the first thing that a program does.
+pub fn detach() -> io::Result<()> {
+    // SAFETY: the program has opened nothing yet, so no Rust value owns any of these descriptors.
+    if unsafe { libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, 0) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the program has one thread, so the child inherits no lock that another holds.
+    if let ForkResult::Parent { .. } = unsafe { fork() }? {
+        std::process::exit(0);
+    }
+    setsid()?;
+    for signal in (1..libc::SIGRTMIN()).filter(|signal| *signal != libc::SIGPIPE) {
+        // SAFETY: the default action runs none of our code. A signal that cannot be set is left alone.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+    SigSet::empty().thread_set_mask()?;
+    umask(Mode::from_raw_mode(0o022));
+    std::env::set_current_dir("/")
+}
+
+/// Has the kernel kill this process when `parent` dies. A change of user undoes it.
+pub fn die_with(parent: Option<Pid>) -> io::Result<()> {
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    if getppid() == parent { Ok(()) } else { Err(rustix::io::Errno::SRCH.into()) }
+}
+
+/// Runs a tool that dies if we do. If it fails, the error is the first line of its complaint.
+pub fn run_tool(command: &mut Command) -> io::Result<()> {
+    let us = getpid();
+    // SAFETY: the closure makes two system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(move || die_with(Some(us))) };
+    let output = command.stdin(Stdio::null()).output()?;
+    if output.status.success() {
+        return Ok(());
+    }
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    Err(io::Error::other(complaint.lines().next().map_or_else(|| output.status.to_string(), str::to_owned)))
+}

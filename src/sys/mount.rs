@@ -1,0 +1,66 @@
+//! Mounts, as the kernel has them now.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use rustix::io::Errno;
+use rustix::mount::UnmountFlags;
+
+use super::context::Context;
+
+/// Whether another file system is mounted at `path`.
+pub fn is_mounted(path: &Path) -> bool {
+    let device = |path: &Path| fs::symlink_metadata(path).map(|metadata| metadata.dev());
+    match device(path) {
+        Ok(inner) => path.parent().is_some_and(|parent| device(parent).is_ok_and(|outer| outer != inner)),
+        // This is how an XFS that has shut down answers.
+        Err(error) => Errno::from_io_error(&error) == Some(Errno::IO),
+    }
+}
+
+/// Unmounts whatever is at `path`, if anything. `lazily`, it succeeds even while files there are open.
+pub fn unmount(path: &Path, lazily: bool) -> io::Result<()> {
+    let flags = UnmountFlags::NOFOLLOW | if lazily { UnmountFlags::DETACH } else { UnmountFlags::empty() };
+    loop {
+        match rustix::mount::unmount(path, flags) {
+            Ok(()) => {}
+            Err(Errno::INVAL | Errno::NOENT) => return Ok(()),
+            failure => return failure.cannot("unmount", path),
+        }
+    }
+}
+
+/// The mount points below `directory`, which must be canonical, innermost first.
+pub fn mounts_below(directory: &Path) -> io::Result<Vec<PathBuf>> {
+    let table = Path::new("/proc/self/mounts");
+    let text = fs::read(table).cannot("read", table)?;
+    let points = text.split(|byte| *byte == b'\n').filter_map(|line| line.split(|byte| *byte == b' ').nth(1));
+    let mut points: Vec<_> = points.map(unescape).filter(|point| point.starts_with(directory)).collect();
+    points.retain(|point| point != directory);
+    points.sort_by(|a, b| b.cmp(a));
+    Ok(points)
+}
+
+/// The kernel writes white space and backslashes as a backslash and three octal digits.
+fn unescape(field: &[u8]) -> PathBuf {
+    let mut pieces = field.split(|byte| *byte == b'\\');
+    let mut path = pieces.next().unwrap_or_default().to_vec();
+    for (digits, rest) in pieces.filter_map(|piece| piece.split_at_checked(3)) {
+        path.push(digits.iter().fold(0, |byte, digit| (byte << 3) | (digit & 7)));
+        path.extend(rest);
+    }
+    OsString::from_vec(path).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escaped_mount_points_are_read_back() {
+        assert_eq!(unescape(br"/a\040b/c\134d"), Path::new(r"/a b/c\d"));
+    }
+}

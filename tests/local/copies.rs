@@ -1,0 +1,121 @@
+//! `copy_in` and `copy_out`.
+
+use std::fs;
+use std::path::Path;
+
+use warren::internals::backend::Scope;
+use warren::internals::config::Config;
+use warren::internals::lifecycle::*;
+
+use crate::site::*;
+
+#[test]
+fn every_slice_gets_the_input_and_the_output_keeps_them_apart() {
+    let site = Site::new();
+    let host = site.host();
+    sh(r#"cd "$1"; mkdir in; echo data > in/file"#, &site.home()).unwrap();
+    let directives = "jobdw type=gfs2 capacity=1GiB name=aa; jobdw type=lustre capacity=1GiB name=bb;
+        copy_in source=~/in destination=$DW_JOB_aa; copy_in source=~/in/ destination=$DW_JOB_bb;
+        copy_out source=$DW_JOB_aa/in/file destination=~/out/result; copy_out source=$DW_JOB_bb destination=~/out/all";
+    host.run(directives, &[1, 2, 4]);
+    let found = sh(r#"cd "$1/out"; find . -type f -user "$(id -u)" | sort | xargs"#, &site.home()).unwrap();
+    assert_eq!(found, "./all/file ./rabbit0-0/result ./rabbit0-1/result ./rabbit1-0/result");
+    site.assert_holds_only(0);
+}
+
+#[test]
+fn a_copy_between_volumes_goes_slice_by_slice() {
+    let site = Site::new();
+    let host = site.host();
+    host.run("create_persistent type=xfs capacity=1GiB name=db", &[0, 1]);
+    let directives = "jobdw type=xfs capacity=1GiB name=aa; persistentdw name=db;
+        copy_out source=$DW_JOB_aa destination=$DW_PERSISTENT_db";
+    host.start("job", directives, &[0, 1]);
+    sh(r#"touch "$1/second""#, &host.path("job", "DW_JOB_aa", "n1")).unwrap();
+    host.finish("job");
+    host.start("reader", "persistentdw name=db", &[0, 1]);
+    let listing = |node| sh(r#"ls "$1/""#, &host.path("reader", "DW_PERSISTENT_db", node)).unwrap();
+    assert_eq!(["n0", "n1"].map(listing), ["", "second"]);
+}
+
+#[track_caller]
+fn assert_copy_in_fails(site: &Site, host: &Host, source: &str, cause: &str) {
+    let directives =
+        format!("jobdw type=xfs capacity=1MiB name=aa; copy_in source=~/{source} destination=$DW_JOB_aa");
+    host.begin("job", &directives, &[0], State::DataIn);
+    let Trouble { directive, message } = host.failure("job");
+    assert_eq!(directive, Some(1));
+    assert!(
+        message.contains(site.home().join(source).to_str().unwrap()) && message.contains(cause),
+        "{message}"
+    );
+    host.cancel("job");
+    site.assert_holds_only(0);
+}
+
+#[test]
+fn a_missing_source_and_a_refused_permission_fail_with_the_path_and_the_cause() {
+    let site = Site::new();
+    let host = site.host();
+    assert_copy_in_fails(&site, &host, "missing", "No such file");
+    // Under root, this file is open to the worker's user and group, which the copy must have left.
+    fs::write(site.home().join("closed"), "").unwrap();
+    let mode = std::os::unix::fs::PermissionsExt::from_mode(if is_root() { 0o660 } else { 0 });
+    fs::set_permissions(site.home().join("closed"), mode).unwrap();
+    assert_copy_in_fails(&site, &host, "closed", "Permission denied");
+}
+
+#[test]
+fn a_full_disk_fails_with_the_path_and_the_cause() {
+    needs_root!();
+    let site = Site::new();
+    sh(r#"fallocate -l 240MiB "$1/big""#, &site.home()).unwrap();
+    assert_copy_in_fails(&site, &site.host(), "big", "No space left on device");
+}
+
+#[test]
+fn a_copy_keeps_to_global_roots() {
+    let site = Site::new();
+    sh(r#"touch "$1/outside""#, &site.home()).unwrap();
+    let config = Config { global_roots: Some(vec![site.home().join("root")]), ..site.config.clone() };
+    assert_copy_in_fails(
+        &site,
+        &site.host_with(config, Scope::Everything, warren()),
+        "outside",
+        "global_roots",
+    );
+}
+
+#[test]
+fn a_failed_copy_out_keeps_the_data_within_reach_and_can_be_retried() {
+    let site = Site::new();
+    let host = site.host();
+    sh(r#"mkdir -m 500 "$1/out""#, &site.home()).unwrap();
+    let directives = "jobdw type=xfs capacity=1GiB name=aa;
+        copy_out source=$DW_JOB_aa destination=~/out; copy_out source=$DW_JOB_aa destination=~/spare";
+    host.start("job", directives, &[0]);
+    sh(r#"echo 42 > "$1/result""#, &host.path("job", "DW_JOB_aa", "n0")).unwrap();
+    host.ask_for("job", State::DataOut);
+    assert_eq!(host.failure("job").directive, Some(1));
+    let result = |directory: &Path| sh(r#"cat "$1/rabbit0-0/result""#, directory).unwrap();
+    assert_eq!(result(&site.home().join("spare")), "42");
+    assert_eq!(result(host.survey("job").whereabouts.strip_prefix("aa is in ").unwrap().as_ref()), "42");
+
+    sh(r#"chmod 700 "$1/out""#, &site.home()).unwrap();
+    host.act("job", Action::Retry).unwrap();
+    host.finish("job");
+    assert_eq!(result(&site.home().join("out")), "42");
+}
+
+#[test]
+fn a_running_copy_reports_progress_and_is_stopped_by_teardown() {
+    let site = Site::new();
+    let host = site.host();
+    sh(r#"fallocate -l 64MiB "$1/big""#, &site.home()).unwrap();
+    let endless = ";copy_in source=~/big destination=$DW_JOB_aa".repeat(999);
+    host.begin("job", &format!("jobdw type=xfs capacity=1GiB name=aa{endless}"), &[0], State::DataIn);
+    let progress = host.until(|| host.workflow("job")?.progress.filter(|progress| progress.bytes > 0));
+    assert!(progress.files < 999);
+    host.cancel("job");
+    site.assert_holds_only(0);
+}

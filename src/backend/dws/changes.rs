@@ -37,17 +37,26 @@ impl Errand<'_> {
     }
 
     async fn act(&self, name: &str, action: &Action) -> Result<Reply, Fault> {
-        let workflow = || async { self.find(name).await?.ok_or_else(|| gone(name)) };
-        match action {
-            Action::Create(proposal) => self.create(name, proposal).await?,
-            Action::SetUp(claim) => self.set_up(name, &workflow().await?, claim).await?,
-            Action::Advance(state) => self.advance(name, &workflow().await?, *state).await?,
-            Action::Force(nodes) => self.force(name, &workflow().await?, nodes).await?,
-            Action::Retry => self.retry(name, &workflow().await?).await?,
-            Action::Delete => self.delete(name).await?,
-            Action::Survey => return self.survey(name, &workflow().await?).await.map(Reply::Laggards),
-            Action::Collect => return Ok(Reply::Records(self.collect(name, &workflow().await?).await)),
-            Action::Token => return self.token(&workflow().await?).await.map(Reply::Token),
+        let workflow = if matches!(action, Action::Create(_)) { None } else { self.find(name).await? };
+        match (action, &workflow) {
+            (Action::Create(proposal), _) => self.create(name, proposal).await?,
+            (Action::SetUp(claim), Some(workflow)) => self.set_up(name, workflow, claim).await?,
+            (Action::Advance(state), Some(workflow)) => self.advance(name, workflow, *state).await?,
+            (Action::Force(nodes), Some(workflow)) => self.force(name, workflow, nodes).await?,
+            (Action::Retry, Some(workflow)) => self.retry(name, workflow).await?,
+            (Action::Delete, Some(workflow)) => self.delete(name, workflow).await?,
+            (Action::Survey, Some(workflow)) => {
+                return self.survey(name, workflow).await.map(Reply::Laggards);
+            }
+            (Action::Collect, Some(workflow)) => {
+                return Ok(Reply::Records(self.collect(name, workflow).await));
+            }
+            (Action::Token, Some(workflow)) => return self.token(workflow).await.map(Reply::Token),
+            // Cleaning up after a workflow that is gone succeeds.
+            (Action::Survey, None) => return Ok(Reply::Laggards(Default::default())),
+            (Action::Collect, None) => return Ok(Reply::Records(BTreeMap::new())),
+            (Action::Advance(State::Teardown) | Action::Delete, None) => {}
+            (_, None) => return Err(gone(name)),
         }
         Ok(Reply::Done)
     }
@@ -279,8 +288,8 @@ impl Errand<'_> {
         }
     }
 
-    async fn delete(&self, name: &str) -> Result<(), Fault> {
-        if let Some(workflow) = self.find(name).await?.filter(|workflow| !workflow.deleting) {
+    async fn delete(&self, name: &str, workflow: &DwsWorkflow) -> Result<(), Fault> {
+        if !workflow.deleting && !self.shared.cache().is_doomed(name) {
             self.api.delete(&self.url("workflows", name), &workflow.uid).await?;
             self.shared.update(|cache| cache.doom(name, &workflow.uid));
         }

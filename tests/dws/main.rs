@@ -1,0 +1,85 @@
+//! The `dws` back end against a real API server. What it shares with `local` is in `tests/contract.rs`.
+
+#![allow(clippy::unwrap_used)]
+
+#[path = "../support/dws/mod.rs"]
+pub mod cluster;
+mod hostile;
+mod machine;
+mod protocol;
+
+use std::any::Any;
+use std::sync::{LazyLock, PoisonError, RwLock};
+
+use cluster::{Driver, Proxy, Size, TestCluster};
+use tempfile::TempDir;
+use warren::internals::backend::dws::Dws;
+use warren::internals::backend::{Blind, Opening, Scope};
+use warren::internals::config::Config;
+
+const XFS: &str = "jobdw type=xfs capacity=10GiB name=scratch";
+/// 10 GiB and NNF's padding.
+const XFS_SLICE: u64 = 11_051_991_040;
+
+/// A namespace of its own on the cluster that all these tests share.
+struct Site {
+    cluster: TestCluster,
+    state_dir: TempDir,
+    _turn: Box<dyn Any>,
+}
+
+static TURNS: RwLock<()> = RwLock::new(());
+
+impl Site {
+    /// Also runs on an existing cluster.
+    fn anywhere() -> Option<Self> {
+        Self::with_turn(Box::new(TURNS.read().unwrap_or_else(PoisonError::into_inner)))
+    }
+
+    fn with_faults() -> Option<Self> {
+        Self::anywhere().filter(|site| site.cluster.clone().with_faults().is_some())
+    }
+
+    /// For a test that changes or counts what all namespaces share. It must leave things as they were.
+    fn alone() -> Option<Self> {
+        let site = Self::with_turn(Box::new(TURNS.write().unwrap_or_else(PoisonError::into_inner)));
+        site.filter(|site| site.cluster.clone().with_faults().is_some())
+    }
+
+    fn with_turn(turn: Box<dyn Any>) -> Option<Self> {
+        static CLUSTER: LazyLock<Result<TestCluster, String>> =
+            LazyLock::new(|| TestCluster::try_start(Size::new(2, 4)));
+        let cluster = CLUSTER.as_ref().inspect_err(|why| cluster::skip(why)).ok()?.in_new_namespace();
+        Some(Self { cluster, state_dir: TempDir::new().unwrap(), _turn: turn })
+    }
+
+    fn config(&self) -> Config {
+        cluster::config(&self.cluster, self.state_dir.path())
+    }
+
+    fn open(&self) -> Driver<Dws> {
+        open(cluster::opening(self.config(), Scope::Everything))
+    }
+
+    fn open_through(&self, proxy: &Proxy) -> Driver<Dws> {
+        open(cluster::opening(
+            Config { kubeconfig: Some(proxy.kubeconfig()), ..self.config() },
+            Scope::Everything,
+        ))
+    }
+}
+
+fn open(opening: Opening) -> Driver<Dws> {
+    Driver::open(opening, |opening| Box::new(Dws::open(opening)))
+}
+
+fn until_blind(dws: &mut Driver<Dws>, because: &str) {
+    dws.until(
+        because,
+        |seen| matches!(&seen.blind, Some(Blind::Unavailable(reason)) if reason.contains(because)),
+    );
+}
+
+fn until_sighted(dws: &mut Driver<Dws>) {
+    dws.until("sight", |seen| seen.blind.is_none());
+}

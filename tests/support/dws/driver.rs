@@ -1,0 +1,162 @@
+//! Drives any back end as the engine would. It looks only after an order or a wake-up, so a test of
+//! anything is also a test that the wake-ups come.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use warren::internals::backend::{Backend, Blind, Fault, Opening, Order, Scope};
+use warren::internals::config::Config;
+use warren::internals::lifecycle::{Action, Proposal, Reply, State, Status, Workflow};
+use warren::internals::model::{Allotment, Claim, Machine, Owner, Scheduler, Spread, WorkflowName};
+
+use super::TestCluster;
+
+pub const OWNER: Owner = Owner { uid: 1000, gid: 1000 };
+pub const SITE: &str = "5173";
+
+pub fn config(cluster: &TestCluster, state_dir: &Path) -> Config {
+    let (namespace, kubeconfig) = (cluster.namespace().into(), Some(cluster.kubeconfig().into()));
+    Config { namespace, kubeconfig, state_dir: state_dir.into(), ..Config::default() }
+}
+
+pub fn opening(config: Config, scope: Scope) -> Opening {
+    Opening {
+        config: Arc::new(config),
+        scheduler: Scheduler::Flux,
+        site: SITE.into(),
+        scope,
+        wake: Arc::new(|| ()),
+    }
+}
+
+pub fn proposal(owner: Owner, directives: &[&str]) -> Proposal {
+    let directives = directives.iter().map(|text| format!("#DW {text}").parse().unwrap()).collect();
+    Proposal { job: "f1".into(), owner, directives }
+}
+
+pub struct Driver<B: ?Sized> {
+    pub backend: Box<B>,
+    pub owner: Owner,
+    /// All that has been observed so far.
+    pub workflows: BTreeMap<WorkflowName, Workflow>,
+    pub machine: Machine,
+    pub blind: Option<Blind>,
+    /// Whether any look has found the back end unavailable.
+    pub was_blind: bool,
+    wakes: mpsc::Receiver<()>,
+}
+
+impl<B: Backend + ?Sized> Driver<B> {
+    /// Opens the back end with a `wake` of its own, and waits out its first look.
+    pub fn open(opening: Opening, open: impl FnOnce(Opening) -> Box<B>) -> Self {
+        let (waker, wakes) = mpsc::sync_channel(1);
+        let backend = open(Opening { wake: Arc::new(move || waker.try_send(()).unwrap_or(())), ..opening });
+        let (workflows, machine) = Default::default();
+        let mut driver =
+            Self { backend, owner: OWNER, workflows, machine, blind: None, was_blind: false, wakes };
+        driver.until("the first look", |seen| seen.blind != Some(Blind::Starting));
+        driver
+    }
+
+    /// Observes once, and gives the names of the workflows that were reported.
+    pub fn look(&mut self) -> Vec<WorkflowName> {
+        let observation = self.backend.observe();
+        self.blind = observation.as_ref().err().cloned();
+        self.was_blind |= matches!(self.blind, Some(Blind::Unavailable(_)));
+        let observation = observation.unwrap_or_default();
+        self.machine = observation.machine.unwrap_or(std::mem::take(&mut self.machine));
+        for (name, workflow) in &observation.workflows {
+            match workflow {
+                Some(workflow) => self.workflows.insert(name.clone(), workflow.clone()),
+                None => self.workflows.remove(name),
+            };
+        }
+        observation.workflows.into_iter().map(|(name, _)| name).collect()
+    }
+
+    pub fn until(&mut self, what: &str, mut holds: impl FnMut(&Self) -> bool) {
+        let deadline = Instant::now() + Duration::from_secs(120);
+        self.look();
+        while !holds(self) {
+            if self.wakes.recv_timeout(deadline.saturating_duration_since(Instant::now())).is_err() {
+                let Self { blind, workflows, machine: Machine { volumes, allocations, .. }, .. } = self;
+                panic!("gave up waiting for {what}:\n{blind:?}\n{workflows:?}\n{volumes:?}\n{allocations:?}");
+            }
+            self.look();
+        }
+    }
+
+    pub fn until_workflow(&mut self, name: &str, holds: impl Fn(&Workflow) -> bool) -> Workflow {
+        self.until(name, |seen| seen.workflows.get(name).is_some_and(&holds));
+        self.workflows[name].clone()
+    }
+
+    pub fn until_ready(&mut self, name: &str) -> Workflow {
+        self.until_workflow(name, |workflow| workflow.status == Status::Ready)
+    }
+
+    pub fn try_to(&self, name: &str, action: Action) -> Result<Reply, Fault> {
+        self.backend.apply(&Order::Workflow(name.into(), action))
+    }
+
+    /// Gives an order that must succeed, and looks once.
+    pub fn act(&mut self, name: &str, action: Action) -> Reply {
+        let reply = self.try_to(name, action).unwrap();
+        self.look();
+        reply
+    }
+
+    /// Directives are written without their `#DW`.
+    pub fn create(&mut self, name: &str, directives: &[&str]) {
+        self.act(name, Action::Create(proposal(self.owner, directives)));
+    }
+
+    /// The plainest layout: whatever is not per node goes on the first node's rabbit.
+    pub fn claim(&self, name: &str, nodes: &[&str]) -> Claim {
+        let allotments = self.workflows[name].needs.iter().map(|need| {
+            let mut counts = BTreeMap::new();
+            for node in if need.spread == Spread::PerNode { nodes } else { &nodes[..1] } {
+                *counts.entry(self.machine.topology.rabbit_for(node).unwrap().name.clone()).or_default() += 1;
+            }
+            let (label, exclusive) = (need.label.clone(), need.exclusive.clone());
+            Allotment { directive: need.directive, label, bytes: need.bytes, counts, exclusive }
+        });
+        Claim { nodes: nodes.iter().map(|node| (*node).into()).collect(), allotments: allotments.collect() }
+    }
+
+    /// Takes a workflow on until `last` has been asked for, which may not be ready yet.
+    pub fn enter(&mut self, name: &str, nodes: &[&str], last: State) {
+        while self.workflows[name].state < last {
+            let next = self.until_ready(name).state.next().unwrap();
+            let action = if next == State::Setup {
+                Action::SetUp(self.claim(name, nodes))
+            } else {
+                Action::Advance(next)
+            };
+            self.act(name, action);
+            assert_eq!(self.workflows[name].state, next, "a look straight after an order must reflect it");
+        }
+    }
+
+    /// Creates a workflow and takes it on until `last` is ready.
+    pub fn run(&mut self, name: &str, directives: &[&str], nodes: &[&str], last: State) -> Workflow {
+        self.create(name, directives);
+        self.enter(name, nodes, last);
+        self.until_ready(name)
+    }
+
+    /// Teardown from wherever it is, then deletion.
+    pub fn finish(&mut self, name: &str) {
+        self.act(name, Action::Advance(State::Teardown));
+        self.until_ready(name);
+        self.delete(name);
+    }
+
+    pub fn delete(&mut self, name: &str) {
+        self.act(name, Action::Delete);
+        assert!(self.workflows.get(name).is_none_or(|workflow| workflow.deleting));
+        self.until("the workflow to go", |seen| !seen.workflows.contains_key(name));
+    }
+}

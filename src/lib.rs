@@ -12,6 +12,7 @@ mod copy;
 mod directive;
 mod lifecycle;
 mod model;
+mod node;
 #[allow(unsafe_code)]
 mod sys;
 

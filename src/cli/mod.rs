@@ -1,6 +1,7 @@
 //! The `warren` command: one file a subcommand.
 
 mod check;
+mod node;
 mod script;
 mod work;
 
@@ -20,6 +21,8 @@ struct Cli {
 enum Command {
     /// Check the #DW directives of a script, offline
     Check(check::Args),
+    /// Check and heal a compute node's NVMe devices and mounts
+    Node(node::Args),
     #[command(hide = true)]
     Work(work::Args),
 }
@@ -28,6 +31,7 @@ enum Command {
 pub fn main() -> ExitCode {
     let outcome: anyhow::Result<ExitCode> = match Cli::parse().command {
         Some(Command::Check(args)) => check::run(args),
+        Some(Command::Node(args)) => node::run(args),
         Some(Command::Work(args)) => work::run(args),
         None => Ok(ExitCode::from(2)),
     };

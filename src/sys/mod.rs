@@ -5,3 +5,4 @@ pub mod credentials;
 pub mod daemon;
 pub mod loop_device;
 pub mod mount;
+pub mod nvme;

@@ -1,0 +1,204 @@
+//! The prolog and epilog of a Flux node, which run beside Warren's own in the job manager.
+//!
+//! They set no deadline on storage: the job manager has those, and knows whether a copy is making
+//! headway. Flux drains a node whose hook fails, so an error here always means that the node is at fault.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use serde_json::Value;
+use signal_hook::consts::SIGTERM;
+
+use super::eventlog::Eventlog;
+use super::program::{attempt, run};
+use super::{Healer, mounts, remark};
+
+/// The severities of an exception: one ends the job, and the other leaves its result alone.
+const FATAL: &str = "--severity=0";
+const WARNING: &str = "--severity=2";
+
+pub struct Hooks<'a> {
+    pub job: &'a str,
+    /// The systemd unit of NNF's mount daemon, where it is to be stopped while jobs run.
+    pub mount_daemon: Option<&'a str>,
+    pub healer: Healer<'a>,
+}
+
+impl Hooks<'_> {
+    pub fn prolog(mut self) -> anyhow::Result<()> {
+        let Some(mut log) = self.eventlog() else { return Ok(()) };
+        if log.has_storage {
+            match self.await_mounts(&mut log) {
+                Ok(true) => self.confirm(&mut log).inspect_err(|fault| self.fence(fault, FATAL))?,
+                Ok(false) => log.ended = true,
+                // The job manager counts this node among those that the job said it could lose.
+                Err(fault) if self.can_spare_nodes() => self.fence(&fault, WARNING),
+                Err(fault) => {
+                    self.fence(&fault, FATAL);
+                    return Err(fault);
+                }
+            }
+        }
+        if log.ended {
+            // This may well be why the job failed. Whether it is worth a drain is for the epilog to find.
+            self.healer.outstanding().inspect(|devices| self.tell_job(devices, WARNING));
+        }
+        // A job that never starts may get no epilog, and what was mounted for it needs the daemon.
+        let will_start = !log.ended && (!log.has_storage || log.variables.is_some());
+        if let Some(unit) = self.mount_daemon.filter(|_| will_start) {
+            attempt("systemctl", &["stop", "--no-block", "--", unit]);
+        }
+        Ok(())
+    }
+
+    pub fn epilog(mut self) -> anyhow::Result<()> {
+        // First, and whatever Flux says: nothing is unmounted until the daemon runs.
+        let started = self.start_mount_daemon();
+        match self.eventlog() {
+            Some(mut log) if log.has_storage => started
+                .and_then(|()| self.tend_until(&mut log, |log| log.storage_released))
+                .and_then(|_| self.healer.heal())
+                .inspect_err(|fault| self.fence(fault, WARNING)),
+            _ => {
+                started.unwrap_or_else(|error| remark(format_args!("{error:#}")));
+                Ok(())
+            }
+        }
+    }
+
+    /// False if they are never coming.
+    fn await_mounts(&mut self, log: &mut Eventlog) -> anyhow::Result<bool> {
+        self.start_mount_daemon()?;
+        Ok(self.tend_until(log, |log| log.ended || log.variables.is_some())? && !log.ended)
+    }
+
+    fn confirm(&self, log: &mut Eventlog) -> anyhow::Result<()> {
+        let node = run("flux", &["getattr", "hostname"])?;
+        let variables = log.variables.as_ref().filter(|_| !log.has_dropped(&node));
+        let Some(Err(absent)) = variables.map(|variables| mounts::confirm(variables, &node)) else {
+            return Ok(());
+        };
+        // The mounts of a job cancelled just now may be gone already, through no fault of the node.
+        log.ended = self.eventlog().is_some_and(|latest| latest.ended);
+        match self.healer.outstanding() {
+            _ if log.ended => Ok(()),
+            Some(devices) => bail!("{absent}: {devices}"),
+            None => Err(absent),
+        }
+    }
+
+    fn can_spare_nodes(&self) -> bool {
+        let jobspec = run("flux", &["job", "info", "--", self.job, "jobspec"]).unwrap_or_default();
+        let jobspec: Value = serde_json::from_str(&jobspec).unwrap_or_default();
+        jobspec["attributes"]["system"]["dw_failure_tolerance"].as_u64() > Some(0)
+    }
+
+    /// Keeps healing until the eventlog says `done`. False if the wait was called off before that.
+    fn tend_until(&mut self, log: &mut Eventlog, done: fn(&Eventlog) -> bool) -> anyhow::Result<bool> {
+        let mut rest = self.healer.tend()?;
+        if done(log) {
+            return Ok(true);
+        }
+        let follower = Follower::start(self.job)?;
+        while !done(log) {
+            match follower.next(rest) {
+                News::Event(line) => log.read(&line),
+                News::Nothing => rest = self.healer.tend()?,
+                News::Over => return Ok(false),
+            }
+        }
+        Ok(true)
+    }
+
+    fn start_mount_daemon(&self) -> anyhow::Result<()> {
+        self.mount_daemon.map_or(Ok(()), |unit| run("systemctl", &["start", "--", unit]).map(drop))
+    }
+
+    /// `None` if Flux does not say. The job may have no storage, so that must not hold it up.
+    fn eventlog(&self) -> Option<Eventlog> {
+        let unchecked =
+            |error: &anyhow::Error| remark(format_args!("{error:#}; job {} goes unchecked", self.job));
+        self.read_eventlog().inspect_err(unchecked).ok()
+    }
+
+    /// A hook can start just before the events that started it are written.
+    fn read_eventlog(&self) -> anyhow::Result<Eventlog> {
+        for pause in [10, 100, 1000, 5000, 0] {
+            let mut log = Eventlog::default();
+            run("flux", &["job", "eventlog", "--format=json", "--", self.job])?
+                .lines()
+                .for_each(|line| log.read(line));
+            if log.allocated {
+                return Ok(log);
+            }
+            thread::sleep(Duration::from_millis(pause));
+        }
+        bail!("the job has been given no nodes")
+    }
+
+    /// The drain comes first, because Flux answers a fatal exception by ending this process.
+    fn fence(&self, fault: &anyhow::Error, severity: &str) {
+        let rank = run("flux", &["getattr", "rank"]).unwrap_or_default();
+        attempt("flux", &["resource", "drain", "--update", &rank, &format!("warren: {fault:#}")]);
+        self.tell_job(&format!("{fault:#}"), severity);
+    }
+
+    fn tell_job(&self, fault: &str, severity: &str) {
+        let node = run("flux", &["getattr", "hostname"]).unwrap_or_default();
+        let note = format!("{node}: {fault}");
+        attempt(
+            "flux",
+            &["job", "raise", "--type=warren-node", severity, "--message", &note, "--", self.job],
+        );
+    }
+}
+
+/// A job's eventlog from its beginning, and then as it grows.
+struct Follower {
+    child: Child,
+    lines: mpsc::Receiver<String>,
+    terminated: Arc<AtomicBool>,
+}
+
+enum News {
+    Event(String),
+    Nothing,
+    /// Flux has called the hook off, or has gone away.
+    Over,
+}
+
+impl Follower {
+    fn start(job: &str) -> anyhow::Result<Self> {
+        let terminated = Arc::default();
+        signal_hook::flag::register(SIGTERM, Arc::clone(&terminated))?;
+        let mut child = Command::new("flux")
+            .args(["job", "eventlog", "--follow", "--format=json", "--", job])
+            .stdout(Stdio::piped())
+            .spawn()
+            .context("cannot run flux")?;
+        let output = BufReader::new(child.stdout.take().context("flux has no output")?);
+        let (sender, lines) = mpsc::channel();
+        thread::spawn(move || output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
+        Ok(Self { child, lines, terminated })
+    }
+
+    fn next(&self, patience: Duration) -> News {
+        match self.lines.recv_timeout(patience) {
+            Ok(line) => News::Event(line),
+            Err(mpsc::RecvTimeoutError::Timeout) if !self.terminated.load(Ordering::Relaxed) => News::Nothing,
+            Err(_) => News::Over,
+        }
+    }
+}
+
+impl Drop for Follower {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}

@@ -1,8 +1,8 @@
 //! Leaving the process that started us, and not outliving the one that we serve.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 
 use nix::sys::signal::SigSet;
 use nix::unistd::{ForkResult, fork};
@@ -36,15 +36,24 @@ pub fn die_with(parent: Option<Pid>) -> io::Result<()> {
     if getppid() == parent { Ok(()) } else { Err(rustix::io::Errno::SRCH.into()) }
 }
 
-/// Runs a tool that dies if we do. If it fails, the error is the first line of its complaint.
-pub fn run_tool(command: &mut Command) -> io::Result<()> {
+/// Has the kernel kill the command's process when the thread that starts it ends.
+pub fn tethered(command: &mut Command) -> &mut Command {
     let us = getpid();
     // SAFETY: the closure makes two system calls, and neither allocates nor locks.
-    unsafe { command.pre_exec(move || die_with(Some(us))) };
-    let output = command.stdin(Stdio::null()).output()?;
-    if output.status.success() {
+    unsafe { command.pre_exec(move || die_with(Some(us))) }
+}
+
+/// Runs a tool that dies if we do.
+pub fn run_tool(command: &mut Command) -> io::Result<()> {
+    verdict(&tethered(command).stdin(Stdio::null()).output()?)
+}
+
+/// A child that failed gives the first line of its complaint, and one that was killed `Interrupted`.
+pub fn verdict(Output { status, stderr, .. }: &Output) -> io::Result<()> {
+    if status.success() {
         return Ok(());
     }
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    Err(io::Error::other(complaint.lines().next().map_or_else(|| output.status.to_string(), str::to_owned)))
+    let kind = if status.code().is_some() { ErrorKind::Other } else { ErrorKind::Interrupted };
+    let complaint = String::from_utf8_lossy(stderr).lines().next().map(str::to_owned);
+    Err(io::Error::new(kind, complaint.unwrap_or_else(|| status.to_string())))
 }

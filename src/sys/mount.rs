@@ -2,22 +2,21 @@
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
 use super::context::Context;
 
-/// Whether another file system is mounted at `path`.
+/// Whether anything is mounted at `path`.
 pub fn is_mounted(path: &Path) -> bool {
-    let device = |path: &Path| fs::symlink_metadata(path).map(|metadata| metadata.dev());
-    match device(path) {
-        Ok(inner) => path.parent().is_some_and(|parent| device(parent).is_ok_and(|outer| outer != inner)),
+    match statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty()) {
+        Ok(found) => found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT),
         // This is how an XFS that has shut down answers.
-        Err(error) => Errno::from_io_error(&error) == Some(Errno::IO),
+        Err(errno) => errno == Errno::IO,
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use rustix::process::{Pid, Signal, kill_process};
 use warren::internals::backend::Scope;
 use warren::internals::config::Config;
 use warren::internals::lifecycle::*;
@@ -107,15 +108,46 @@ fn a_failed_copy_out_keeps_the_data_within_reach_and_can_be_retried() {
     assert_eq!(result(&site.home().join("out")), "42");
 }
 
-#[test]
-fn a_running_copy_reports_progress_and_is_stopped_by_teardown() {
-    let site = Site::new();
-    let host = site.host();
+/// Starts a copy that would outlast any test, and waits until it reports progress.
+fn copy_endlessly(site: &Site, host: &Host) {
     sh(r#"fallocate -l 64MiB "$1/big""#, &site.home()).unwrap();
     let endless = ";copy_in source=~/big destination=$DW_JOB_aa".repeat(999);
     host.begin("job", &format!("jobdw type=xfs capacity=1GiB name=aa{endless}"), &[0], State::DataIn);
-    let progress = host.until(|| host.workflow("job")?.progress.filter(|progress| progress.bytes > 0));
-    assert!(progress.files < 999);
+    host.until(|| host.workflow("job")?.progress.filter(|progress| progress.bytes > 0));
+}
+
+/// The process that copies for a worker.
+fn copier(worker: Pid) -> Pid {
+    let child_of_worker = |process: fs::DirEntry| {
+        let status = fs::read_to_string(process.path().join("status")).ok()?;
+        let pid = Pid::from_raw(process.file_name().to_str()?.parse().ok()?)?;
+        status.contains(&format!("PPid:\t{}\n", worker.as_raw_nonzero())).then_some(pid)
+    };
+    eventually("a copier", || fs::read_dir("/proc").unwrap().flatten().find_map(child_of_worker))
+}
+
+#[test]
+fn teardown_stops_a_running_copy() {
+    let site = Site::new();
+    let host = site.host();
+    copy_endlessly(&site, &host);
+    let copier = copier(site.worker("job", None));
     host.cancel("job");
+    eventually("the copier's end", || has_ended(copier));
     site.assert_holds_only(0);
+}
+
+#[test]
+fn a_copy_starts_again_if_it_or_its_worker_is_killed() {
+    let site = Site::new();
+    let host = site.host();
+    copy_endlessly(&site, &host);
+    let first = site.worker("job", None);
+    kill_process(copier(first), Signal::KILL).unwrap();
+    let second = site.worker("job", Some(first));
+    let orphan = copier(second);
+    assert_eq!(host.workflow("job").unwrap().status, Status::Working(String::new()));
+    kill_process(second, Signal::KILL).unwrap();
+    eventually("the copier's end", || has_ended(orphan));
+    assert_ne!(copier(site.worker("job", Some(second))), orphan);
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use nix::sys::signal::SigSet;
-use rustix::process::{Pid, Signal, getsid, kill_process};
+use rustix::process::{Signal, getsid, kill_process};
 use warren::internals::backend::{Backend, Order, Scope, local};
 use warren::internals::lifecycle::*;
 
@@ -15,14 +15,6 @@ use crate::site::*;
 const CREATE: &str = "create_persistent type=xfs capacity=1GiB name=db";
 const USE: &str = "persistentdw name=db";
 const JOB: &str = "jobdw type=xfs capacity=1GiB name=aa";
-
-fn process_file(pid: Pid, name: &str) -> String {
-    format!("/proc/{}/{name}", pid.as_raw_nonzero())
-}
-
-fn has_ended(pid: Pid) -> Option<()> {
-    fs::read_link(process_file(pid, "fd/0")).is_err().then_some(())
-}
 
 fn run(program: &str, arguments: &[&Path]) {
     assert!(Command::new(program).args(arguments).status().unwrap().success(), "{program}");

@@ -62,6 +62,15 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+pub fn process_file(pid: Pid, name: &str) -> String {
+    format!("/proc/{}/{name}", pid.as_raw_nonzero())
+}
+
+/// A process that awaits reaping has ended too.
+pub fn has_ended(pid: Pid) -> Option<()> {
+    fs::read_link(process_file(pid, "fd/0")).is_err().then_some(())
+}
+
 pub fn shell_as(user: Owner, script: &str, path: &Path) -> Command {
     let mut command = Command::new("sh");
     command.args(["-ec", script, "sh"]).arg(path).current_dir("/").uid(user.uid).gid(user.gid);

@@ -40,7 +40,7 @@ pub fn supervise(
     let (orders_out, mut orders_in) = io::pipe()?;
     let (news_out, news_in) = io::pipe()?;
     // This very program, even if an upgrade has replaced its file.
-    let mut child = Command::new("/proc/self/exe")
+    let mut child = daemon::tethered(&mut Command::new("/proc/self/exe"))
         .arg0("warren")
         .args(["work", "copy"])
         .stdin(orders_out)
@@ -66,13 +66,9 @@ pub fn supervise(
     if heard.is_err() {
         child.kill()?;
     }
-    let ending = child.wait_with_output()?;
+    let verdict = daemon::verdict(&child.wait_with_output()?);
+    verdict.map_err(|cause| io::Error::new(cause.kind(), format!("the copy was cut short: {cause}")))?;
     heard?;
-    if !ending.status.success() {
-        let complaint = String::from_utf8_lossy(&ending.stderr);
-        let message = format!("the copy was cut short ({}) {}", ending.status, complaint.trim());
-        return Err(io::Error::other(message.trim_end()).into());
-    }
     failure.map_or(Ok(()), Err)
 }
 

@@ -66,7 +66,7 @@ impl Lease {
         path.push(SYSTEM_PATH);
         // Given a whole path and no closure, the standard library uses `posix_spawn`. Its other way copies the
         // host's page tables, and panics if the host reaps the child first.
-        let program = which::which_in(named, Some(&path), "/")
+        let program = which::which_in(named, Some(&path), std::env::current_dir().unwrap_or_default())
             .map_err(|_| {
                 io::Error::other("no such program; put warren on PATH, or name it in WARREN_COMMAND")
             })

@@ -45,3 +45,24 @@ impl Wiring {
         self.wired.clone()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bad_replacement_keeps_the_last_good_mapping() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut wiring = Wiring::new(Some(file.path().into()));
+        std::fs::write(
+            &file,
+            r#"{"computes": {"n": "r"}, "rabbits": {"r": {"capacity": 1, "hostlist": "n"}}}"#,
+        )
+        .unwrap();
+        let good = wiring.refresh().unwrap();
+        std::fs::write(&file, "{").unwrap();
+        assert_eq!(wiring.refresh(), Ok(Arc::clone(&good)));
+        file.close().unwrap();
+        assert_eq!(wiring.refresh(), Ok(good));
+    }
+}

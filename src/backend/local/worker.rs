@@ -51,19 +51,15 @@ pub fn work(state_dir: &Path, workflow: &str) -> io::Result<()> {
     let layout = Layout::canonical(state_dir)?;
     let mut store = Store::open_unsynced(&layout)?;
     let record = store.write(|tables| -> Stored<_> {
-        let record = tables.workflow(workflow)?.filter(WorkflowRecord::is_pending);
+        let void = lease.is_void()?;
+        let record = tables.workflow(workflow)?.filter(|record| record.is_pending() && !void);
         if record.is_some() { lease.sign() } else { lease.give_up() }?;
         Ok(record)
     })?;
-    match record {
-        Some(record) if !lease.is_void()? => {
-            let threads = THREADS.min(record.seats.len().max(1));
-            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).use_current_thread();
-            pool.build_global().map_err(io::Error::other)?;
-            Ok(Worker { layout, store, lease, record }.persevere()?)
-        }
-        _ => Ok(()),
-    }
+    let Some(record) = record else { return Ok(()) };
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(record.seats.len().clamp(1, THREADS));
+    pool.use_current_thread().build_global().map_err(io::Error::other)?;
+    Ok(Worker { layout, store, lease, record }.persevere()?)
 }
 
 struct Worker {
@@ -79,19 +75,29 @@ impl Worker {
             .with_min_delay(Duration::from_millis(10))
             .with_max_delay(Duration::from_millis(500))
             .without_max_times();
+        // Whatever troubled the last worker is not yet this one's trouble.
+        if matches!(self.record.outcome, Outcome::Troubled(_)) {
+            self.report(|record| record.outcome = Outcome::Working(String::new()))?;
+        }
         for pause in pauses.build() {
-            let outcome = match self.attempt() {
-                Ok(()) => Outcome::Ready,
-                Err(Setback { cause, .. }) if cause.kind() == ErrorKind::ResourceBusy => {
+            let setback = self.attempt().err();
+            // A child that was killed counts as the death of its worker, which bounds the restarts.
+            let killed =
+                setback.as_ref().is_some_and(|setback| setback.cause.kind() == ErrorKind::Interrupted);
+            let outcome = match setback {
+                None => Outcome::Ready,
+                Some(Setback { cause, .. }) if cause.kind() == ErrorKind::ResourceBusy => {
                     Outcome::Working(cause.to_string())
                 }
                 // Giving up on a clean-up would only leak what is left.
-                Err(Setback { cause, .. }) if self.record.is_ending() => Outcome::Troubled(cause.to_string()),
-                Err(Setback { directive, cause }) => {
+                Some(Setback { cause, .. }) if killed || self.record.is_ending() => {
+                    Outcome::Troubled(cause.to_string())
+                }
+                Some(Setback { directive, cause }) => {
                     Outcome::Failed { directive, message: cause.to_string() }
                 }
             };
-            if !self.report(|record| record.outcome = outcome)? {
+            if !self.report(|record| record.outcome = outcome)? || killed {
                 break;
             }
             thread::sleep(pause);

@@ -78,7 +78,7 @@ fn copies_land_where_nnfs_do() {
 fn a_copy_keeps_modes_times_links_and_pipes_and_can_be_repeated() {
     let scratch = Scratch::with(
         r#"mkdir -p from/tree/shut from/tree/many; cd from/tree
-        echo text > shut/file; ln shut/file twin; ln -s /no/where link; mkfifo pipe; echo odd > "$(printf 'a\377 b')"
+        seq 200000 > shut/file; ln shut/file twin; ln -s /no/where link; mkfifo pipe; echo odd > "$(printf 'a\377 b')"
         (cd many; seq 1000 | xargs touch); chmod 4751 twin; chmod 555 shut
         find . -exec touch -h -d '2001-02-03 04:05:06.789' {} +"#,
     );
@@ -93,7 +93,7 @@ fn a_copy_keeps_modes_times_links_and_pipes_and_can_be_repeated() {
 
 #[test]
 fn holes_stay_holes() {
-    let scratch = Scratch::with("truncate -s 9M file; echo middle >> file; truncate -s 40M file");
+    let scratch = Scratch::with("truncate -s 9M file; seq 200000 >> file; truncate -s 40M file");
     scratch.copy("file", "copy").unwrap();
     assert!(scratch.sh("cmp file copy; du -k copy | cut -f1").parse::<u32>().unwrap() < 4096);
 }

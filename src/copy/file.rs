@@ -2,8 +2,10 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{self, AtFlags, FileType, Mode, SeekFrom, Stat, Timespec, Timestamps};
@@ -11,8 +13,8 @@ use rustix::io::Errno;
 
 use super::Meter;
 
-/// How much is copied between two counts of progress.
-const STRIDE: u64 = 16 << 20;
+/// How much is copied at a time. It fits in a core's cache.
+const STRIDE: u64 = 512 << 10;
 
 pub fn kind(stat: &Stat) -> FileType {
     FileType::from_raw_mode(stat.st_mode)
@@ -48,8 +50,12 @@ pub fn create<T>(
 /// Fills the empty file `to`, leaving holes where `from` has them.
 pub fn fill(from: &File, stat: &Stat, to: &File, meter: &Meter) -> io::Result<()> {
     let size = stat.st_size.unsigned_abs();
+    if size > STRIDE && fs::ioctl_ficlone(to, from).is_ok() {
+        meter.bytes.fetch_add(size, Relaxed);
+        return Ok(());
+    }
     if stat.st_blocks.saturating_mul(512) >= stat.st_size {
-        return pour(from, to, size, meter);
+        return pour(from, to, 0..size, meter);
     }
     let mut end = 0;
     while end < size {
@@ -58,21 +64,23 @@ pub fn fill(from: &File, stat: &Stat, to: &File, meter: &Meter) -> io::Result<()
             start => start?,
         };
         end = fs::seek(from, SeekFrom::Hole(start))?;
-        fs::seek(from, SeekFrom::Start(start))?;
-        fs::seek(to, SeekFrom::Start(start))?;
-        pour(from, to, end.saturating_sub(start), meter)?;
+        pour(from, to, start..end, meter)?;
     }
     to.set_len(size)
 }
 
-fn pour(from: &File, mut to: &File, mut left: u64, meter: &Meter) -> io::Result<()> {
-    while left > 0 {
-        let copied = io::copy(&mut from.take(left.min(STRIDE)), &mut to)?;
-        if copied == 0 {
+/// Between two file systems `io::copy` uses `sendfile`, whose small writes take a third longer.
+fn pour(from: &File, to: &File, part: Range<u64>, meter: &Meter) -> io::Result<()> {
+    let length_at = |offset: u64| part.end.saturating_sub(offset).min(STRIDE) as usize;
+    let (mut buffer, mut offset) = (vec![0; length_at(part.start)], part.start);
+    while offset < part.end {
+        let read = from.read_at(&mut buffer[..length_at(offset)], offset)?;
+        if read == 0 {
             break;
         }
-        meter.bytes.fetch_add(copied, Relaxed);
-        left -= copied;
+        to.write_all_at(&buffer[..read], offset)?;
+        meter.bytes.fetch_add(read as u64, Relaxed);
+        offset += read as u64;
     }
     Ok(())
 }

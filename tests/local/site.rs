@@ -36,7 +36,7 @@ macro_rules! needs_root {
 pub(crate) use needs_root;
 
 pub fn skip() {
-    writeln!(std::io::stderr(), "SKIPPED: {}", std::thread::current().name().unwrap()).unwrap();
+    writeln!(std::io::stderr(), "SKIPPED: {}", std::thread::current().name().unwrap()).ok();
 }
 
 pub fn owner() -> Owner {

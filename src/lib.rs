@@ -13,6 +13,7 @@ mod directive;
 mod lifecycle;
 mod model;
 mod node;
+mod placement;
 #[allow(unsafe_code)]
 mod sys;
 
@@ -26,5 +27,5 @@ pub mod internals {
     macro_rules! expose {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
-    expose!(backend, config, copy, directive, lifecycle, model);
+    expose!(backend, config, copy, directive, lifecycle, model, placement);
 }

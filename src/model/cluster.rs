@@ -84,6 +84,7 @@ impl Cluster {
             Filter::Hosts(hosts) => self.named(hosts),
             Filter::Positions(set) => set & &self.all(),
             Filter::Feature(feature) => self.those(|node| node.features.contains(feature)),
+            Filter::Fits { cores, gpus } => self.those(|node| node.cores >= *cores && node.gpus >= *gpus),
             Filter::Not(filter) => &self.all() - &self.matching(filter),
             Filter::All(filters) => {
                 filters.iter().fold(self.all(), |set, filter| &set & &self.matching(filter))
@@ -102,6 +103,7 @@ pub enum Filter {
     Hosts(String),
     Positions(NodeSet),
     Feature(String),
+    Fits { cores: u32, gpus: u32 },
     Not(Arc<Filter>),
     All(Vec<Filter>),
     Any(Vec<Filter>),
@@ -119,6 +121,11 @@ pub enum Size {
     Nodes(u32),
     /// The scheduler may use more nodes than this, if it is offered more.
     AtLeast(u32),
+    /// So many `nodes` on each of `count` rabbits.
+    Chassis {
+        count: u32,
+        nodes: u32,
+    },
     /// The scheduler packs these onto as many nodes as it likes.
     Slots {
         count: u32,

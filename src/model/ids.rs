@@ -69,6 +69,20 @@ names! {
 #[serde(transparent)]
 pub struct JobId(pub u64);
 
+impl JobId {
+    /// Neither scheduler gives ids this high.
+    const ERRANDS: u64 = 1 << 63;
+
+    /// The id of a job that Warren runs by itself, for `warren destroy`.
+    pub fn errand(number: u64) -> Self {
+        Self(Self::ERRANDS | number)
+    }
+
+    pub fn is_errand(self) -> bool {
+        self.0 >= Self::ERRANDS
+    }
+}
+
 impl fmt::Display for JobId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)

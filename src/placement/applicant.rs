@@ -1,0 +1,194 @@
+//! A job as placement sees it, and placement's answer to it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::directive::{Command, Directive};
+use crate::model::{
+    Allotment, Claim, JobId, Need, NodeName, NodeSet, Owner, RabbitName, Request, VolumeName, WorkflowName,
+};
+
+/// Order of submission, as the scheduler records it: time first, then whatever breaks its ties.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Seniority(pub [u64; 3]);
+
+impl Seniority {
+    /// Of a job that has not been submitted yet.
+    pub const NEWEST: Self = Self([u64::MAX; 3]);
+}
+
+/// What a job asks for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ask {
+    pub id: JobId,
+    /// The id as its users write it.
+    pub label: String,
+    pub workflow: WorkflowName,
+    pub seniority: Seniority,
+    pub owner: Owner,
+    pub directives: Vec<Directive>,
+    pub request: Request,
+    /// Jobs that this one depends on, directly or not. Hosts need only list destroy jobs.
+    pub upstream: BTreeSet<JobId>,
+}
+
+impl Ask {
+    pub fn commands(&self) -> impl Iterator<Item = &Command> {
+        self.directives.iter().map(Directive::command)
+    }
+
+    pub fn creates(&self) -> Option<&VolumeName> {
+        self.commands().find_map(|command| match command {
+            Command::CreatePersistent { name, .. } => Some(name),
+            _ => None,
+        })
+    }
+
+    pub fn destroys(&self) -> Option<&VolumeName> {
+        self.commands().find_map(|command| match command {
+            Command::DestroyPersistent { name } => Some(name),
+            _ => None,
+        })
+    }
+
+    pub fn uses(&self) -> impl Iterator<Item = &VolumeName> {
+        self.commands().filter_map(|command| match command {
+            Command::PersistentDw { name } => Some(name),
+            _ => None,
+        })
+    }
+
+    pub fn changes_a_volume(&self) -> bool {
+        self.creates().or(self.destroys()).is_some()
+    }
+
+    /// Every persistent volume that the job creates, uses or destroys.
+    pub fn volumes(&self) -> impl Iterator<Item = &VolumeName> {
+        self.creates().into_iter().chain(self.destroys()).chain(self.uses())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Applicant {
+    pub ask: Ask,
+    pub standing: Standing,
+    /// Known once Proposal is done.
+    pub needs: Option<Vec<Need>>,
+    pub memory: Memory,
+    /// The latest answer.
+    pub verdict: Verdict,
+}
+
+impl Applicant {
+    pub fn new(ask: Ask, readiness: Readiness) -> Self {
+        let (standing, verdict) = (Standing::Queued(readiness), Verdict::Unheard);
+        Self { ask, standing, needs: None, memory: Memory::default(), verdict }
+    }
+
+    /// Whether its verdict can stand for as long as the terrain and [`Plan::footing`](super::Plan) do.
+    /// Such a job affects no other, so a plan may leave it out.
+    pub fn is_settled(&self) -> bool {
+        let unentangled = match (&self.standing, &self.verdict) {
+            (Standing::Queued(Readiness::Eligible), Verdict::Go(pick)) => pick.reserved.is_empty(),
+            (Standing::Queued(Readiness::Eligible), Verdict::Proposing) => self.needs.is_none(),
+            (Standing::Queued(Readiness::Held | Readiness::Dependent), Verdict::Dormant) => true,
+            (Standing::Leaving, _) => true,
+            _ => false,
+        };
+        unentangled && self.ask.volumes().next().is_none()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    Queued(Readiness),
+    /// The scheduler has given it these nodes, which have yet to be checked.
+    Granted(Vec<NodeName>),
+    Holding(Claim, Tenure),
+    /// It ended before it held anything, but its workflow may still be there.
+    Leaving,
+}
+
+/// What the scheduler itself would do with a queued job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Readiness {
+    Eligible,
+    Held,
+    /// On another job or on a start time.
+    Dependent,
+}
+
+/// How a claim is held.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Tenure {
+    /// Within its nodes' share of their rabbits, so the scheduler's own accounting keeps it from overcommitting.
+    Spare,
+    Reserved,
+    /// For days perhaps, because its copy-out failed.
+    Kept,
+    /// Its Teardown is overdue on these rabbits.
+    Stuck(BTreeSet<RabbitName>),
+}
+
+/// What placement must remember about a job from one plan to the next.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Memory {
+    pub(super) pins: BTreeMap<VolumeName, Pin>,
+    pub(super) door: Door,
+}
+
+/// Which volume a name meant when the job first asked for it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Pin {
+    MadeBy(JobId),
+    Identity(String),
+}
+
+/// Whether a destroy job still lets new users of its volume in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Door {
+    #[default]
+    Unseen,
+    Open,
+    ClosedAfter(Seniority),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    /// No plan has included it yet.
+    Unheard,
+    /// A volume that it names does not exist yet, so it is too early for a workflow.
+    Early(String),
+    /// The scheduler is holding it back, and Warren has nothing against it.
+    Dormant,
+    /// Nothing is in its way but the back end's answer to Proposal.
+    Proposing,
+    /// In line, for something that is sure to come or without holding nodes.
+    Wait(String),
+    /// It may be given nodes.
+    Go(Pick),
+    /// Its granted nodes are right, and this is now its to hold.
+    Admit(Claim, Tenure),
+    /// It holds nodes, and waits for something that may never come.
+    Stalled(String),
+    /// It was granted nodes on which it cannot run.
+    Misplaced(String),
+    Never(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pick {
+    /// Whichever of these the scheduler chooses will do. `None` is any.
+    pub nodes: Option<NodeSet>,
+    /// Space set aside for the job, where space is short.
+    pub reserved: Vec<Allotment>,
+    /// Whether another pick would be better if other nodes fell idle.
+    pub follows_idle_nodes: bool,
+}

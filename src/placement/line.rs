@@ -1,0 +1,231 @@
+//! The order in which jobs get to create, use and destroy persistent volumes.
+
+use std::collections::HashMap;
+
+use super::applicant::{Door, Pin};
+use super::demand::listed;
+use super::registry::{Destroyer, Failures};
+use super::{Applicant, Ask, Memory, Policy, Readiness, Registry, Standing, Tenure, Verdict};
+use crate::model::{Machine, VolumeName};
+
+/// A job's place in the line.
+pub(super) struct Entry<'a> {
+    pub job: &'a Applicant,
+    /// Set only if it differs from the job's own.
+    pub memory: Option<Memory>,
+    /// [`Verdict::Never`] or [`Verdict::Early`], if a name settles the matter.
+    pub verdict: Option<Verdict>,
+}
+
+impl Entry<'_> {
+    fn memory(&self) -> &Memory {
+        self.memory.as_ref().unwrap_or(&self.job.memory)
+    }
+
+    fn remember(&mut self) -> &mut Memory {
+        self.memory.get_or_insert_with(|| self.job.memory.clone())
+    }
+
+    fn is_waiting(&self) -> bool {
+        matches!(self.job.standing, Standing::Queued(_) | Standing::Granted(_))
+    }
+
+    fn is_refused(&self) -> bool {
+        matches!(self.verdict, Some(Verdict::Never(_)))
+    }
+
+    fn resolve(&mut self, registry: &Registry, name: &VolumeName, failures: Failures) {
+        match registry.find(&self.job.ask, name, self.memory().pins.get(name), failures) {
+            Err(reason) if !self.is_refused() => self.verdict = Some(Verdict::Never(reason)),
+            Err(_) => {}
+            Ok(found) => {
+                if self.memory().pins.get(name) != Some(&found.pin) {
+                    self.remember().pins.insert(name.clone(), found.pin);
+                }
+                self.verdict = self.verdict.take().or(found.unborn.map(Verdict::Early));
+            }
+        }
+    }
+}
+
+/// Why a job must let others go first.
+pub(super) struct Blocked {
+    pub reason: String,
+    /// Whether those others are running, and so sure to finish.
+    pub ends_by_itself: bool,
+    /// Whether later jobs must still queue behind this one.
+    pub keeps_its_place: bool,
+}
+
+pub(super) struct Line<'a> {
+    pub registry: Registry,
+    /// For each volume, the users that a destroy of it waits for.
+    users: HashMap<&'a VolumeName, Vec<&'a Applicant>>,
+    /// For each one-job-at-a-time volume, the last job so far that holds it or is ahead in line for it.
+    taken: HashMap<&'a VolumeName, &'a Applicant>,
+}
+
+impl<'a> Line<'a> {
+    /// Settles what every name means: creators first, then destroyers, then users. `entries` are in
+    /// order of submission.
+    pub fn form(
+        entries: &mut [Entry<'a>],
+        machine: &Machine,
+        policy: &Policy,
+        node_count: impl Fn(&Ask) -> u32,
+        failures: Failures,
+    ) -> Self {
+        let mut line =
+            Self { registry: Registry::of(&machine.volumes), users: HashMap::new(), taken: HashMap::new() };
+        line.enter_creators(entries, policy, node_count);
+        line.enter_destroyers(entries, failures);
+        for entry in entries.iter_mut() {
+            let job = entry.job;
+            if entry.is_waiting() {
+                job.ask.uses().for_each(|name| entry.resolve(&line.registry, name, failures));
+            }
+            if !entry.is_refused() {
+                line.enter_user(job);
+            }
+        }
+        line
+    }
+
+    fn enter_creators(&mut self, entries: &mut [Entry], policy: &Policy, node_count: impl Fn(&Ask) -> u32) {
+        // A creator that has been let in keeps the name: the volume that now exists is its own.
+        let owns_name = |entry: &Entry| !entry.job.memory.pins.is_empty();
+        for entry in entries.iter().filter(|entry| entry.job.ask.creates().is_some() && owns_name(entry)) {
+            self.registry.enter_creator(&entry.job.ask, node_count(&entry.job.ask));
+        }
+        for entry in entries.iter_mut().filter(|entry| entry.is_waiting() && !owns_name(entry)) {
+            let ask = &entry.job.ask;
+            let Some(name) = ask.creates() else { continue };
+            match self.registry.check_creation(ask, name, node_count(ask), policy) {
+                Ok(()) => {
+                    self.registry.enter_creator(ask, node_count(ask));
+                    entry.remember().pins.insert(name.clone(), Pin::MadeBy(ask.id));
+                }
+                Err(reason) => entry.verdict = Some(Verdict::Never(reason)),
+            }
+        }
+    }
+
+    fn enter_destroyers(&mut self, entries: &mut [Entry], failures: Failures) {
+        let Some(newest) = entries.last().map(|entry| entry.job.ask.seniority) else { return };
+        let mut destroyers: Vec<_> =
+            entries.iter_mut().filter(|entry| entry.job.ask.destroys().is_some()).collect();
+        // The one that has already closed the door keeps it.
+        destroyers.sort_by_key(|entry| !matches!(entry.job.memory.door, Door::ClosedAfter(_)));
+        for entry in destroyers {
+            let ask = &entry.job.ask;
+            let Some(name) = ask.destroys() else { continue };
+            if entry.is_waiting() {
+                entry.resolve(&self.registry, name, failures);
+            }
+            let door = match (&entry.job.standing, entry.job.memory.door) {
+                _ if entry.is_refused() => Door::Open,
+                (Standing::Queued(Readiness::Held | Readiness::Dependent) | Standing::Leaving, _) => {
+                    Door::Open
+                }
+                (_, Door::Unseen) => Door::ClosedAfter(ask.seniority),
+                (_, Door::Open) => Door::ClosedAfter(newest),
+                (_, closed @ Door::ClosedAfter(_)) => closed,
+            };
+            if door != entry.job.memory.door {
+                entry.remember().door = door;
+            }
+            if let Door::ClosedAfter(closed_after) = door {
+                self.registry
+                    .destroyers
+                    .insert(name.clone(), Destroyer { id: ask.id, label: ask.label.clone(), closed_after });
+            }
+        }
+    }
+
+    fn enter_user(&mut self, job: &'a Applicant) {
+        let holding = matches!(job.standing, Standing::Holding(..));
+        for name in job.ask.uses() {
+            if self.registry.destroyers.contains_key(name)
+                && (holding || self.follows_destroy(job, name).is_none())
+            {
+                self.users.entry(name).or_default().push(job);
+            }
+        }
+        if holding {
+            self.take(job);
+        }
+    }
+
+    /// The destroy of `name` that goes ahead of `job`, because `job` depends on it.
+    fn follows_destroy(&self, job: &Applicant, name: &VolumeName) -> Option<&Destroyer> {
+        self.registry.destroyers.get(name).filter(|destroyer| job.ask.upstream.contains(&destroyer.id))
+    }
+
+    /// Puts `job` ahead of all who ask after it, for all of its one-job-at-a-time volumes at once.
+    pub fn take(&mut self, job: &'a Applicant) {
+        let is_sliced = |name: &&VolumeName| {
+            self.registry.volumes.get(*name).is_some_and(|volume| volume.kind.is_sliced())
+        };
+        self.taken.extend(job.ask.uses().filter(is_sliced).map(|name| (name, job)));
+    }
+
+    pub fn blocked(&self, job: &Applicant) -> Option<Blocked> {
+        match job.ask.destroys() {
+            Some(name) => self.blocked_destroy(name),
+            None => job
+                .ask
+                .uses()
+                .filter_map(|name| self.blocked_use(job, name))
+                .min_by_key(|blocked| blocked.keeps_its_place),
+        }
+    }
+
+    fn blocked_destroy(&self, name: &VolumeName) -> Option<Blocked> {
+        let users = self.users.get(name).map(Vec::as_slice).unwrap_or_default();
+        let outsiders =
+            self.registry.volumes.get(name).map(|volume| volume.outside_users.as_slice()).unwrap_or_default();
+        if users.is_empty() && outsiders.is_empty() {
+            return None;
+        }
+        let jobs = users.iter().map(|user| format!("job {}", user.ask.label));
+        let names = listed(jobs.chain(outsiders.iter().map(|outsider| format!("workflow {outsider}"))));
+        Some(Blocked {
+            reason: format!("waiting to destroy volume {name} until its users are done: {names}"),
+            ends_by_itself: outsiders.is_empty() && users.iter().all(|user| is_running(user)),
+            keeps_its_place: false,
+        })
+    }
+
+    fn blocked_use(&self, job: &Applicant, name: &VolumeName) -> Option<Blocked> {
+        let stalled = |cause: String| {
+            let reason = format!("waiting for volume {name}, {cause}");
+            Some(Blocked { reason, ends_by_itself: false, keeps_its_place: false })
+        };
+        if let Some(destroyer) = self.follows_destroy(job, name) {
+            return stalled(format!("which job {} is to destroy first", destroyer.label));
+        }
+        let volume = self.registry.volumes.get(name).filter(|volume| volume.kind.is_sliced())?;
+        if let Some(outsider) = volume.outside_users.first() {
+            return stalled(format!("which workflow {outsider} of another tool is using"));
+        }
+        let ahead = self.taken.get(name)?;
+        let label = &ahead.ask.label;
+        match ahead.standing {
+            Standing::Holding(_, Tenure::Kept) => {
+                stalled(format!("which job {label} holds until its failed copy-out is retried or abandoned"))
+            }
+            Standing::Holding(_, Tenure::Stuck(_)) => {
+                stalled(format!("which job {label} holds because its teardown is stuck"))
+            }
+            _ => Some(Blocked {
+                reason: format!("waiting for volume {name}, behind job {label}"),
+                ends_by_itself: true,
+                keeps_its_place: true,
+            }),
+        }
+    }
+}
+
+fn is_running(job: &Applicant) -> bool {
+    matches!(job.standing, Standing::Holding(_, Tenure::Spare | Tenure::Reserved) | Standing::Leaving)
+}

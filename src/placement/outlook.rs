@@ -1,0 +1,56 @@
+//! The part of a plan that says "never", for use at submission on the scheduler's own thread.
+
+use std::sync::Arc;
+
+use super::demand::Demand;
+use super::pick::View;
+use super::plan::vet;
+use super::{Ask, Ledger, Policy, Registry, Terrain};
+use crate::model::{Abilities, Volume, VolumeName, counted};
+
+/// What was true at the last plan, less everything that can only say "not yet".
+#[derive(Clone, Debug)]
+pub struct Outlook {
+    pub terrain: Arc<Terrain>,
+    pub registry: Registry,
+    pub abilities: Abilities,
+    pub policy: Policy,
+}
+
+impl Outlook {
+    /// Refuses only what is certain. `unsure` says which volumes may have been created or destroyed
+    /// since this outlook was taken.
+    pub fn judge(&self, ask: &Ask, unsure: impl Fn(&VolumeName) -> bool) -> Result<(), String> {
+        let ideal = Ledger::ideal(&self.terrain.topology, self.abilities.smallest_allocation);
+        let at_best = View { terrain: &self.terrain, ledger: &ideal, busy: None };
+        let mut demand = Demand::of(ask, None, &self.registry.volumes);
+        demand.volumes.retain(|(name, _)| !unsure(name));
+        for name in ask.volumes().filter(|name| !unsure(name)) {
+            match ask.creates() {
+                Some(_) => {
+                    self.registry.check_creation(ask, name, at_best.node_count(&demand), &self.policy)?
+                }
+                None => drop(self.registry.find(ask, name, None, &|_| None)?),
+            }
+        }
+        vet(at_best, ask, &demand, &self.policy, &self.abilities)
+    }
+
+    /// Whether the volume exists, or a queued job is to create it.
+    pub fn knows(&self, name: &VolumeName) -> bool {
+        self.registry.knows(name)
+    }
+
+    /// What the owner of a job on so many `nodes` should be told, though it will run.
+    pub fn notices(&self, ask: &Ask, nodes: u32) -> Vec<String> {
+        let demand = Demand::of(ask, None, &self.registry.volumes);
+        let notice = |(name, volume): &(&VolumeName, &Volume)| {
+            let slices: u32 = volume.slices.values().sum();
+            let nodes_text = counted(nodes, "node");
+            (nodes < slices).then(|| {
+                format!("the job has {nodes_text}, so it sees only the first {nodes} of the {slices} slices of volume {name}")
+            })
+        };
+        demand.sliced_volumes().filter_map(notice).collect()
+    }
+}

@@ -1,0 +1,167 @@
+//! What the name of a persistent volume means to a job: the one lookup, for every kind of job.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::applicant::Pin;
+use super::{Ask, Policy, Seniority, policy};
+use crate::directive::Command;
+use crate::model::{Bytes, FsType, JobId, Volume, VolumeName, VolumeState, nearest};
+
+/// The volumes that exist, and those that queued jobs will create or destroy.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Registry {
+    pub(super) volumes: Arc<BTreeMap<VolumeName, Volume>>,
+    creators: BTreeMap<VolumeName, Creator>,
+    pub(super) destroyers: BTreeMap<VolumeName, Destroyer>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Creator {
+    id: JobId,
+    label: String,
+    owner: u32,
+    kind: FsType,
+    bytes: Bytes,
+}
+
+/// A destroy job that nothing but the volume's users holds back.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Destroyer {
+    pub id: JobId,
+    pub label: String,
+    /// The last user that it lets in.
+    pub closed_after: Seniority,
+}
+
+/// A name that a job may go on with.
+pub(super) struct Found {
+    pub pin: Pin,
+    /// Why the volume cannot be had yet.
+    pub unborn: Option<String>,
+}
+
+/// Why a finished job failed, if it did.
+pub(super) type Failures<'a> = &'a dyn Fn(JobId) -> Option<String>;
+
+impl Registry {
+    pub(super) fn of(volumes: &Arc<BTreeMap<VolumeName, Volume>>) -> Self {
+        Self { volumes: volumes.clone(), ..Self::default() }
+    }
+
+    /// May `ask` create `name`, on `nodes` nodes?
+    pub(super) fn check_creation(
+        &self,
+        ask: &Ask,
+        name: &VolumeName,
+        nodes: u32,
+        policy: &Policy,
+    ) -> Result<(), String> {
+        if let Some(creator) = self.creators.get(name) {
+            return Err(format!(
+                "job {} is already creating persistent volume {name}; choose another name",
+                creator.label
+            ));
+        }
+        if self.volumes.contains_key(name) {
+            return Err(format!(
+                "persistent volume {name} already exists; choose another name, or destroy it first"
+            ));
+        }
+        let uid = ask.owner.uid;
+        let made = self
+            .volumes
+            .iter()
+            .filter(|(name, volume)| volume.owner == uid && !self.creators.contains_key(*name));
+        let coming =
+            self.creators.values().filter(|creator| creator.owner == uid).map(|creator| creator.bytes);
+        policy.check_quota(made.map(|(_, volume)| volume.bytes).chain(coming).sum(), total_bytes(ask, nodes))
+    }
+
+    pub(super) fn enter_creator(&mut self, ask: &Ask, nodes: u32) {
+        if let Some(Command::CreatePersistent { name, kind, .. }) = ask.commands().next() {
+            let (id, label, owner) = (ask.id, ask.label.clone(), ask.owner.uid);
+            self.creators.insert(
+                name.clone(),
+                Creator { id, label, owner, kind: *kind, bytes: total_bytes(ask, nodes) },
+            );
+        }
+    }
+
+    /// May `ask` use or destroy `name`? `pin` is what the name meant to it before.
+    pub(super) fn find(
+        &self,
+        ask: &Ask,
+        name: &VolumeName,
+        pin: Option<&Pin>,
+        failures: Failures,
+    ) -> Result<Found, String> {
+        let (creator, volume) = (self.creators.get(name), self.volumes.get(name));
+        match pin {
+            Some(Pin::MadeBy(id)) if creator.is_none_or(|creator| creator.id != *id) => {
+                if let Some(failure) = failures(*id) {
+                    return Err(format!("persistent volume {name} was not created: {failure}"));
+                }
+            }
+            Some(Pin::Identity(identity)) if volume.is_none_or(|volume| volume.identity != *identity) => {
+                let again = if volume.is_some() || creator.is_some() { " and made again" } else { "" };
+                return Err(format!("persistent volume {name} was destroyed{again} while this job waited"));
+            }
+            _ => {}
+        }
+        let (found, owner, shared, kind) = match (creator, volume) {
+            (Some(creator), _) => {
+                let unborn = Some(format!("waiting for job {} to create volume {name}", creator.label));
+                (Found { pin: Pin::MadeBy(creator.id), unborn }, creator.owner, false, creator.kind)
+            }
+            (None, Some(volume)) => (found(name, volume, ask)?, volume.owner, volume.shared, volume.kind),
+            (None, None) => return Err(self.missing(name)),
+        };
+        let destroying = ask.destroys().is_some();
+        if owner != ask.owner.uid && (destroying || !shared) {
+            let deed = if destroying { "destroy" } else { "use" };
+            return Err(format!(
+                "persistent volume {name} belongs to uid {owner}, and only its owner may {deed} it"
+            ));
+        }
+        policy::check_use(ask, name, kind)?;
+        match self.destroyers.get(name) {
+            Some(destroyer)
+                if destroyer.id != ask.id && (destroying || ask.seniority > destroyer.closed_after) =>
+            {
+                Err(format!("persistent volume {name} is being destroyed by job {}", destroyer.label))
+            }
+            _ => Ok(found),
+        }
+    }
+
+    pub(super) fn knows(&self, name: &VolumeName) -> bool {
+        self.volumes.contains_key(name) || self.creators.contains_key(name)
+    }
+
+    fn missing(&self, name: &VolumeName) -> String {
+        let hint = match nearest(name, self.volumes.keys().chain(self.creators.keys()).map(AsRef::as_ref)) {
+            Some(known) => format!("did you mean {known}?"),
+            None => "`warren volumes` lists them, and #DW create_persistent makes one".into(),
+        };
+        format!("there is no persistent volume {name}; {hint}")
+    }
+}
+
+fn found(name: &VolumeName, volume: &Volume, ask: &Ask) -> Result<Found, String> {
+    let unborn = match volume.state {
+        VolumeState::Destroying => return Err(format!("persistent volume {name} is being destroyed")),
+        _ if ask.destroys().is_some() => None,
+        VolumeState::Creating => Some(format!("waiting for volume {name}, which another tool is creating")),
+        VolumeState::Degraded => Some(format!("waiting for volume {name}, which is degraded")),
+        VolumeState::Active => None,
+    };
+    Ok(Found { pin: Pin::Identity(volume.identity.clone()), unborn })
+}
+
+fn total_bytes(ask: &Ask, nodes: u32) -> Bytes {
+    let total = |(kind, bytes): (FsType, Bytes)| if kind.is_sliced() { bytes * nodes.into() } else { bytes };
+    ask.commands().filter_map(Command::new_volume).map(total).sum()
+}

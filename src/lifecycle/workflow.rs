@@ -145,3 +145,9 @@ pub struct Laggards {
     /// Where the job's data is now, in words for its owner.
     pub whereabouts: String,
 }
+
+impl Laggards {
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.nodes.iter().map(AsRef::as_ref).chain(self.rabbits.iter().map(AsRef::as_ref))
+    }
+}

@@ -1,0 +1,357 @@
+//! A job's record, and the things that happen to it from outside.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Laggards, Progress, State, Variables};
+use crate::directive::Command;
+use crate::model::{Claim, Moment, NodeName, hostlist};
+use crate::placement::{Applicant, Ask, Decision, Readiness, Standing, Tenure, Verdict};
+
+/// Stored as JSON. A field added later needs a default.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Job {
+    pub applicant: Applicant,
+    /// How many nodes it may lose to storage faults and still run.
+    pub tolerance: u32,
+    pub phase: Phase,
+    pub submitted: Moment,
+    /// When `phase` began.
+    pub since: Moment,
+    /// When it took its claim.
+    pub claimed: Option<Moment>,
+    /// The nodes of that claim, as a host list, for after the claim is gone.
+    pub nodes: String,
+    /// Whether its tasks may have touched the storage.
+    pub ran: bool,
+    pub ended: Option<(Ending, Moment)>,
+    /// The scheduler has queued it again, and the next run waits for this one's clean-up.
+    pub requeued: bool,
+    /// The scheduler need not wait for the rest of the clean-up.
+    pub released: bool,
+    pub failure: Option<Failure>,
+    pub notes: Vec<Note>,
+    /// For the job's standard error.
+    pub notices: Vec<String>,
+    /// How long each finished state took.
+    pub timings: BTreeMap<State, Duration>,
+    pub variables: Variables,
+    /// Nodes given up under `tolerance`.
+    pub lost: BTreeSet<NodeName>,
+    /// Who held up the clean-up, when last asked.
+    pub laggards: Laggards,
+    /// Nodes that would not unmount, until the scheduler is seen to have drained them.
+    pub undrained: Option<(BTreeSet<NodeName>, Moment)>,
+    /// From the back end, for the scheduler to keep.
+    pub keepsakes: BTreeMap<String, Value>,
+    pub watch: Watch,
+    pub(super) errand: Option<(Errand, Moment)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    /// No workflow has been asked for.
+    Unproposed,
+    /// This state has been asked for and is not ready.
+    Entering(State),
+    /// Proposal is done, and the job waits for nodes and its claim.
+    Proposed,
+    Running,
+    /// This state failed with a copy-out owed. Teardown would delete the data, so it waits.
+    Kept(State),
+    /// Gathering what Teardown is about to delete.
+    Collecting,
+    /// Removing the workflow; with `again`, to make a new one.
+    Deleting {
+        again: bool,
+    },
+    Done,
+}
+
+/// What has been noticed during the current phase. It dies with the phase, and its deadlines with it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Watch {
+    /// The back end's own words on what it is doing.
+    pub remark: String,
+    pub progress: Option<(Progress, Moment)>,
+    pub(super) troubled: Option<Moment>,
+    pub(super) missing: Option<Moment>,
+    pub(super) blind: Option<Moment>,
+    pub(super) stalled: Option<Moment>,
+    /// The back end has accepted the deletion.
+    pub(super) deleted: bool,
+}
+
+/// A request to the back end that must be answered before the phase goes on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Errand {
+    /// Find out who is behind this failure. With `free`, an administrator wants the nodes back whatever the answer.
+    Survey {
+        failure: Failure,
+        free: bool,
+    },
+    Force,
+    Retry,
+    Collect,
+}
+
+/// The scheduler's word on a job.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Queued(Readiness),
+    Granted(Vec<NodeName>),
+    /// Its tasks, if it had any, are gone.
+    Ended(Ending),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    /// It ran and exited 0.
+    Succeeded,
+    /// It is known not to have started.
+    Unstarted,
+    /// Failed, cancelled, requeued, or never to be known.
+    Otherwise,
+    /// The scheduler will say how it ended only once it has stopped waiting for Warren.
+    Undisclosed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    pub cause: Cause,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Refused,
+    Misplaced,
+    BackendError,
+    WorkflowDeleted,
+    Timeout(State),
+    PrologTimeout,
+    TeardownAfter,
+    Released,
+}
+
+impl Cause {
+    /// For metrics.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Refused => "refused",
+            Self::Misplaced => "misplaced",
+            Self::BackendError => "backend_error",
+            Self::WorkflowDeleted => "workflow_deleted",
+            Self::Timeout(_) | Self::PrologTimeout | Self::TeardownAfter => "timeout",
+            Self::Released => "released",
+        }
+    }
+}
+
+/// Something that the owner should know, which does not fail the job.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Note {
+    pub kind: NoteKind,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NoteKind {
+    /// The text is a host list.
+    LostNodes,
+    Remark,
+}
+
+impl Job {
+    pub fn new(ask: Ask, tolerance: u32, now: Moment) -> Self {
+        Self {
+            applicant: Applicant::new(ask, Readiness::Held),
+            tolerance,
+            phase: Phase::Unproposed,
+            submitted: now,
+            since: now,
+            claimed: None,
+            nodes: String::new(),
+            ran: false,
+            ended: None,
+            requeued: false,
+            released: false,
+            failure: None,
+            notes: Vec::new(),
+            notices: Vec::new(),
+            timings: BTreeMap::new(),
+            variables: Variables::new(),
+            lost: BTreeSet::new(),
+            laggards: Laggards::default(),
+            undrained: None,
+            keepsakes: BTreeMap::new(),
+            watch: Watch::default(),
+            errand: None,
+        }
+    }
+
+    pub fn ask(&self) -> &Ask {
+        &self.applicant.ask
+    }
+
+    pub fn claim(&self) -> Option<&Claim> {
+        match &self.applicant.standing {
+            Standing::Holding(claim, _) => Some(claim),
+            _ => None,
+        }
+    }
+
+    /// Nothing is left in the back end, and the scheduler has let go.
+    pub fn is_over(&self) -> bool {
+        self.phase == Phase::Done && self.ended.is_some() && self.undrained.is_none()
+    }
+
+    pub fn owes_copy_out(&self) -> bool {
+        self.ran && self.ask().commands().any(|command| matches!(command, Command::CopyOut { .. }))
+    }
+
+    /// Whether its `create_persistent` or `destroy_persistent` counts.
+    pub fn took_effect(&self) -> bool {
+        matches!(self.ended, Some((Ending::Succeeded, _))) && self.ran && self.failure.is_none()
+    }
+
+    pub(super) fn is_stopping(&self) -> bool {
+        self.ended.is_some() || self.failure.is_some()
+    }
+
+    /// Takes in the scheduler's word. Hearing the same twice changes nothing.
+    pub fn hear(&mut self, stage: &Stage, now: Moment) {
+        match (stage, &self.applicant.standing) {
+            (Stage::Ended(Ending::Undisclosed), _) if self.ran && self.ask().changes_a_volume() => {}
+            (Stage::Ended(ending), _) => self.end(*ending, now),
+            (Stage::Queued(_), Standing::Holding(..)) => {
+                self.end(Ending::Otherwise, now);
+                self.requeued = true;
+            }
+            (Stage::Queued(_), Standing::Leaving) => self.requeued = self.ended.is_some(),
+            (Stage::Queued(readiness), Standing::Granted(_)) => {
+                self.applicant.standing = Standing::Queued(*readiness);
+                self.applicant.verdict = Verdict::Unheard;
+            }
+            (Stage::Queued(readiness), Standing::Queued(_)) => {
+                self.applicant.standing = Standing::Queued(*readiness)
+            }
+            (Stage::Granted(nodes), Standing::Queued(_) | Standing::Granted(_)) => {
+                self.applicant.standing = Standing::Granted(nodes.clone());
+            }
+            (Stage::Granted(_), Standing::Holding(..) | Standing::Leaving) => {}
+        }
+    }
+
+    fn end(&mut self, ending: Ending, now: Moment) {
+        self.requeued = false;
+        if self.ended.is_some() {
+            return;
+        }
+        if let Verdict::Misplaced(reason) = &self.applicant.verdict {
+            self.fail(Cause::Misplaced, reason.clone());
+        }
+        self.ended = Some((ending, now));
+        self.ran &= ending != Ending::Unstarted;
+        self.leave_the_line();
+    }
+
+    /// Takes in placement's decision.
+    pub fn obey(&mut self, decision: Decision, now: Moment) {
+        (self.applicant.verdict, self.applicant.memory) = (decision.verdict, decision.memory);
+        match self.applicant.verdict.clone() {
+            Verdict::Never(reason) => self.fail(Cause::Refused, reason),
+            Verdict::Admit(claim, tenure) if self.phase == Phase::Proposed => {
+                self.nodes = hostlist::encode(&claim.nodes);
+                self.applicant.standing = Standing::Holding(claim, tenure);
+                self.applicant.verdict = Verdict::Unheard;
+                self.claimed = Some(now);
+                self.enter(Phase::Entering(State::Setup), now);
+            }
+            _ => {}
+        }
+    }
+
+    /// The first failure is the one that counts.
+    pub fn fail(&mut self, cause: Cause, message: String) {
+        self.failure.get_or_insert(Failure { cause, message });
+        self.leave_the_line();
+    }
+
+    fn leave_the_line(&mut self) {
+        if self.claim().is_none() {
+            self.applicant.standing = Standing::Leaving;
+        }
+    }
+
+    pub(super) fn remark(&mut self, text: String) {
+        if !self.notes.iter().any(|note| note.text == text) {
+            self.notes.push(Note { kind: NoteKind::Remark, text });
+        }
+    }
+
+    pub(super) fn enter(&mut self, phase: Phase, now: Moment) {
+        (self.phase, self.since, self.watch, self.errand) = (phase, now, Watch::default(), None);
+        match phase {
+            Phase::Kept(_) => self.hold_as(Tenure::Kept),
+            Phase::Collecting => self.errand = Some((Errand::Collect, now)),
+            Phase::Done => self.applicant.standing = Standing::Leaving,
+            _ => {}
+        }
+    }
+
+    pub(super) fn hold_as(&mut self, tenure: Tenure) {
+        if let Standing::Holding(_, held) = &mut self.applicant.standing {
+            *held = tenure;
+        }
+    }
+
+    /// The owner asks for a failed copy-out to be tried again.
+    pub fn retry_copy_out(&mut self, now: Moment) -> Result<(), String> {
+        let Phase::Kept(state) = self.phase else {
+            return Err(format!("job {} has no failed copy-out to retry", self.ask().label));
+        };
+        self.enter(Phase::Entering(state), now);
+        self.errand = Some((Errand::Retry, now));
+        Ok(())
+    }
+
+    /// The owner gives up a copy-out, failed or still running, and the data with it.
+    pub fn abandon_copy_out(&mut self, now: Moment) -> Result<(), String> {
+        let copying = matches!(self.phase, Phase::Kept(_) | Phase::Entering(State::PostRun | State::DataOut));
+        if !(copying && self.owes_copy_out()) {
+            return Err(format!("job {} has no copy-out under way or kept", self.ask().label));
+        }
+        self.remark("the copy-out was abandoned on request, and what it had not copied is deleted".into());
+        self.enter(Phase::Collecting, now);
+        Ok(())
+    }
+
+    /// An administrator ends the wait for storage now, as its deadline would have.
+    pub fn release(&mut self, now: Moment) -> Result<(), String> {
+        let failure =
+            Failure { cause: Cause::Released, message: "an administrator ended the wait for storage".into() };
+        let label = &self.ask().label;
+        match self.phase {
+            _ if self.released || self.phase == Phase::Done => {
+                Err(format!("job {label} holds no nodes for storage"))
+            }
+            Phase::Running => Err(format!("job {label} is running; cancel it with the scheduler")),
+            _ if matches!(self.applicant.standing, Standing::Queued(_)) => {
+                Err(format!("job {label} is queued and holds no nodes; cancel it with the scheduler"))
+            }
+            _ => {
+                self.errand = Some((Errand::Survey { failure, free: true }, now));
+                Ok(())
+            }
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! What a job's record wants of the scheduler, and how it reads to a person.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use super::{Failure, Job, Note, Phase, State, Variables};
+use crate::model::{NodeSet, Span, Topology, hostlist};
+use crate::placement::{Readiness, Standing, Verdict};
+
+/// Says where a job should be, not what to do, so a host can be given it any number of times.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Ruling {
+    pub gate: Gate,
+    /// Why it waits, when that is worth showing in the scheduler's listing.
+    pub waiting: Option<String>,
+    /// The job must be ended with this.
+    pub failure: Option<Failure>,
+    pub notes: Vec<Note>,
+    /// The rabbits of its nodes, as a host list, once it holds them.
+    pub rabbits: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Gate {
+    /// Give it no nodes.
+    Hold,
+    /// Give it any of these nodes; `None` is any at all.
+    Schedule(Option<NodeSet>),
+    /// It has nodes, and must neither start nor let go of them yet.
+    Occupy,
+    /// It cannot run on the nodes that it has.
+    Misplaced(String),
+    Run(Variables),
+    /// Warren needs nothing more of it. These are for the scheduler's record of the job.
+    Release(BTreeMap<String, Value>),
+}
+
+impl Ruling {
+    /// For a job that has no record yet, because Warren itself is waiting for something.
+    pub fn on_hold(reason: &str) -> Self {
+        Self { waiting: Some(format!("waiting for {reason}")), ..Gate::Hold.into() }
+    }
+}
+
+impl From<Gate> for Ruling {
+    fn from(gate: Gate) -> Self {
+        Self { gate, waiting: None, failure: None, notes: Vec::new(), rabbits: None }
+    }
+}
+
+impl Job {
+    pub fn ruling(&self, topology: &Topology) -> Ruling {
+        let blind = self.watch.blind.is_some();
+        let (standing, verdict) = (&self.applicant.standing, &self.applicant.verdict);
+        let let_go = self.released || self.phase == Phase::Done || (blind && *standing == Standing::Leaving);
+        let gate = match (standing, verdict) {
+            _ if self.requeued => Gate::Hold,
+            _ if let_go && self.undrained.is_none() => Gate::Release(self.keepsakes_with_timings()),
+            (Standing::Queued(_), Verdict::Go(pick)) if !blind && self.phase == Phase::Proposed => {
+                Gate::Schedule(pick.nodes.clone())
+            }
+            (Standing::Queued(_), _) => Gate::Hold,
+            (Standing::Granted(_), Verdict::Misplaced(reason)) => Gate::Misplaced(reason.clone()),
+            _ if self.phase == Phase::Running && !self.is_stopping() => Gate::Run(self.variables.clone()),
+            _ => Gate::Occupy,
+        };
+        let in_line = matches!(verdict, Verdict::Early(_) | Verdict::Wait(_) | Verdict::Stalled(_));
+        let waits = matches!(standing, Standing::Queued(_) | Standing::Granted(_))
+            && (in_line || !self.watch.remark.is_empty());
+        let rabbits = self.claim().map(|claim| {
+            hostlist::encode(claim.nodes.iter().filter_map(|node| Some(&topology.rabbit_for(node)?.name)))
+        });
+        Ruling {
+            gate,
+            waiting: (waits || self.requeued).then(|| self.reason()),
+            failure: self.failure.clone(),
+            notes: self.notes.clone(),
+            rabbits: rabbits.filter(|rabbits| !rabbits.is_empty()),
+        }
+    }
+
+    /// Timings are Go durations under flux-coral2's names.
+    fn keepsakes_with_timings(&self) -> BTreeMap<String, Value> {
+        let timings = self.timings.iter().map(|(state, took)| {
+            (
+                format!("rabbit_{}_timing", state.to_string().to_lowercase()),
+                format!("{}s", took.as_secs_f64()).into(),
+            )
+        });
+        self.keepsakes.clone().into_iter().chain(timings).collect()
+    }
+
+    /// One word: a DWS state while it is in one.
+    pub fn state(&self) -> String {
+        let word = match (self.phase, &self.applicant.verdict) {
+            (Phase::Entering(state), _) => return state.to_string(),
+            (Phase::Unproposed | Phase::Proposed | Phase::Deleting { again: true }, Verdict::Go(_)) => {
+                "Queued"
+            }
+            (Phase::Unproposed | Phase::Proposed | Phase::Deleting { again: true }, _) => "Waiting",
+            (Phase::Running, _) => "Running",
+            (Phase::Kept(_), _) => "Kept",
+            (Phase::Collecting | Phase::Deleting { again: false }, _) => "Teardown",
+            (Phase::Done, _) if self.failure.is_some() => "Failed",
+            (Phase::Done, _) => "Done",
+        };
+        word.into()
+    }
+
+    /// What it is doing or waiting for, or what became of it.
+    pub fn reason(&self) -> String {
+        let doing = match (self.phase, &self.failure) {
+            _ if self.requeued => {
+                format!("waiting for the clean-up of its previous run, which is in {}", self.state())
+            }
+            (Phase::Done | Phase::Kept(_), Some(failure)) => return failure.message.clone(),
+            (Phase::Done, None) => {
+                return self.notes.last().map_or_else(|| self.epitaph(), |note| note.text.clone());
+            }
+            _ if self.claim().is_none() && !self.is_stopping() => return self.reason_in_line(),
+            (Phase::Running, _) => "running".into(),
+            (Phase::Entering(State::Setup), _) => "making its storage".into(),
+            (Phase::Entering(State::DataIn), _) => "copying data in".into(),
+            (Phase::Entering(State::PreRun), _) => "mounting its storage".into(),
+            (Phase::Entering(State::PostRun), _) => "unmounting its storage".into(),
+            (Phase::Entering(State::DataOut), _) => "copying data out".into(),
+            _ if self.is_stuck() => "its clean-up is overdue, and is being retried".into(),
+            _ => "removing its storage".into(),
+        };
+        if self.watch.remark.is_empty() { doing } else { format!("{doing}: {}", self.watch.remark) }
+    }
+
+    /// Why a finished job did not do what it was for.
+    pub fn downfall(&self) -> String {
+        let label = &self.ask().label;
+        match &self.failure {
+            Some(failure) => format!("job {label} failed: {}", failure.message),
+            None if self.ran => format!("job {label} was cancelled or did not exit 0"),
+            None => format!("job {label} ended before it ran"),
+        }
+    }
+
+    fn epitaph(&self) -> String {
+        let cleaned_up = self.ended.map(|(_, when)| Span(self.since.since(when)));
+        match (self.ran, cleaned_up) {
+            (true, Some(took)) if self.owes_copy_out() => {
+                format!("finished; its data was copied out and cleaned up in {took}")
+            }
+            (true, _) => "finished".into(),
+            (false, _) => "ended before it ran".into(),
+        }
+    }
+
+    fn reason_in_line(&self) -> String {
+        match (&self.applicant.verdict, &self.applicant.standing) {
+            _ if self.watch.blind.is_some() => self.watch.remark.clone(),
+            (
+                Verdict::Early(reason)
+                | Verdict::Wait(reason)
+                | Verdict::Stalled(reason)
+                | Verdict::Misplaced(reason),
+                _,
+            ) => reason.clone(),
+            _ if !self.watch.remark.is_empty() => format!("waiting for Proposal: {}", self.watch.remark),
+            (Verdict::Go(_), _) => "waiting for the scheduler to give it nodes".into(),
+            (_, Standing::Queued(Readiness::Held)) => "held in the scheduler".into(),
+            (_, Standing::Queued(Readiness::Dependent)) => {
+                "waiting for a dependency or its start time".into()
+            }
+            _ => "waiting for the storage system to accept its directives".into(),
+        }
+    }
+}

@@ -10,6 +10,7 @@ mod cli;
 mod config;
 mod copy;
 mod directive;
+mod engine;
 mod lifecycle;
 mod model;
 mod node;
@@ -27,5 +28,5 @@ pub mod internals {
     macro_rules! expose {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
-    expose!(backend, config, copy, directive, lifecycle, model, placement);
+    expose!(backend, config, copy, directive, engine, lifecycle, model, placement);
 }

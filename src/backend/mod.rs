@@ -18,6 +18,11 @@ pub trait Backend: Send + Sync {
     /// Asks for a change and returns once the request is durable, not once the work is done. It may
     /// block for a bounded time, and is called from several threads, but for one workflow at a time.
     fn apply(&self, order: &Order) -> Result<Reply, Fault>;
+
+    /// What `warren doctor` should say that [`Self::observe`] does not. It may block briefly.
+    fn problems(&self) -> Vec<String> {
+        Vec::new()
+    }
 }
 
 #[derive(Clone, Debug, Default)]

@@ -89,6 +89,10 @@ impl Dws {
 }
 
 impl Backend for Dws {
+    fn problems(&self) -> Vec<String> {
+        self.diagnose()
+    }
+
     fn observe(&self) -> Result<Observation, Blind> {
         self.shared.link.borrow().clone()?;
         let mut cache = self.shared.cache();

@@ -1,0 +1,80 @@
+//! What `warren doctor` learns from the engine. The hosts and the back end add their own.
+
+use super::Engine;
+use super::dispatch::Subject;
+use super::report::Diagnosis;
+use crate::backend::Blind;
+use crate::lifecycle::{Job, Phase};
+use crate::model::{Moment, Span, hostlist};
+use crate::placement::Verdict;
+
+impl Engine {
+    pub(super) fn diagnose(&self, caller: u32, now: Moment) -> Diagnosis {
+        let mut problems = self.setting.config.warnings.clone();
+        if let (Err(reason), _) | (_, Some(Blind::Unavailable(reason))) = (&self.setting.rules, &self.blind) {
+            problems.push(format!("jobs with directives are waiting for {reason}"));
+        }
+        problems.extend(self.topology_problems());
+        let visible = self.roster.active().filter(|job| self.may_see(caller, job));
+        problems.extend(visible.filter_map(|job| job_problem(job, now)));
+        let unreadable = self.roster.unreadable.iter();
+        problems
+            .extend(unreadable.map(|(id, error)| format!("the record of job {id} cannot be read: {error}")));
+        let strays = self
+            .strays
+            .iter()
+            .filter_map(|name| Some((name, self.workflows.get(name).filter(|seen| !seen.deleting)?)));
+        problems.extend(strays.filter(|(name, _)| self.roster.owner_of(name).is_none()).map(|(name, seen)| {
+            format!("workflow {name} is left in {} with no job on record; save its data if need be, and delete it", seen.state)
+        }));
+        let snag = self.dispatcher.snag(&Subject::AbsentNodes).filter(|_| self.absence_order().is_some());
+        problems.extend(
+            snag.map(|snag| format!("down nodes cannot be reported, so clean-up may wait for them: {snag}")),
+        );
+        Diagnosis { version: env!("CARGO_PKG_VERSION").into(), problems }
+    }
+
+    fn topology_problems(&self) -> Vec<String> {
+        let Ok(rabbits) = self.list_rabbits() else { return Vec::new() };
+        let mut problems = Vec::new();
+        for rabbit in &rabbits {
+            if rabbit.state != "ready" {
+                problems.push(format!("{} is {}{}", rabbit.name, rabbit.state, aside(&rabbit.reason)));
+            }
+            if !rabbit.unlinked.is_empty() {
+                problems.push(format!(
+                    "{} has no link to {}",
+                    rabbit.name,
+                    hostlist::encode(&rabbit.unlinked)
+                ));
+            }
+        }
+        let mut wired = rabbits.iter().flat_map(|rabbit| &rabbit.nodes);
+        if self.cluster.as_ref().is_some_and(|cluster| !wired.any(|node| cluster.position(node).is_some())) {
+            problems.push(
+                "none of the scheduler's nodes is wired to a rabbit; do the two name their nodes alike?"
+                    .into(),
+            );
+        }
+        problems
+    }
+}
+
+fn aside(text: &str) -> String {
+    if text.is_empty() { String::new() } else { format!(" ({text})") }
+}
+
+fn job_problem(job: &Job, now: Moment) -> Option<String> {
+    let (label, age) = (&job.ask().label, Span(now.since(job.ended.map_or(job.since, |(_, when)| when))));
+    match job.phase {
+        Phase::Kept(_) => Some(format!("job {label} has kept its data for {age}: {}", job.reason())),
+        _ if job.is_stuck() => {
+            let culprits = aside(&hostlist::encode(job.laggards.names()));
+            Some(format!("job {label} ended {age} ago and still holds storage{culprits}"))
+        }
+        _ if matches!(job.applicant.verdict, Verdict::Stalled(_)) => {
+            Some(format!("job {label} holds nodes, {}", job.reason()))
+        }
+        _ => None,
+    }
+}

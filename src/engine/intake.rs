@@ -1,0 +1,125 @@
+//! Taking in the scheduler's word on a job.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::Engine;
+use crate::directive::{Directive, Source};
+use crate::lifecycle::{Cause, Ending, Job, Stage};
+use crate::model::{JobId, Moment, Owner, Request, Scheduler};
+use crate::placement::{Ask, Seniority, Standing, Verdict};
+
+/// A job with directives, as a host reads it from its scheduler.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Submission {
+    pub id: JobId,
+    /// The id as its users write it, in ASCII.
+    pub label: String,
+    /// Begins with the time of submission, in milliseconds.
+    pub seniority: Seniority,
+    pub uid: u32,
+    /// `None` is the user's primary group.
+    pub gid: Option<u32>,
+    pub source: Source,
+    pub request: Request,
+    /// See [`reachable`].
+    pub upstream: BTreeSet<JobId>,
+    pub tolerance: u32,
+}
+
+impl Submission {
+    /// For a job that has no id yet.
+    pub fn draft(uid: u32, source: Source, request: Request) -> Self {
+        let (id, label, upstream) = (JobId(0), String::new(), BTreeSet::new());
+        Self {
+            id,
+            label,
+            seniority: Seniority::NEWEST,
+            uid,
+            gid: Some(uid),
+            source,
+            request,
+            upstream,
+            tolerance: 0,
+        }
+    }
+
+    /// Looks in the password database, which may block, unless `gid` is set.
+    pub fn ask(&self, scheduler: Scheduler, directives: Vec<Directive>) -> Ask {
+        Ask {
+            id: self.id,
+            label: self.label.clone(),
+            workflow: scheduler.workflow(self.id),
+            seniority: self.seniority,
+            owner: Owner { uid: self.uid, gid: self.gid.unwrap_or_else(|| primary_group(self.uid)) },
+            directives,
+            request: self.request.clone(),
+            upstream: self.upstream.clone(),
+        }
+    }
+}
+
+/// A user whom the password database does not know has a group of the same number.
+pub(super) fn primary_group(uid: u32) -> u32 {
+    nix::unistd::User::from_uid(uid.into()).ok().flatten().map_or(uid, |user| user.gid.into())
+}
+
+/// Every job that `next` leads to from `start`, however indirectly. Hosts use it to learn which users
+/// of a volume depend on its destroy job, since that job must not wait for them.
+pub fn reachable(start: JobId, mut next: impl FnMut(JobId) -> Vec<JobId>) -> BTreeSet<JobId> {
+    let (mut found, mut frontier) = (BTreeSet::new(), vec![start]);
+    while let Some(job) = frontier.pop() {
+        frontier.extend(next(job).into_iter().filter(|job| found.insert(*job)));
+    }
+    found
+}
+
+impl Engine {
+    pub(super) fn take_report(&mut self, submission: Arc<Submission>, stage: Stage, now: Moment) {
+        let id = submission.id;
+        self.roster.touched.insert(id);
+        self.unread.remove(&id);
+        if self.roster.get(id).is_none_or(Job::is_over) {
+            // With no record there is no workflow, so an ended job has nothing to clean up.
+            let is_this_run = |job: Job| job.ask().seniority == submission.seniority;
+            let is_late_word =
+                matches!(stage, Stage::Granted(_)) && self.roster.recall(id).is_some_and(is_this_run);
+            if matches!(stage, Stage::Ended(_)) || is_late_word {
+                return;
+            }
+            let Ok(rules) = &self.setting.rules else {
+                self.unread.insert(id, (submission, stage));
+                return;
+            };
+            let judged = rules.judge(&submission.source).map_err(|refusal| refusal.brief());
+            let ask = submission.ask(self.setting.scheduler, judged.clone().unwrap_or_default());
+            let mut job = Job::new(ask, submission.tolerance, now);
+            if let Err(refusal) = judged {
+                job.fail(Cause::Refused, refusal);
+            }
+            self.roster.insert(job);
+        }
+        self.roster.edit(id, |job| {
+            job.hear(&stage, now);
+            let applicant = &mut job.applicant;
+            if matches!(applicant.standing, Standing::Queued(_)) {
+                applicant.ask.label.clone_from(&submission.label);
+                applicant.ask.upstream.clone_from(&submission.upstream);
+                if applicant.ask.request != submission.request {
+                    (applicant.ask.request, applicant.verdict) =
+                        (submission.request.clone(), Verdict::Unheard);
+                }
+            }
+        });
+    }
+
+    pub(super) fn take_census(&mut self, present: &BTreeSet<JobId>, now: Moment) {
+        let is_gone = |id: &JobId| !present.contains(id) && !id.is_errand();
+        let gone: Vec<_> = self.roster.active().map(|job| job.ask().id).filter(is_gone).collect();
+        for id in gone {
+            self.roster.edit(id, |job| job.hear(&Stage::Ended(Ending::Otherwise), now));
+        }
+        self.unread.retain(|id, _| present.contains(id));
+        self.census_taken = true;
+    }
+}

@@ -1,0 +1,232 @@
+//! The answers that change nothing.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use super::report::{
+    JobDetail, JobSummary, RabbitSummary, Statistics, TaskEnvironment, Timing, VolumeSummary,
+};
+use super::roster::{FAILURES, LAST_USE, STATE_COUNT, STATE_MILLIS};
+use super::{Answer, Engine, FollowUp};
+use crate::backend::{Blind, local};
+use crate::config::BackendKind;
+use crate::directive::Command;
+use crate::lifecycle::{Cause, Job, NoteKind, Phase, State};
+use crate::model::{Bytes, FsType, Health, Machine, Moment, VolumeName, hostlist};
+use crate::placement::{Ledger, Standing, Verdict};
+
+/// How many finished jobs `warren jobs --all` adds.
+const RECENT: u32 = 1000;
+
+impl Engine {
+    pub(super) fn machine(&self) -> Result<&Machine, String> {
+        match (&self.blind, &self.machine) {
+            (Some(Blind::Unavailable(reason)), _) => Err(format!("Warren is waiting for {reason}")),
+            (_, machine) => machine.as_ref().ok_or_else(|| "Warren has not seen the rabbits yet".into()),
+        }
+    }
+
+    fn tallies(&self, prefix: &str) -> Result<BTreeMap<String, u64>, String> {
+        self.roster.store.tallies(prefix).map_err(|error| format!("Warren cannot read {error}"))
+    }
+
+    pub(super) fn list_jobs(
+        &self,
+        caller: u32,
+        finished: bool,
+        now: Moment,
+    ) -> Result<Vec<JobSummary>, String> {
+        let most = if finished { RECENT } else { 0 };
+        let finished = self
+            .roster
+            .store
+            .recently_finished(most)
+            .map_err(|error| format!("Warren cannot read {error}"))?;
+        let mut jobs: Vec<_> =
+            finished.iter().chain(self.roster.active()).filter(|job| self.may_see(caller, job)).collect();
+        jobs.sort_by_key(|job| job.ask().seniority);
+        Ok(jobs.into_iter().map(|job| summarize(job, now)).collect())
+    }
+
+    pub(super) fn describe(&self, job: &Job, now: Moment) -> JobDetail {
+        let nodes = match (&job.applicant.standing, &job.applicant.verdict, &self.cluster) {
+            (Standing::Granted(nodes), ..) => hostlist::encode(nodes),
+            (Standing::Queued(_), Verdict::Go(pick), Some(cluster)) => {
+                pick.nodes.as_ref().map(|nodes| cluster.hostlist(nodes)).unwrap_or_default()
+            }
+            _ => job.nodes.clone(),
+        };
+        let timing = |(state, took): (&State, &Duration)| Timing {
+            state: state.to_string(),
+            seconds: took.as_secs_f64(),
+        };
+        JobDetail {
+            summary: summarize(job, now),
+            workflow: job.ask().workflow.to_string(),
+            directives: job.ask().directives.iter().map(|directive| directive.text().into()).collect(),
+            nodes,
+            timings: job.timings.iter().map(timing).collect(),
+            progress: job.watch.progress.map(|(progress, _)| progress),
+            deadline: job
+                .next_deadline(&self.setting.limits)
+                .filter(|_| !job.is_stuck())
+                .map(|due| due.to_string()),
+            error: job.failure.as_ref().map(|failure| failure.message.clone()),
+            advice: advice(job),
+            notes: notes(job).collect(),
+            at_rest: matches!(job.phase, Phase::Done | Phase::Kept(_)),
+        }
+    }
+
+    pub(super) fn rabbits_of(&self, job: &Job) -> Result<String, String> {
+        let topology = &self.machine()?.topology;
+        let nodes = hostlist::expand(&job.nodes).unwrap_or_default();
+        Ok(hostlist::encode(nodes.iter().filter_map(|node| Some(&topology.rabbit_for(node)?.name))))
+    }
+
+    pub(super) fn environment(&self, job: &Job) -> Result<Answer, String> {
+        if job.phase != Phase::Running {
+            return Err(format!("job {} has no storage mounted: {}", job.ask().label, job.reason()));
+        }
+        let has_container = job.ask().commands().any(|command| matches!(command, Command::Container { .. }));
+        let environment = TaskEnvironment { variables: job.variables.clone(), notices: notes(job).collect() };
+        Ok(Answer::of(environment)?.then(has_container.then(|| FollowUp::Token(job.ask().workflow.clone()))))
+    }
+
+    pub(super) fn list_volumes(&self, caller: u32) -> Result<Vec<VolumeSummary>, String> {
+        let (machine, last_use) = (self.machine()?, self.tallies(LAST_USE)?);
+        let mut concerned: HashMap<(&VolumeName, bool), Vec<String>> = HashMap::new();
+        for job in self.roster.active() {
+            for name in job.ask().volumes() {
+                concerned.entry((name, job.claim().is_some())).or_default().push(job.ask().label.clone());
+            }
+        }
+        let persistent = machine.volumes.iter().map(|(name, volume)| VolumeSummary {
+            persistent: true,
+            slices: volume.slices.clone(),
+            state: format!("{:?}", volume.state).to_lowercase(),
+            size_bytes: volume.bytes,
+            users: [concerned.remove(&(name, true)).unwrap_or_default(), volume.outside_users.clone()]
+                .concat(),
+            waiting: concerned.remove(&(name, false)).unwrap_or_default(),
+            last_use: last_use.get(&**name).map(|when| Moment(*when).to_string()),
+            ..self.bare_volume(name, volume.kind, volume.owner)
+        });
+        let visible = self.roster.active().filter(|job| self.may_see(caller, job));
+        Ok(persistent.chain(visible.flat_map(|job| self.job_volumes(job))).collect())
+    }
+
+    fn job_volumes(&self, job: &Job) -> Vec<VolumeSummary> {
+        let Some(claim) = job.claim() else { return Vec::new() };
+        let volume = |(position, command): (usize, &Command)| {
+            let Command::JobDw { name, kind, .. } = command else { return None };
+            let mut volume = self.bare_volume(name, *kind, job.ask().owner.uid);
+            (volume.state, volume.users) = (job.state().to_lowercase(), vec![job.ask().label.clone()]);
+            for allotment in claim.allotments.iter().filter(|allotment| allotment.directive == position) {
+                for (rabbit, &count) in &allotment.counts {
+                    *volume.slices.entry(rabbit.clone()).or_default() += count;
+                    volume.size_bytes += allotment.bytes * count.into();
+                }
+            }
+            Some(volume)
+        };
+        job.ask().commands().enumerate().filter_map(volume).collect()
+    }
+
+    fn bare_volume(&self, name: &VolumeName, kind: FsType, owner: u32) -> VolumeSummary {
+        VolumeSummary {
+            name: name.clone(),
+            namespace: self.setting.config.namespace.clone(),
+            kind,
+            persistent: false,
+            slices: BTreeMap::new(),
+            state: String::new(),
+            owner,
+            size_bytes: Bytes::ZERO,
+            backing: match self.setting.config.backend {
+                BackendKind::Local => local::backing(kind).into(),
+                BackendKind::Dws => "rabbits".into(),
+            },
+            users: Vec::new(),
+            waiting: Vec::new(),
+            last_use: None,
+        }
+    }
+
+    pub(super) fn list_rabbits(&self) -> Result<Vec<RabbitSummary>, String> {
+        let machine = self.machine()?;
+        let ledger = Ledger::actual(machine, self.roster.unsettled().map(|job| &job.applicant));
+        let summaries = machine.topology.rabbits().iter().zip(ledger.rooms).map(|(rabbit, room)| {
+            let (state, reason) = match room.health {
+                Health::Ready => ("ready".into(), String::new()),
+                Health::Unfit { state, reason } => (state, reason),
+            };
+            RabbitSummary {
+                name: rabbit.name.clone(),
+                nodes: rabbit.nodes.clone(),
+                state,
+                reason,
+                capacity_bytes: room.total,
+                used_bytes: room.used,
+                unlinked: rabbit.unlinked.iter().cloned().collect(),
+            }
+        });
+        Ok(summaries.collect())
+    }
+
+    pub(super) fn statistics(&self) -> Result<Statistics, String> {
+        let mut jobs = BTreeMap::new();
+        self.roster.active().for_each(|job| *jobs.entry(job.state()).or_default() += 1);
+        Ok(Statistics {
+            jobs,
+            failures: self.tallies(FAILURES)?,
+            state_count: self.tallies(STATE_COUNT)?,
+            state_millis: self.tallies(STATE_MILLIS)?,
+            rabbits: self.list_rabbits().unwrap_or_default(),
+        })
+    }
+}
+
+fn summarize(job: &Job, now: Moment) -> JobSummary {
+    JobSummary {
+        id: job.ask().label.clone(),
+        uid: job.ask().owner.uid,
+        state: job.state(),
+        seconds_in_state: now.since(job.since).as_secs_f64(),
+        reason: job.reason(),
+    }
+}
+
+fn notes(job: &Job) -> impl Iterator<Item = String> {
+    let notes = job.notes.iter().map(|note| match note.kind {
+        NoteKind::LostNodes => {
+            format!("{} had no storage and were left out (dw_failure_tolerance)", note.text)
+        }
+        NoteKind::Remark => note.text.clone(),
+    });
+    job.notices.iter().cloned().chain(notes)
+}
+
+fn advice(job: &Job) -> Option<String> {
+    let label = &job.ask().label;
+    let advice = match (job.phase, job.failure.as_ref().map(|failure| failure.cause)) {
+        (Phase::Kept(_), _) => {
+            format!(
+                "mend the cause, then `warren copy-out retry {label}`; `warren copy-out abandon {label}` deletes the data"
+            )
+        }
+        _ if job.is_stuck() => {
+            "nothing is needed of you; an administrator sees this in `warren doctor`".into()
+        }
+        (_, Some(Cause::Refused)) => {
+            "change the job and submit it again; `warren plan` tries it without submitting".into()
+        }
+        (_, Some(Cause::Misplaced)) => "submit it again; nothing was mounted".into(),
+        (_, Some(Cause::BackendError)) if !job.ran => {
+            "mend the cause if it is yours, and submit the job again".into()
+        }
+        (_, Some(_)) if !job.ran => "submit it again, and tell an administrator if this recurs".into(),
+        _ => return None,
+    };
+    Some(advice)
+}

@@ -1,0 +1,142 @@
+//! Observe, plan, apply.
+//!
+//! [`Engine::turn`] is the whole of it: hosts feed it what the scheduler says and carry out the rulings
+//! that come back. It holds no thread and reads no clock, so a simulation drives the same code.
+//! [`Runtime`] adds the threads and the real back end.
+
+mod admin;
+mod dispatch;
+mod doctor;
+mod dry_run;
+mod fence;
+mod intake;
+mod listing;
+mod query;
+pub mod report;
+mod roster;
+mod runtime;
+mod setting;
+mod store;
+mod turn;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use dispatch::Dispatcher;
+pub use dispatch::Task;
+pub use fence::NodeOrder;
+pub use intake::{Submission, reachable};
+pub use query::{Answer, FollowUp, Query, Question};
+use roster::Roster;
+pub use runtime::{Notify, Runtime, now};
+pub use setting::{Focus, Setting};
+pub use store::{Store, StoreError};
+
+use crate::backend::{Blind, Fault};
+use crate::lifecycle::{Job, Reply, Ruling, Stage, Workflow};
+use crate::model::{Bytes, Cluster, JobId, Machine, Moment, NodeSet, WorkflowName};
+use crate::placement::Outlook;
+
+pub enum Input {
+    Job(Arc<Submission>, Stage),
+    /// These are all the jobs that the scheduler still knows. Any other has ended.
+    Census(BTreeSet<JobId>),
+    Cluster(Arc<Cluster>),
+    /// The nodes that the scheduler has given out.
+    Busy(NodeSet),
+    /// An administrator has told the scheduler to stop waiting for a job's storage.
+    Release(JobId),
+    Finished(Task, Result<Reply, Fault>),
+    Question(Question),
+}
+
+#[derive(Default)]
+pub struct Output {
+    /// For each job that was reported or has changed.
+    pub rulings: BTreeMap<JobId, Ruling>,
+    pub nodes: Vec<NodeOrder>,
+    pub tasks: Vec<Task>,
+    pub answers: Vec<(Question, Result<Answer, String>)>,
+    /// Set whenever a plan was made.
+    pub outlook: Option<Outlook>,
+    /// When to turn again if nothing else happens.
+    pub wake_at: Option<Moment>,
+    /// Whether [`Input::Busy`] would make a difference to some job.
+    pub follows_idle_nodes: bool,
+}
+
+pub struct Engine {
+    setting: Setting,
+    roster: Roster,
+    dispatcher: Dispatcher,
+    /// The last view of the machine, which stays while the back end is blind.
+    machine: Option<Machine>,
+    blind: Option<Blind>,
+    workflows: HashMap<WorkflowName, Workflow>,
+    /// Workflows of this site that no job's record accounts for.
+    strays: BTreeSet<WorkflowName>,
+    census_taken: bool,
+    cluster: Option<Arc<Cluster>>,
+    busy: NodeSet,
+    outlook: Option<Outlook>,
+    /// What the settled jobs' verdicts rest on; `None` when they must all be planned again.
+    footing: Option<Vec<Option<Bytes>>>,
+    follows_idle_nodes: bool,
+    /// Jobs whose directives cannot be read until the site's rules can.
+    unread: BTreeMap<JobId, (Arc<Submission>, Stage)>,
+    questions: Vec<Question>,
+}
+
+impl Engine {
+    pub fn new(setting: Setting, store: Store) -> Self {
+        let only = if let Focus::Following(job) = setting.focus { Some(job) } else { None };
+        Self {
+            roster: Roster::new(store, only),
+            setting,
+            dispatcher: Dispatcher::default(),
+            machine: None,
+            blind: Some(Blind::Starting),
+            workflows: HashMap::new(),
+            strays: BTreeSet::new(),
+            census_taken: false,
+            cluster: None,
+            busy: NodeSet::default(),
+            outlook: None,
+            footing: None,
+            follows_idle_nodes: false,
+            unread: BTreeMap::new(),
+            questions: Vec::new(),
+        }
+    }
+
+    /// Takes new limits, rules and policy. The back end and the store stay.
+    pub fn reconfigure(&mut self, setting: Setting) {
+        self.setting = setting;
+        self.footing = None;
+        self.roster.stir_all();
+    }
+
+    pub fn setting(&self) -> &Setting {
+        &self.setting
+    }
+
+    /// The record of a job, finished or not.
+    pub fn job(&self, id: JobId) -> Option<Job> {
+        self.roster.recall(id)
+    }
+
+    /// The jobs that are not over.
+    pub fn jobs(&self) -> impl Iterator<Item = &Job> {
+        self.roster.active()
+    }
+
+    /// Whether the back end has yet to show anything, or to fail to.
+    pub fn is_starting(&self) -> bool {
+        self.blind == Some(Blind::Starting)
+    }
+
+    /// Whether requests to the back end are under way.
+    pub fn is_applying(&self) -> bool {
+        self.dispatcher.is_busy()
+    }
+}

@@ -1,0 +1,144 @@
+//! The answers to queries. They are what `--json` prints, so fields are only ever added.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::lifecycle::{Progress, Variables};
+use crate::model::{Bytes, FsType, NodeName, RabbitName, VolumeName};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct JobSummary {
+    /// As the scheduler's users write it.
+    pub id: String,
+    pub uid: u32,
+    pub state: String,
+    pub seconds_in_state: f64,
+    pub reason: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct JobDetail {
+    #[serde(flatten)]
+    pub summary: JobSummary,
+    pub workflow: String,
+    pub directives: Vec<String>,
+    /// A host list: the nodes that it was given, or else those that it may be. Empty is any.
+    pub nodes: String,
+    /// The finished states, in order.
+    pub timings: Vec<Timing>,
+    pub progress: Option<Progress>,
+    /// When the current wait will be given up, in RFC 3339.
+    pub deadline: Option<String>,
+    pub error: Option<String>,
+    /// What the owner can do.
+    pub advice: Option<String>,
+    pub notes: Vec<String>,
+    /// Whether nothing more will happen unless someone acts.
+    pub at_rest: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Timing {
+    pub state: String,
+    pub seconds: f64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct VolumeSummary {
+    pub name: VolumeName,
+    pub namespace: String,
+    #[serde(rename = "type")]
+    pub kind: FsType,
+    pub persistent: bool,
+    pub slices: BTreeMap<RabbitName, u32>,
+    pub state: String,
+    pub owner: u32,
+    pub size_bytes: Bytes,
+    /// What really serves it.
+    pub backing: String,
+    /// The jobs that hold it.
+    pub users: Vec<String>,
+    /// The jobs that are queued for it.
+    pub waiting: Vec<String>,
+    /// In RFC 3339.
+    pub last_use: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RabbitSummary {
+    pub name: RabbitName,
+    pub nodes: Vec<NodeName>,
+    pub state: String,
+    pub reason: String,
+    pub capacity_bytes: Bytes,
+    pub used_bytes: Bytes,
+    pub unlinked: Vec<NodeName>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Prospect {
+    Run,
+    Wait,
+    Refuse,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DryRun {
+    pub verdict: Prospect,
+    pub reason: String,
+    pub nodes: Vec<NodeName>,
+    pub excluded: Vec<Excluded>,
+    pub space: Vec<Space>,
+    pub variables: Vec<String>,
+    pub notices: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Excluded {
+    pub nodes: Vec<NodeName>,
+    pub reason: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Space {
+    pub directive: String,
+    /// Null for lustre, which is one file system.
+    pub bytes_per_node: Option<Bytes>,
+    pub total_bytes: Bytes,
+}
+
+/// What an administrator's or owner's command did, or with `dry_run` would do.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Deed {
+    pub dry_run: bool,
+    pub action: String,
+    pub affects: Vec<String>,
+    /// The job whose progress shows how it goes.
+    pub job: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Diagnosis {
+    /// Of the library that the scheduler has loaded.
+    pub version: String,
+    pub problems: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Statistics {
+    pub jobs: BTreeMap<String, u64>,
+    pub failures: BTreeMap<String, u64>,
+    pub state_count: BTreeMap<String, u64>,
+    pub state_millis: BTreeMap<String, u64>,
+    pub rabbits: Vec<RabbitSummary>,
+}
+
+/// What each task of a job is given.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TaskEnvironment {
+    pub variables: Variables,
+    /// For the job's standard error.
+    pub notices: Vec<String>,
+}

@@ -1,0 +1,201 @@
+//! The jobs that are not over, and which of them need stepping, planning or saving.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::{Store, StoreError};
+use crate::lifecycle::Job;
+use crate::model::{JobId, Moment, NodeName, WorkflowName};
+
+/// Prefixes of the store's tallies.
+pub(super) const LAST_USE: &str = "last_use:";
+pub(super) const FAILURES: &str = "failures:";
+pub(super) const STATE_COUNT: &str = "state_count:";
+pub(super) const STATE_MILLIS: &str = "state_millis:";
+
+pub(super) struct Roster {
+    pub store: Store,
+    only: Option<JobId>,
+    /// Boxed, because a tree's half-empty nodes would otherwise double the memory.
+    jobs: BTreeMap<JobId, Box<Job>>,
+    by_workflow: HashMap<WorkflowName, JobId>,
+    unsettled: BTreeSet<JobId>,
+    fencing: BTreeSet<JobId>,
+    unsaved: BTreeSet<JobId>,
+    must_flush: bool,
+    /// To be stepped.
+    pub stirred: BTreeSet<JobId>,
+    /// Whose rulings the host should hear.
+    pub touched: BTreeSet<JobId>,
+    /// Whether something that placement reads has changed since the last plan.
+    pub needs_plan: bool,
+    /// Records that do not parse, and why.
+    pub unreadable: BTreeMap<JobId, String>,
+    timers: BTreeSet<(Moment, JobId)>,
+    timer_of: HashMap<JobId, Moment>,
+}
+
+impl Roster {
+    pub fn new(store: Store, only: Option<JobId>) -> Self {
+        Self {
+            store,
+            only,
+            jobs: BTreeMap::new(),
+            by_workflow: HashMap::new(),
+            unsettled: BTreeSet::new(),
+            fencing: BTreeSet::new(),
+            unsaved: BTreeSet::new(),
+            must_flush: false,
+            stirred: BTreeSet::new(),
+            touched: BTreeSet::new(),
+            needs_plan: true,
+            unreadable: BTreeMap::new(),
+            timers: BTreeSet::new(),
+            timer_of: HashMap::new(),
+        }
+    }
+
+    /// Starts a turn: catches up with other processes, and stirs the jobs whose time has come.
+    pub fn begin(&mut self, now: Moment) -> Result<(), StoreError> {
+        for (id, record) in self.store.begin(self.only)? {
+            match record {
+                Ok(job) => self.place(job),
+                Err(error) => drop(self.unreadable.insert(id, error)),
+            }
+        }
+        while let Some(&(_, id)) = self.timers.first().filter(|(due, _)| *due <= now) {
+            self.set_timer(id, None);
+            self.stirred.insert(id);
+        }
+        Ok(())
+    }
+
+    /// Ends a turn. If this fails, the changes stay unsaved for the next turn, and nothing is acted on.
+    pub fn commit(&mut self, now: Moment) -> Result<(), StoreError> {
+        let unsaved = || self.unsaved.iter().filter_map(|id| self.jobs.get(id).map(Box::as_ref));
+        unsaved().filter(|job| job.is_over()).try_for_each(|job| tally(&self.store, job, now))?;
+        self.store.commit(unsaved(), now)?;
+        self.unsaved.clear();
+        if self.must_flush {
+            self.store.flush()?;
+            self.must_flush = false;
+        }
+        Ok(())
+    }
+
+    /// Forgets a job if it is over, and says whether it did.
+    pub fn retire(&mut self, id: JobId) -> bool {
+        let Some(job) = self.jobs.get(&id).filter(|job| job.is_over()) else { return false };
+        self.by_workflow.remove(&job.ask().workflow);
+        self.jobs.remove(&id);
+        self.set_timer(id, None);
+        true
+    }
+
+    pub fn insert(&mut self, job: Job) {
+        self.unsaved.insert(job.ask().id);
+        self.unreadable.remove(&job.ask().id);
+        self.place(job);
+    }
+
+    fn place(&mut self, job: Job) {
+        let id = job.ask().id;
+        self.by_workflow.insert(job.ask().workflow.clone(), id);
+        self.jobs.insert(id, Box::new(job));
+        self.needs_plan = true;
+        self.note_change(id);
+    }
+
+    /// Changes a job, and notes what follows from the change, if there was one.
+    pub fn edit<T>(&mut self, id: JobId, change: impl FnOnce(&mut Job) -> T) -> Option<T> {
+        let job = self.jobs.get_mut(&id).filter(|job| !job.is_over())?;
+        let before = Job::clone(job);
+        let result = change(job);
+        if **job != before {
+            let (old, new) = (&before.applicant, &job.applicant);
+            self.needs_plan |= (&old.standing, &old.needs, &old.ask) != (&new.standing, &new.needs, &new.ask);
+            self.needs_plan |= job.is_over();
+            // To forget that a job ran would be to skip its copy-out.
+            self.must_flush |= job.owes_copy_out() && !before.ran;
+            if job.phase != before.phase {
+                tracing::debug!("job {}: {}: {}", job.ask().label, job.state(), job.reason());
+            }
+            if let (None, Some(failure)) = (&before.failure, &job.failure) {
+                tracing::info!("job {} failed: {}", job.ask().label, failure.message);
+            }
+            self.unsaved.insert(id);
+            self.note_change(id);
+        }
+        Some(result)
+    }
+
+    fn note_change(&mut self, id: JobId) {
+        self.stirred.insert(id);
+        self.touched.insert(id);
+        let Some(job) = self.jobs.get(&id) else { return };
+        let file =
+            |index: &mut BTreeSet<JobId>, belongs| if belongs { index.insert(id) } else { index.remove(&id) };
+        file(&mut self.unsettled, !job.applicant.is_settled() && !job.is_over());
+        file(&mut self.fencing, job.undrained.is_some());
+    }
+
+    pub fn stir_all(&mut self) {
+        self.stirred.extend(self.jobs.keys());
+        self.needs_plan = true;
+    }
+
+    pub fn get(&self, id: JobId) -> Option<&Job> {
+        self.jobs.get(&id).map(Box::as_ref)
+    }
+
+    /// A job's record, even if it is over.
+    pub fn recall(&self, id: JobId) -> Option<Job> {
+        self.get(id).cloned().or_else(|| self.store.job(id).ok()?)
+    }
+
+    pub fn owner_of(&self, workflow: &WorkflowName) -> Option<JobId> {
+        self.by_workflow.get(workflow).copied()
+    }
+
+    pub fn active(&self) -> impl Iterator<Item = &Job> {
+        self.jobs.values().map(Box::as_ref).filter(|job| !job.is_over())
+    }
+
+    pub fn unsettled(&self) -> impl Iterator<Item = &Job> {
+        self.unsettled.iter().filter_map(|id| self.get(*id))
+    }
+
+    /// The jobs that are waiting for nodes to be drained, with those nodes.
+    pub fn fencing(&self) -> impl Iterator<Item = (JobId, &BTreeSet<NodeName>)> {
+        self.fencing.iter().filter_map(|id| Some((*id, &self.get(*id)?.undrained.as_ref()?.0)))
+    }
+
+    pub fn set_timer(&mut self, id: JobId, due: Option<Moment>) {
+        if let Some(old) = self.timer_of.remove(&id) {
+            self.timers.remove(&(old, id));
+        }
+        if let Some(due) = due {
+            self.timer_of.insert(id, due);
+            self.timers.insert((due, id));
+        }
+    }
+
+    pub fn next_timer(&self) -> Option<Moment> {
+        self.timers.first().map(|(due, _)| *due)
+    }
+}
+
+/// What outlives a job's record: the totals behind the metrics, and when each volume was last used.
+fn tally(store: &Store, job: &Job, now: Moment) -> Result<(), StoreError> {
+    for (state, took) in &job.timings {
+        store.add(&format!("{STATE_COUNT}{state}"), 1)?;
+        store.add(&format!("{STATE_MILLIS}{state}"), took.as_millis() as u64)?;
+    }
+    if let Some(failure) = &job.failure {
+        store.add(&format!("{FAILURES}{}", failure.cause.name()), 1)?;
+    }
+    let destroyed = job.ask().destroys().is_some();
+    for name in job.ask().volumes().filter(|_| job.ran && (!destroyed || job.took_effect())) {
+        store.set(&format!("{LAST_USE}{name}"), (!destroyed).then_some(now.0))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,74 @@
+//! The configuration, in the forms that the pure modules take.
+
+use std::sync::Arc;
+
+use crate::backend::Scope;
+use crate::config::Config;
+use crate::directive::Rules;
+use crate::lifecycle::Limits;
+use crate::model::{Bytes, JobId, Scheduler};
+use crate::placement::Policy;
+
+#[derive(Clone)]
+pub struct Setting {
+    pub config: Arc<Config>,
+    pub scheduler: Scheduler,
+    /// The user that the scheduler runs as. Root and this user are the administrators.
+    pub operator: u32,
+    pub focus: Focus,
+    /// The error says why the site's ruleset cannot be read yet.
+    pub rules: Result<Arc<Rules>, String>,
+    pub(super) limits: Limits,
+    pub(super) policy: Policy,
+}
+
+/// Which jobs a process drives. A Slurm hook drives its own alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Focus {
+    Everything,
+    /// It also plans, until this job has its claim.
+    Placing(JobId),
+    /// It reads no other job's record.
+    Following(JobId),
+}
+
+impl Setting {
+    pub fn new(config: Arc<Config>, scheduler: Scheduler, operator: u32) -> Self {
+        let limits = Limits {
+            trouble: config.tc_timeout.0,
+            proposal: config.proposal_timeout.0,
+            setup: config.setup_timeout.0,
+            pre_run: config.prerun_timeout.0,
+            prolog: config.prolog_timeout.0,
+            post_run: config.postrun_timeout.0,
+            copy: config.copy_timeout.0,
+            teardown: config.teardown_timeout.0,
+            teardown_after: config.teardown_after.0,
+            epilog: config.epilog_timeout.0,
+            keep: config.keep_failed_copy_out.0,
+        };
+        let policy = Policy {
+            maximums: config.policy.maximums.iter().map(|(&kind, &gib)| (kind, Bytes::gib(gib))).collect(),
+            persistent_per_user: config.policy.persistent_per_user.map(Bytes::gib),
+            only_creator: config.restrict_persistent_creation.then_some(operator),
+        };
+        let rules = config.rules().map(Arc::new).map_err(|error| format!("the site's ruleset: {error}"));
+        Self { config, scheduler, operator, focus: Focus::Everything, rules, limits, policy }
+    }
+
+    pub(super) fn is_administrator(&self, uid: u32) -> bool {
+        uid == 0 || uid == self.operator
+    }
+
+    pub(super) fn drives(&self, job: JobId) -> bool {
+        [Focus::Everything, Focus::Placing(job), Focus::Following(job)].contains(&self.focus)
+    }
+
+    pub(super) fn scope(&self) -> Scope {
+        match self.focus {
+            Focus::Everything => Scope::Everything,
+            Focus::Placing(job) => Scope::WorkflowAndMachine(self.scheduler.workflow(job)),
+            Focus::Following(job) => Scope::Workflow(self.scheduler.workflow(job)),
+        }
+    }
+}

@@ -10,6 +10,7 @@ use crate::backend::{Observation, Opening};
 use crate::config::Config;
 use crate::lifecycle::{State, Variables, Workflow};
 use crate::model::{Allocation, Health, Holder, Machine, RabbitName, Topology, Volume, WorkflowName};
+use crate::placement::estimate;
 
 #[derive(Default)]
 pub struct View {
@@ -110,32 +111,6 @@ fn workflow(config: &Config, record: WorkflowRecord) -> Workflow {
         progress: record.progress,
         deleting: record.deleting,
     }
-}
-
-fn estimate(directives: &[crate::directive::Directive]) -> Vec<crate::model::Need> {
-    use crate::directive::Command;
-    use crate::model::{Need, Spread};
-    let need = |(directive, found): (usize, &crate::directive::Directive)| {
-        let (Command::JobDw { kind, capacity: bytes, .. }
-        | Command::CreatePersistent { kind, capacity: Some(bytes), .. }) = found.command()
-        else {
-            return None;
-        };
-        let (label, spread) = if kind.is_sliced() {
-            (kind.name(), Spread::PerNode)
-        } else {
-            ("ost", Spread::Across { count: None, scale: None })
-        };
-        Some(Need {
-            directive,
-            label: label.into(),
-            spread,
-            bytes: *bytes,
-            rabbit_labels: Vec::new(),
-            exclusive: Vec::new(),
-        })
-    };
-    directives.iter().enumerate().filter_map(need).collect()
 }
 
 fn volume(record: &VolumeRecord) -> Volume {

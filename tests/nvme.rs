@@ -64,8 +64,7 @@ impl Run {
 fn runs(prefixes: &[&'static str]) -> Vec<Run> {
     let Some(steps) = &*STEPS else {
         assert!(env::var_os("CI").is_none(), "CI needs the guest: export WARREN_GUEST=$(scripts/guest)");
-        writeln!(io::stderr(), "SKIPPED: {} (WARREN_GUEST is not set)", thread::current().name().unwrap())
-            .unwrap();
+        let _ = writeln!(io::stderr(), "SKIPPED: {}", thread::current().name().unwrap());
         return Vec::new();
     };
     prefixes.iter().map(|prefix| Run { steps, prefix }).collect()

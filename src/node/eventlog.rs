@@ -1,4 +1,4 @@
-//! What a Flux job's eventlog tells a node. Pure, and reading an event twice changes nothing.
+//! What a Flux job's eventlog tells a node. Pure, and it can be read again from the start.
 
 use std::collections::BTreeSet;
 
@@ -12,14 +12,16 @@ pub struct Eventlog {
     /// Every prolog starts in the same commit as this, so from here on `has_storage` is settled.
     pub allocated: bool,
     pub has_storage: bool,
+    /// Warren's prolog is still open.
+    pub setting_up: bool,
     /// Present once the mounts are ready.
     pub variables: Option<Variables>,
     /// The hostlists of nodes that failed to mount, and that the job goes on without.
     dropped: BTreeSet<String>,
     /// The job has finished, or a fatal exception has ended it.
     pub ended: bool,
-    /// Warren is done with the job, so whatever will be detached has been.
-    pub storage_released: bool,
+    /// Warren's epilog is still open. It starts in the same commit as `ended`, or never.
+    pub tearing_down: bool,
 }
 
 #[derive(Deserialize)]
@@ -45,16 +47,22 @@ impl Eventlog {
         let Ok(Event { name, context }) = serde_json::from_str(line) else { return };
         match (name.as_str(), context.description.as_deref()) {
             ("alloc", _) => self.allocated = true,
-            ("prolog-start", Some("dws-setup")) => self.has_storage = true,
+            ("prolog-start", Some("dws-setup")) => (self.has_storage, self.setting_up) = (true, true),
+            ("prolog-finish", Some("dws-setup")) => self.setting_up = false,
             ("dws_environment", _) => self.variables = Some(context.variables.unwrap_or_default()),
             ("exception", _) if context.severity == Some(0) => self.ended = true,
             ("exception", _) if context.kind.as_deref() == Some("dws-node-failure") => {
                 self.dropped.extend(context.note);
             }
             ("finish", _) => self.ended = true,
-            ("epilog-finish", Some("dws-epilog")) | ("free", _) => self.storage_released = true,
+            ("epilog-start", Some("dws-epilog")) => self.tearing_down = true,
+            ("epilog-finish", Some("dws-epilog")) => self.tearing_down = false,
             _ => {}
         }
+    }
+
+    pub fn awaits_mounts(&self) -> bool {
+        self.setting_up && self.variables.is_none() && !self.ended
     }
 
     pub fn has_dropped(&self, node: &str) -> bool {
@@ -78,9 +86,9 @@ mod tests {
             r#"{"name": "alloc"}"#,
             r#"{"name": "prolog-start", "context": {"description": "job-manager.prolog"}}"#,
             r#"{"name": "memo", "context": {"description": "dws-setup", "variables": 3}}"#,
-            r#"{"name": "epilog-finish", "context": {"description": "job-manager.epilog"}}"#,
+            r#"{"name": "epilog-start", "context": {"description": "job-manager.epilog"}}"#,
         ]);
-        assert!(log.allocated && !log.has_storage && log.variables.is_none() && !log.storage_released);
+        assert!(log.allocated && !log.has_storage && log.variables.is_none() && !log.tearing_down);
     }
 
     #[test]
@@ -89,6 +97,19 @@ mod tests {
             r#"{"name": "exception", "context": {"type": "dws-node-failure", "severity": 1, "note": "n[2-3]"}}"#,
         ]);
         assert_eq!(["n1", "n3"].map(|node| log.has_dropped(node)), [false, true]);
+    }
+
+    #[test]
+    fn the_wait_for_mounts_ends_however_warrens_prolog_does() {
+        let start = r#"{"name": "prolog-start", "context": {"description": "dws-setup"}}"#;
+        assert!(after(&[start]).awaits_mounts());
+        for end in [
+            r#"{"name": "dws_environment", "context": {"variables": {}}}"#,
+            r#"{"name": "exception", "context": {"severity": 0}}"#,
+            r#"{"name": "prolog-finish", "context": {"description": "dws-setup"}}"#,
+        ] {
+            assert!(!after(&[start, end]).awaits_mounts(), "{end}");
+        }
     }
 
     #[test]

@@ -31,7 +31,7 @@ pub struct Hooks<'a> {
 
 impl Hooks<'_> {
     pub fn prolog(mut self) -> anyhow::Result<()> {
-        let Some(mut log) = self.eventlog() else { return Ok(()) };
+        let Some(mut log) = self.eventlog(|log| log.allocated) else { return Ok(()) };
         if log.has_storage {
             match self.await_mounts(&mut log) {
                 Ok(true) => self.confirm(&mut log).inspect_err(|fault| self.fence(fault, FATAL))?,
@@ -59,10 +59,10 @@ impl Hooks<'_> {
     pub fn epilog(mut self) -> anyhow::Result<()> {
         // First, and whatever Flux says: nothing is unmounted until the daemon runs.
         let started = self.start_mount_daemon();
-        match self.eventlog() {
+        match self.eventlog(|log| log.ended) {
             Some(mut log) if log.has_storage => started
-                .and_then(|()| self.tend_until(&mut log, |log| log.storage_released))
-                .and_then(|_| self.healer.heal())
+                .and_then(|()| self.tend_until(&mut log, |log| !log.tearing_down))
+                .and_then(|detached| if detached { self.healer.heal() } else { Ok(()) })
                 .inspect_err(|fault| self.fence(fault, WARNING)),
             _ => {
                 started.unwrap_or_else(|error| remark(format_args!("{error:#}")));
@@ -74,7 +74,7 @@ impl Hooks<'_> {
     /// False if they are never coming.
     fn await_mounts(&mut self, log: &mut Eventlog) -> anyhow::Result<bool> {
         self.start_mount_daemon()?;
-        Ok(self.tend_until(log, |log| log.ended || log.variables.is_some())? && !log.ended)
+        Ok(self.tend_until(log, |log| !log.awaits_mounts())? && !log.ended)
     }
 
     fn confirm(&self, log: &mut Eventlog) -> anyhow::Result<()> {
@@ -84,7 +84,7 @@ impl Hooks<'_> {
             return Ok(());
         };
         // The mounts of a job cancelled just now may be gone already, through no fault of the node.
-        log.ended = self.eventlog().is_some_and(|latest| latest.ended);
+        log.ended = self.eventlog(|_| true).is_some_and(|latest| latest.ended);
         match self.healer.outstanding() {
             _ if log.ended => Ok(()),
             Some(devices) => bail!("{absent}: {devices}"),
@@ -120,25 +120,25 @@ impl Hooks<'_> {
     }
 
     /// `None` if Flux does not say. The job may have no storage, so that must not hold it up.
-    fn eventlog(&self) -> Option<Eventlog> {
+    fn eventlog(&self, is_current: fn(&Eventlog) -> bool) -> Option<Eventlog> {
         let unchecked =
             |error: &anyhow::Error| remark(format_args!("{error:#}; job {} goes unchecked", self.job));
-        self.read_eventlog().inspect_err(unchecked).ok()
+        self.read_eventlog(is_current).inspect_err(unchecked).ok()
     }
 
     /// A hook can start just before the events that started it are written.
-    fn read_eventlog(&self) -> anyhow::Result<Eventlog> {
+    fn read_eventlog(&self, is_current: fn(&Eventlog) -> bool) -> anyhow::Result<Eventlog> {
         for pause in [10, 100, 1000, 5000, 0] {
             let mut log = Eventlog::default();
             run("flux", &["job", "eventlog", "--format=json", "--", self.job])?
                 .lines()
                 .for_each(|line| log.read(line));
-            if log.allocated {
+            if is_current(&log) {
                 return Ok(log);
             }
             thread::sleep(Duration::from_millis(pause));
         }
-        bail!("the job has been given no nodes")
+        bail!("the job has not come as far as this hook")
     }
 
     /// The drain comes first, because Flux answers a fatal exception by ending this process.

@@ -1,5 +1,5 @@
 //! A Slurm node's part. Slurm starts the node's Prolog only once `pre_run` has seen the mounts, and
-//! its Epilog before `post_run` has removed them, so a timer heals and the Prolog only confirms.
+//! its Epilog as `post_run` begins, so a timer heals and the Prolog only confirms.
 
 use super::program::{attempt, run};
 use super::{mounts, remark};

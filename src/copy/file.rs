@@ -13,8 +13,8 @@ use rustix::io::Errno;
 
 use super::Meter;
 
-/// How much is copied at a time. It fits in a core's cache.
-const STRIDE: u64 = 512 << 10;
+/// How much is copied at a time. Larger writes need larger runs of free memory, which can be slow to get.
+const STRIDE: u64 = 128 << 10;
 
 pub fn kind(stat: &Stat) -> FileType {
     FileType::from_raw_mode(stat.st_mode)

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::Engine;
+use super::{Engine, STALE};
 use crate::directive::{Directive, Source};
 use crate::lifecycle::{Cause, Ending, Job, Stage};
 use crate::model::{JobId, Moment, Owner, Request, Scheduler};
-use crate::placement::{Ask, Seniority, Standing, Verdict};
+use crate::placement::{Applicant, Ask, Seniority, Standing, Verdict};
 
 /// A job with directives, as a host reads it from its scheduler.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,6 +57,25 @@ impl Submission {
             upstream: self.upstream.clone(),
         }
     }
+
+    /// Brings up to date what a scheduler lets its users change while a job is queued.
+    fn amend(&self, applicant: &mut Applicant) {
+        if matches!(applicant.standing, Standing::Queued(_)) {
+            applicant.ask.label.clone_from(&self.label);
+            applicant.ask.upstream.clone_from(&self.upstream);
+            if applicant.ask.request != self.request {
+                (applicant.ask.request, applicant.verdict) = (self.request.clone(), Verdict::Unheard);
+            }
+        }
+    }
+}
+
+/// A report that cannot be made into a record yet.
+pub(super) struct Unread {
+    pub submission: Arc<Submission>,
+    pub stage: Stage,
+    /// Completes "waiting for ...".
+    pub awaited: String,
 }
 
 /// A user whom the password database does not know has a group of the same number.
@@ -79,47 +98,70 @@ impl Engine {
         let id = submission.id;
         self.roster.touched.insert(id);
         self.unread.remove(&id);
-        if self.roster.get(id).is_none_or(Job::is_over) {
+        let current = self.roster.get(id).filter(|job| !job.is_over());
+        let begins_a_run = match (current, &stage) {
+            (Some(job), _) => job.is_superseded_by(&stage),
+            (None, Stage::Queued(_)) => true,
+            // It may be a late word on a run that is over.
+            (None, Stage::Granted(_)) => {
+                self.roster.recall(id).is_none_or(|job| job.ask().seniority != submission.seniority)
+            }
             // With no record there is no workflow, so an ended job has nothing to clean up.
-            let is_this_run = |job: Job| job.ask().seniority == submission.seniority;
-            let is_late_word =
-                matches!(stage, Stage::Granted(_)) && self.roster.recall(id).is_some_and(is_this_run);
-            if matches!(stage, Stage::Ended(_)) || is_late_word {
+            (None, Stage::Ended(_)) => false,
+        };
+        if begins_a_run {
+            let claimed = current.filter(|job| job.ended.is_none()).and_then(|job| job.claimed);
+            if claimed.is_some_and(|claimed| self.may_postdate_reports(claimed, now)) {
                 return;
             }
-            let Ok(rules) = &self.setting.rules else {
-                self.unread.insert(id, (submission, stage));
-                return;
-            };
-            let judged = rules.judge(&submission.source).map_err(|refusal| refusal.brief());
-            let ask = submission.ask(self.setting.scheduler, judged.clone().unwrap_or_default());
-            let mut job = Job::new(ask, submission.tolerance, now);
-            if let Err(refusal) = judged {
-                job.fail(Cause::Refused, refusal);
-            }
-            self.roster.insert(job);
-        }
-        self.roster.edit(id, |job| {
-            job.hear(&stage, now);
-            let applicant = &mut job.applicant;
-            if matches!(applicant.standing, Standing::Queued(_)) {
-                applicant.ask.label.clone_from(&submission.label);
-                applicant.ask.upstream.clone_from(&submission.upstream);
-                if applicant.ask.request != submission.request {
-                    (applicant.ask.request, applicant.verdict) =
-                        (submission.request.clone(), Verdict::Unheard);
+            match (self.new_run(&submission, now), current) {
+                (Ok(run), Some(_)) => drop(self.roster.edit(id, |job| job.requeue(run, now))),
+                (Ok(run), None) => self.roster.insert(run),
+                (Err(awaited), _) => {
+                    self.unread.insert(id, Unread { submission, stage, awaited });
+                    return;
                 }
             }
+        }
+        self.roster.edit(id, |job| {
+            let run = if matches!(stage, Stage::Ended(_)) { job } else { job.latest_run() };
+            run.hear(&stage, now);
+            submission.amend(&mut run.applicant);
         });
     }
 
+    /// The error says what must be waited for.
+    fn new_run(&self, submission: &Submission, now: Moment) -> Result<Job, String> {
+        // A fresh record would take the workflow for a leftover, and delete its data.
+        if self.roster.unreadable.contains_key(&submission.id) {
+            return Err("an administrator, because its record cannot be read".into());
+        }
+        let judged =
+            self.setting.rules.as_ref()?.judge(&submission.source).map_err(|refusal| refusal.brief());
+        let ask = submission.ask(self.setting.scheduler, judged.clone().unwrap_or_default());
+        let mut job = Job::new(ask, submission.tolerance, now);
+        if let Err(refusal) = judged {
+            job.fail(Cause::Refused, refusal);
+        }
+        Ok(job)
+    }
+
     pub(super) fn take_census(&mut self, present: &BTreeSet<JobId>, now: Moment) {
-        let is_gone = |id: &JobId| !present.contains(id) && !id.is_errand();
-        let gone: Vec<_> = self.roster.active().map(|job| job.ask().id).filter(is_gone).collect();
+        let is_gone = |job: &&Job| {
+            let id = job.ask().id;
+            !present.contains(&id) && !id.is_errand() && !self.may_postdate_reports(job.submitted, now)
+        };
+        let gone: Vec<_> = self.roster.active().filter(is_gone).map(|job| job.ask().id).collect();
         for id in gone {
             self.roster.edit(id, |job| job.hear(&Stage::Ended(Ending::Otherwise), now));
         }
         self.unread.retain(|id, _| present.contains(id));
         self.census_taken = true;
+    }
+
+    /// One of Slurm's processes may read the queue just before another records a job or gives it its
+    /// claim. Its word must not end that job; if the word is true, `reconcile` will bring it again.
+    fn may_postdate_reports(&self, event: Moment, now: Moment) -> bool {
+        self.setting.scheduler == Scheduler::Slurm && now < event + STALE
     }
 }

@@ -21,10 +21,12 @@ mod turn;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use dispatch::Dispatcher;
 pub use dispatch::Task;
 pub use fence::NodeOrder;
+use intake::Unread;
 pub use intake::{Submission, reachable};
 pub use query::{Answer, FollowUp, Query, Question};
 use roster::Roster;
@@ -36,6 +38,9 @@ use crate::backend::{Blind, Fault};
 use crate::lifecycle::{Job, Reply, Ruling, Stage, Workflow};
 use crate::model::{Bytes, Cluster, JobId, Machine, Moment, NodeSet, WorkflowName};
 use crate::placement::Outlook;
+
+/// How old one process's view of the scheduler or of the volumes may be when it reaches the records.
+const STALE: Duration = Duration::from_secs(10);
 
 pub enum Input {
     Job(Arc<Submission>, Stage),
@@ -82,9 +87,10 @@ pub struct Engine {
     /// What the settled jobs' verdicts rest on; `None` when they must all be planned again.
     footing: Option<Vec<Option<Bytes>>>,
     follows_idle_nodes: bool,
-    /// Jobs whose directives cannot be read until the site's rules can.
-    unread: BTreeMap<JobId, (Arc<Submission>, Stage)>,
+    unread: BTreeMap<JobId, Unread>,
     questions: Vec<Question>,
+    /// Held back until what they tell of has been saved.
+    answers: Vec<(Question, Result<Answer, String>)>,
 }
 
 impl Engine {
@@ -106,6 +112,7 @@ impl Engine {
             follows_idle_nodes: false,
             unread: BTreeMap::new(),
             questions: Vec::new(),
+            answers: Vec::new(),
         }
     }
 

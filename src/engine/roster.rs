@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::{Store, StoreError};
 use crate::lifecycle::Job;
-use crate::model::{JobId, Moment, NodeName, WorkflowName};
+use crate::model::{JobId, Moment, NodeName, VolumeName, WorkflowName};
 
 /// Prefixes of the store's tallies.
 pub(super) const LAST_USE: &str = "last_use:";
@@ -30,6 +30,8 @@ pub(super) struct Roster {
     pub needs_plan: bool,
     /// Records that do not parse, and why.
     pub unreadable: BTreeMap<JobId, String>,
+    /// Volumes that finished jobs have made (`true`) or destroyed, and when, until the machine shows it.
+    pub foretold: BTreeMap<VolumeName, (bool, Moment)>,
     timers: BTreeSet<(Moment, JobId)>,
     timer_of: HashMap<JobId, Moment>,
 }
@@ -49,6 +51,7 @@ impl Roster {
             touched: BTreeSet::new(),
             needs_plan: true,
             unreadable: BTreeMap::new(),
+            foretold: BTreeMap::new(),
             timers: BTreeSet::new(),
             timer_of: HashMap::new(),
         }
@@ -93,12 +96,12 @@ impl Roster {
 
     pub fn insert(&mut self, job: Job) {
         self.unsaved.insert(job.ask().id);
-        self.unreadable.remove(&job.ask().id);
         self.place(job);
     }
 
     fn place(&mut self, job: Job) {
         let id = job.ask().id;
+        self.unreadable.remove(&id);
         self.by_workflow.insert(job.ask().workflow.clone(), id);
         self.jobs.insert(id, Box::new(job));
         self.needs_plan = true;
@@ -113,7 +116,7 @@ impl Roster {
         if **job != before {
             let (old, new) = (&before.applicant, &job.applicant);
             self.needs_plan |= (&old.standing, &old.needs, &old.ask) != (&new.standing, &new.needs, &new.ask);
-            self.needs_plan |= job.is_over();
+            self.needs_plan |= job.is_over() || job.is_placeable() != before.is_placeable();
             // To forget that a job ran would be to skip its copy-out.
             self.must_flush |= job.owes_copy_out() && !before.ran;
             if job.phase != before.phase {
@@ -136,6 +139,12 @@ impl Roster {
             |index: &mut BTreeSet<JobId>, belongs| if belongs { index.insert(id) } else { index.remove(&id) };
         file(&mut self.unsettled, !job.applicant.is_settled() && !job.is_over());
         file(&mut self.fencing, job.undrained.is_some());
+        if let Some(name) = job.ask().creates().or(job.ask().destroys())
+            && job.is_over()
+            && job.took_effect()
+        {
+            self.foretold.insert(name.clone(), (job.ask().creates().is_some(), job.since));
+        }
     }
 
     pub fn stir_all(&mut self) {

@@ -5,10 +5,10 @@ use std::mem;
 use std::sync::Arc;
 
 use super::dispatch::{Clearance, Subject};
-use super::{Engine, Focus, Input, Output, StoreError};
+use super::{Engine, Focus, Input, Output, STALE, StoreError};
 use crate::backend::{Backend, Blind, Fault, Order};
 use crate::lifecycle::{Action, Ending, Gate, Job, Phase, Ruling, Scene, Sight, Stage, State, Workflow};
-use crate::model::{JobId, Moment, Topology};
+use crate::model::{JobId, Moment, Topology, VolumeState};
 use crate::placement::{Outlook, Standing, Terrain, Verdict, World, plan};
 
 impl Engine {
@@ -26,7 +26,7 @@ impl Engine {
         if self.setting.rules.is_ok() {
             mem::take(&mut self.unread)
                 .into_values()
-                .for_each(|(job, stage)| self.take_report(job, stage, now));
+                .for_each(|report| self.take_report(report.submission, report.stage, now));
         }
         inputs.drain(..).for_each(|input| self.take(input, now));
 
@@ -35,13 +35,14 @@ impl Engine {
             let mut planned = self.settle(now);
             for question in mem::take(&mut self.questions) {
                 let answer = self.answer(&question, now);
-                output.answers.push((question, answer));
+                self.answers.push((question, answer));
                 planned |= self.settle(now);
             }
             output.outlook = if planned { self.outlook.clone() } else { None };
         }
         self.roster.commit(now)?;
         if !self.is_starting() {
+            output.answers = mem::take(&mut self.answers);
             self.act(&mut output, now);
         }
         Ok(output)
@@ -156,6 +157,18 @@ impl Engine {
         job.action(sight(&self.blind, self.workflows.get(&job.ask().workflow)))
     }
 
+    /// Whether this process's view shows what finished jobs did to volumes. Once a creator's record is
+    /// over, nothing else says that its volume exists or takes up space.
+    fn has_caught_up(&mut self, now: Moment) -> bool {
+        let Self { roster, machine, .. } = self;
+        roster.foretold.retain(|name, (made, when)| {
+            let volume = machine.as_ref().and_then(|machine| machine.volumes.get(name));
+            let shown = volume.map_or(!*made, |volume| *made && volume.state != VolumeState::Creating);
+            !shown && now < *when + STALE
+        });
+        roster.foretold.is_empty()
+    }
+
     /// False if this process cannot or need not plan.
     fn plan(&mut self, now: Moment) -> bool {
         let wanted = match self.setting.focus {
@@ -164,7 +177,8 @@ impl Engine {
             Focus::Placing(id) => self.roster.get(id).is_some_and(|job| job.claim().is_none()),
             Focus::Following(_) => false,
         };
-        let (Some(machine), Some(cluster), None, true) = (&self.machine, &self.cluster, &self.blind, wanted)
+        let ready = self.has_caught_up(now) && wanted;
+        let (Some(machine), Some(cluster), None, true) = (&self.machine, &self.cluster, &self.blind, ready)
         else {
             return false;
         };
@@ -230,7 +244,8 @@ impl Engine {
                 Clearance::InFlight => {}
             }
         }
-        output.wake_at = self.roster.next_timer();
+        let lapses = self.roster.foretold.values().map(|(_, when)| *when + STALE);
+        output.wake_at = lapses.chain(self.roster.next_timer()).min();
         for (subject, order) in self.chores() {
             match self.dispatcher.request(subject, order, now) {
                 Clearance::Go(task) => output.tasks.push(task),
@@ -269,8 +284,8 @@ impl Engine {
     pub fn ruling(&self, id: JobId) -> Ruling {
         let nowhere = Topology::default();
         let topology = self.machine.as_ref().map_or(&nowhere, |machine| &machine.topology);
-        match (&self.setting.rules, self.roster.get(id)) {
-            (Err(reason), _) if self.unread.contains_key(&id) => Ruling::on_hold(reason),
+        match (self.unread.get(&id), self.roster.get(id)) {
+            (Some(report), _) => Ruling::on_hold(&report.awaited),
             (_, Some(job)) => job.ruling(topology),
             (_, None) => self
                 .roster

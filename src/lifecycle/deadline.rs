@@ -14,7 +14,7 @@ pub struct Limits {
     pub proposal: Option<Duration>,
     pub setup: Option<Duration>,
     pub pre_run: Option<Duration>,
-    /// From taking the claim until PreRun is ready, not counting a copy that makes headway.
+    /// How long a job may hold nodes without headway before it starts, whatever it waits for.
     pub prolog: Option<Duration>,
     pub post_run: Option<Duration>,
     /// How long a copy may go without headway.
@@ -25,8 +25,8 @@ pub struct Limits {
     pub keep: Option<Duration>,
 }
 
-/// Another process may have made the workflow a moment before this one's watch shows it.
-const MISSING: Duration = Duration::from_secs(3);
+/// How far this process's view may be expected to trail what another process has done.
+const LAG: Duration = Duration::from_secs(3);
 /// How long an errand, or the draining of a node, may hold things up.
 const ERRAND: Duration = Duration::from_secs(15);
 /// How often an overdue clean-up is looked into and tried again.
@@ -37,6 +37,7 @@ pub(super) enum Deadline {
     Errand,
     Drain,
     Missing,
+    Failure,
     Trouble,
     Stall,
     State,
@@ -96,7 +97,8 @@ impl Job {
         let cleaning =
             !self.released && !matches!(self.phase, Phase::Done | Phase::Running) && self.claim().is_some();
         let deadlines = [
-            after(watch.missing, Some(MISSING), Deadline::Missing),
+            after(watch.missing, Some(LAG), Deadline::Missing),
+            after(watch.failed.filter(|_| !overdue), Some(LAG * watch.prodded.into()), Deadline::Failure),
             after(watch.troubled.filter(|_| !overdue), limits.trouble, Deadline::Trouble),
             after(watch.stalled, limits.prolog, Deadline::Stall),
             after(Some(headway), state_limit, Deadline::State),
@@ -106,7 +108,7 @@ impl Job {
             after(matches!(self.phase, Phase::Kept(_)).then_some(self.since), limits.keep, Deadline::Keep),
         ];
         // After a restart the work may well be finished, so a first look is given time to arrive.
-        let not_before = watch.blind.map_or(Moment(0), |since| since + MISSING);
+        let not_before = watch.blind.map_or(Moment(0), |since| since + LAG);
         deadlines.into_iter().flatten().map(|(due, name)| (due.max(not_before), name)).chain(drain).min()
     }
 }

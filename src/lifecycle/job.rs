@@ -28,8 +28,8 @@ pub struct Job {
     /// Whether its tasks may have touched the storage.
     pub ran: bool,
     pub ended: Option<(Ending, Moment)>,
-    /// The scheduler has queued it again, and the next run waits for this one's clean-up.
-    pub requeued: bool,
+    /// The scheduler has queued it again, and that run waits for this one's clean-up.
+    pub next_run: Option<Box<Job>>,
     /// The scheduler need not wait for the rest of the clean-up.
     pub released: bool,
     pub failure: Option<Failure>,
@@ -79,11 +79,14 @@ pub struct Watch {
     pub remark: String,
     pub progress: Option<(Progress, Moment)>,
     pub(super) troubled: Option<Moment>,
+    pub(super) failed: Option<Moment>,
     pub(super) missing: Option<Moment>,
     pub(super) blind: Option<Moment>,
     pub(super) stalled: Option<Moment>,
     /// The back end has accepted the deletion.
     pub(super) deleted: bool,
+    /// The state was forced or retried, so a failure that still shows may be the old one.
+    pub(super) prodded: bool,
 }
 
 /// A request to the back end that must be answered before the phase goes on.
@@ -95,6 +98,8 @@ pub(super) enum Errand {
         failure: Failure,
         free: bool,
     },
+    /// Ask after a workflow that seems to be gone, since a view can lag and an answer cannot.
+    Verify,
     Force,
     Retry,
     Collect,
@@ -182,7 +187,7 @@ impl Job {
             nodes: String::new(),
             ran: false,
             ended: None,
-            requeued: false,
+            next_run: None,
             released: false,
             failure: None,
             notes: Vec::new(),
@@ -211,7 +216,15 @@ impl Job {
 
     /// Nothing is left in the back end, and the scheduler has let go.
     pub fn is_over(&self) -> bool {
-        self.phase == Phase::Done && self.ended.is_some() && self.undrained.is_none()
+        self.phase == Phase::Done
+            && self.ended.is_some()
+            && self.undrained.is_none()
+            && self.next_run.is_none()
+    }
+
+    /// Whether its workflow is ready for Setup, so that it may be given nodes and a claim.
+    pub fn is_placeable(&self) -> bool {
+        self.phase == Phase::Proposed && self.watch.missing.is_none() && self.errand.is_none()
     }
 
     pub fn owes_copy_out(&self) -> bool {
@@ -227,16 +240,16 @@ impl Job {
         self.ended.is_some() || self.failure.is_some()
     }
 
-    /// Takes in the scheduler's word. Hearing the same twice changes nothing.
+    /// Takes in the scheduler's word on this run. Hearing the same twice changes nothing.
     pub fn hear(&mut self, stage: &Stage, now: Moment) {
         match (stage, &self.applicant.standing) {
-            (Stage::Ended(Ending::Undisclosed), _) if self.ran && self.ask().changes_a_volume() => {}
-            (Stage::Ended(ending), _) => self.end(*ending, now),
-            (Stage::Queued(_), Standing::Holding(..)) => {
-                self.end(Ending::Otherwise, now);
-                self.requeued = true;
+            // What becomes of the volume hangs on the ending, which is told only once Warren lets go.
+            (Stage::Ended(Ending::Undisclosed), _)
+                if self.phase == Phase::Running && self.ask().changes_a_volume() =>
+            {
+                self.released = true
             }
-            (Stage::Queued(_), Standing::Leaving) => self.requeued = self.ended.is_some(),
+            (Stage::Ended(ending), _) => self.end(*ending, now),
             (Stage::Queued(readiness), Standing::Granted(_)) => {
                 self.applicant.standing = Standing::Queued(*readiness);
                 self.applicant.verdict = Verdict::Unheard;
@@ -247,12 +260,12 @@ impl Job {
             (Stage::Granted(nodes), Standing::Queued(_) | Standing::Granted(_)) => {
                 self.applicant.standing = Standing::Granted(nodes.clone());
             }
-            (Stage::Granted(_), Standing::Holding(..) | Standing::Leaving) => {}
+            (_, Standing::Holding(..) | Standing::Leaving) => {}
         }
     }
 
-    fn end(&mut self, ending: Ending, now: Moment) {
-        self.requeued = false;
+    pub(super) fn end(&mut self, ending: Ending, now: Moment) {
+        self.next_run = None;
         if self.ended.is_some() {
             return;
         }
@@ -266,17 +279,22 @@ impl Job {
 
     /// Takes in placement's decision.
     pub fn obey(&mut self, decision: Decision, now: Moment) {
-        (self.applicant.verdict, self.applicant.memory) = (decision.verdict, decision.memory);
-        match self.applicant.verdict.clone() {
-            Verdict::Never(reason) => self.fail(Cause::Refused, reason),
-            Verdict::Admit(claim, tenure) if self.phase == Phase::Proposed => {
+        self.applicant.memory = decision.memory;
+        match decision.verdict {
+            // It will be offered again.
+            Verdict::Admit(..) if !self.is_placeable() => {}
+            Verdict::Admit(claim, tenure) => {
                 self.nodes = hostlist::encode(&claim.nodes);
                 self.applicant.standing = Standing::Holding(claim, tenure);
                 self.applicant.verdict = Verdict::Unheard;
                 self.claimed = Some(now);
                 self.enter(Phase::Entering(State::Setup), now);
             }
-            _ => {}
+            Verdict::Never(reason) => {
+                self.applicant.verdict = Verdict::Never(reason.clone());
+                self.fail(Cause::Refused, reason);
+            }
+            verdict => self.applicant.verdict = verdict,
         }
     }
 
@@ -308,6 +326,10 @@ impl Job {
         }
     }
 
+    pub(super) fn prod(&mut self, errand: Errand, now: Moment) {
+        (self.errand, self.watch.prodded) = (Some((errand, now)), true);
+    }
+
     pub(super) fn hold_as(&mut self, tenure: Tenure) {
         if let Standing::Holding(_, held) = &mut self.applicant.standing {
             *held = tenure;
@@ -320,7 +342,7 @@ impl Job {
             return Err(format!("job {} has no failed copy-out to retry", self.ask().label));
         };
         self.enter(Phase::Entering(state), now);
-        self.errand = Some((Errand::Retry, now));
+        self.prod(Errand::Retry, now);
         Ok(())
     }
 

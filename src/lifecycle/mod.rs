@@ -6,6 +6,7 @@
 
 mod deadline;
 mod job;
+mod requeue;
 mod ruling;
 mod setback;
 mod step;

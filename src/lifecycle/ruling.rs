@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{Failure, Job, Note, Phase, State, Variables};
+use super::{Failure, Job, Note, NoteKind, Phase, State, Variables};
 use crate::model::{NodeSet, Span, Topology, hostlist};
 use crate::placement::{Readiness, Standing, Verdict};
 
@@ -51,13 +51,20 @@ impl From<Gate> for Ruling {
 
 impl Job {
     pub fn ruling(&self, topology: &Topology) -> Ruling {
+        if let Some(next) = &self.next_run {
+            // This run's failure must not end the next, which is told of it when it takes over.
+            let gate = match next.applicant.standing {
+                Standing::Granted(_) => Gate::Misplaced(self.reason()),
+                _ => Gate::Hold,
+            };
+            return Ruling { waiting: Some(self.reason()), ..gate.into() };
+        }
         let blind = self.watch.blind.is_some();
         let (standing, verdict) = (&self.applicant.standing, &self.applicant.verdict);
         let let_go = self.released || self.phase == Phase::Done || (blind && *standing == Standing::Leaving);
         let gate = match (standing, verdict) {
-            _ if self.requeued => Gate::Hold,
             _ if let_go && self.undrained.is_none() => Gate::Release(self.keepsakes_with_timings()),
-            (Standing::Queued(_), Verdict::Go(pick)) if !blind && self.phase == Phase::Proposed => {
+            (Standing::Queued(_), Verdict::Go(pick)) if !blind && self.is_placeable() => {
                 Gate::Schedule(pick.nodes.clone())
             }
             (Standing::Queued(_), _) => Gate::Hold,
@@ -73,7 +80,7 @@ impl Job {
         });
         Ruling {
             gate,
-            waiting: (waits || self.requeued).then(|| self.reason()),
+            waiting: waits.then(|| self.reason()),
             failure: self.failure.clone(),
             notes: self.notes.clone(),
             rabbits: rabbits.filter(|rabbits| !rabbits.is_empty()),
@@ -111,13 +118,14 @@ impl Job {
     /// What it is doing or waiting for, or what became of it.
     pub fn reason(&self) -> String {
         let doing = match (self.phase, &self.failure) {
-            _ if self.requeued => {
+            (Phase::Kept(_), Some(failure)) if self.next_run.is_some() => {
+                return format!("waiting for the copy-out of its previous run: {}", failure.message);
+            }
+            _ if self.next_run.is_some() => {
                 format!("waiting for the clean-up of its previous run, which is in {}", self.state())
             }
-            (Phase::Done | Phase::Kept(_), Some(failure)) => return failure.message.clone(),
-            (Phase::Done, None) => {
-                return self.notes.last().map_or_else(|| self.epitaph(), |note| note.text.clone());
-            }
+            (Phase::Kept(_), Some(failure)) => return failure.message.clone(),
+            (Phase::Done, _) => return self.epitaph(),
             _ if self.claim().is_none() && !self.is_stopping() => return self.reason_in_line(),
             (Phase::Running, _) => "running".into(),
             (Phase::Entering(State::Setup), _) => "making its storage".into(),
@@ -142,13 +150,18 @@ impl Job {
     }
 
     fn epitaph(&self) -> String {
-        let cleaned_up = self.ended.map(|(_, when)| Span(self.since.since(when)));
-        match (self.ran, cleaned_up) {
-            (true, Some(took)) if self.owes_copy_out() => {
-                format!("finished; its data was copied out and cleaned up in {took}")
+        let last_word = self.notes.iter().rfind(|note| note.kind == NoteKind::Remark);
+        let outcome = if self.ran { "finished" } else { "ended before it ran" };
+        let outcome = self.failure.as_ref().map_or(outcome, |failure| &failure.message);
+        match (last_word, self.ended) {
+            (Some(note), _) => format!("{outcome}; {}", note.text),
+            (None, Some((_, ended))) if self.owes_copy_out() && self.failure.is_none() => {
+                format!(
+                    "{outcome}; its data was copied out and cleaned up in {}",
+                    Span(self.since.since(ended))
+                )
             }
-            (true, _) => "finished".into(),
-            (false, _) => "ended before it ran".into(),
+            (None, _) => outcome.into(),
         }
     }
 

@@ -33,10 +33,11 @@ impl Job {
                         format!("{state} could not go on without the lost nodes{remark}"),
                     );
                 }
-                Some(Errand::Retry | Errand::Collect) | None => self.errand = None,
+                Some(Errand::Verify) if self.misses_its_workflow(scene.sight) => self.lose_workflow(now),
+                Some(Errand::Verify | Errand::Retry | Errand::Collect) | None => self.errand = None,
             },
-            Deadline::Missing => self.lose_workflow(now),
-            Deadline::Trouble => self.stumble(
+            Deadline::Missing => self.errand = Some((Errand::Verify, now)),
+            Deadline::Trouble | Deadline::Failure => self.stumble(
                 Failure { cause: Cause::BackendError, message: format!("{state} failed{remark}") },
                 now,
             ),
@@ -78,7 +79,7 @@ impl Job {
 
     fn cut_short(&mut self, Failure { cause, message }: Failure, now: Moment) {
         let loss = if self.owes_copy_out() { "; what had not been copied out is deleted" } else { "" };
-        self.fail(cause, message + loss);
+        self.remark_or_fail(cause, message + loss);
         self.enter(Phase::Collecting, now);
     }
 
@@ -134,12 +135,15 @@ impl Job {
         }
         let (phase, now) = (self.phase, scene.now);
         match phase {
+            // It came right while the question was out.
+            Phase::Entering(state)
+                if !free && matches!(scene.sight, Sight::Seen(seen) if seen.has_finished(state)) => {}
             Phase::Entering(state @ (State::Setup | State::PreRun))
                 if !free && self.tolerates(state, &laggards, scene) =>
             {
                 self.enter(Phase::Entering(state), now);
                 self.claimed = Some(now);
-                self.errand = Some((Errand::Force, now));
+                self.prod(Errand::Force, now);
             }
             Phase::Entering(state @ (State::PostRun | State::DataOut)) => {
                 let keep = self.owes_copy_out();
@@ -150,7 +154,7 @@ impl Job {
                         &format!(". The data is kept{place}: `warren copy-out retry {job}` or `abandon`");
                 }
                 self.remark_or_fail(failure.cause, failure.message);
-                self.fence(laggards, now);
+                self.fence(laggards, scene);
                 self.released |= keep || free;
                 self.enter(if keep { Phase::Kept(state) } else { Phase::Collecting }, now);
             }
@@ -165,23 +169,22 @@ impl Job {
                 let faulty =
                     if laggards.nodes.is_empty() { laggards.rabbits.clone() } else { BTreeSet::new() };
                 self.hold_as(Tenure::Stuck(faulty));
-                self.fence(laggards, now);
+                self.fence(laggards, scene);
                 self.released = true;
                 self.enter(phase, now);
                 if matches!(scene.sight, Sight::Seen(Workflow { status: Status::Failed(_), .. })) {
-                    self.errand = Some((Errand::Retry, now));
+                    self.prod(Errand::Retry, now);
                 }
+            }
+            // Only a release leads here, and the job's own work is over.
+            Phase::Collecting => {
+                self.fence(laggards, scene);
+                self.released = true;
+                self.tear_down(now);
             }
             _ => {
                 self.fail(failure.cause, failure.message);
-                if free {
-                    // In PreRun the laggards are the nodes that have nothing mounted.
-                    self.fence(if self.ran { laggards } else { Laggards::default() }, now);
-                    self.released = true;
-                }
-                if self.phase == Phase::Collecting {
-                    self.tear_down(now);
-                }
+                self.released |= free;
             }
         }
     }
@@ -216,7 +219,11 @@ impl Job {
             .collect()
     }
 
-    fn fence(&mut self, laggards: Laggards, now: Moment) {
+    fn fence(&mut self, laggards: Laggards, Scene { sight, now, .. }: Scene) {
+        // Until the back end has been asked to unmount, its laggards are nodes with nothing mounted.
+        if matches!(sight, Sight::Seen(seen) if seen.state < State::PostRun) {
+            return;
+        }
         let mut nodes: BTreeSet<_> = laggards.nodes.difference(&self.laggards.nodes).cloned().collect();
         if !nodes.is_empty() {
             nodes.extend(self.undrained.take().into_iter().flat_map(|(earlier, _)| earlier));

@@ -2,7 +2,9 @@
 
 use super::deadline::Deadline;
 use super::job::Errand;
-use super::{Action, Cause, Failure, Job, Limits, Phase, Proposal, Reply, State, Status, Trouble, Workflow};
+use super::{
+    Action, Cause, Ending, Failure, Job, Limits, Phase, Proposal, Reply, State, Status, Trouble, Workflow,
+};
 use crate::model::{Moment, Topology};
 use crate::placement::{Standing, Verdict};
 
@@ -51,7 +53,7 @@ impl Job {
             Sight::Seen(workflow) => Some(workflow),
         };
         match (&self.errand, self.phase, seen) {
-            (Some((Errand::Survey { .. }, _)), ..) => Some(Action::Survey),
+            (Some((Errand::Survey { .. } | Errand::Verify, _)), ..) => Some(Action::Survey),
             (Some((Errand::Force, _)), ..) => Some(Action::Force(self.working_nodes())),
             (Some((Errand::Retry, _)), ..) => Some(Action::Retry),
             (Some((Errand::Collect, _)), ..) => Some(Action::Collect),
@@ -63,11 +65,14 @@ impl Job {
                     directives: ask.directives.clone(),
                 }))
             }
-            (None, Phase::Entering(state), Some(seen)) if seen.state < state && !seen.deleting => match state
+            (None, Phase::Entering(state) | Phase::Kept(state), Some(seen))
+                if seen.state < state && !seen.deleting =>
             {
-                State::Setup => self.claim().cloned().map(Action::SetUp),
-                _ => Some(Action::Advance(state)),
-            },
+                match state {
+                    State::Setup => self.claim().cloned().map(Action::SetUp),
+                    _ => Some(Action::Advance(state)),
+                }
+            }
             (None, Phase::Deleting { .. }, _) => {
                 (!self.watch.deleted || seen.is_some_and(|seen| !seen.deleting)).then_some(Action::Delete)
             }
@@ -92,7 +97,7 @@ impl Job {
                 self.remark(format!("the retry was refused: {refusal}"));
                 self.errand = None;
             }
-            (Action::Survey, Some(Errand::Survey { .. }), _)
+            (Action::Survey, Some(Errand::Survey { .. } | Errand::Verify), _)
             | (Action::Collect, Some(Errand::Collect), _)
             | (Action::Force(_), Some(Errand::Force), _) => self.expire(Deadline::Errand, scene),
             (Action::Delete, _, Ok(_)) if matches!(self.phase, Phase::Deleting { .. }) => {
@@ -100,7 +105,9 @@ impl Job {
             }
             // A refusal of something no longer wanted means only that another process got further.
             (Action::Create(_) | Action::SetUp(_) | Action::Advance(_), _, Err(refusal))
-                if self.action(scene.sight).as_ref() == Some(action) && !self.is_stuck() =>
+                if self.action(scene.sight).as_ref() == Some(action)
+                    && matches!(self.phase, Phase::Entering(_))
+                    && !self.is_stuck() =>
             {
                 let cause =
                     if matches!(action, Action::Create(_)) { Cause::Refused } else { Cause::BackendError };
@@ -120,23 +127,12 @@ impl Job {
         let stalled = blind || matches!(self.applicant.verdict, Verdict::Stalled(_));
         began(&mut self.watch.stalled, stalled && matches!(self.applicant.standing, Standing::Granted(_)));
 
-        let expected = match self.phase {
-            Phase::Entering(State::Proposal) | Phase::Unproposed | Phase::Deleting { .. } | Phase::Done => {
-                false
-            }
-            Phase::Entering(_) | Phase::Proposed | Phase::Running | Phase::Kept(_) | Phase::Collecting => {
-                true
-            }
-        };
-        let gone = match sight {
-            Sight::Blind(_) => false,
-            Sight::Absent => true,
-            Sight::Seen(seen) => {
-                seen.deleting
-                    || (seen.state == State::Teardown && self.phase != Phase::Entering(State::Teardown))
-            }
-        };
-        began(&mut self.watch.missing, expected && gone);
+        let missing = self.misses_its_workflow(sight);
+        began(&mut self.watch.missing, missing);
+        self.errand.take_if(|(errand, _)| *errand == Errand::Verify && !missing);
+        // The process that asked for the deletion may have died before it heard back.
+        self.watch.deleted |=
+            matches!((self.phase, sight), (Phase::Deleting { .. }, Sight::Seen(seen)) if seen.deleting);
 
         let current = match (sight, self.phase) {
             (Sight::Seen(seen), Phase::Entering(state)) if seen.state == state => Some(seen),
@@ -144,17 +140,31 @@ impl Job {
         };
         let status = current.map(|seen| &seen.status);
         began(&mut self.watch.troubled, matches!(status, Some(Status::Troubled(_))));
+        began(&mut self.watch.failed, matches!(status, Some(Status::Failed(_))));
         self.watch.remark = match (sight, snag, status) {
             (Sight::Blind(reason), ..) => format!("waiting for {reason}"),
+            (.., Some(Status::Troubled(trouble) | Status::Failed(trouble))) => self.blame(trouble),
             (_, Some(snag), _) => format!("retrying: {snag}"),
             (.., Some(Status::Working(remark))) => remark.clone(),
-            (.., Some(Status::Troubled(trouble) | Status::Failed(trouble))) => self.blame(trouble),
             _ => String::new(),
         };
         if let Some(progress) = current.and_then(|seen| seen.progress)
             && self.watch.progress.is_none_or(|(known, _)| known != progress)
         {
             self.watch.progress = Some((progress, now));
+        }
+    }
+
+    pub(super) fn misses_its_workflow(&self, sight: Sight) -> bool {
+        match (self.phase, sight) {
+            (
+                Phase::Unproposed | Phase::Entering(State::Proposal) | Phase::Deleting { .. } | Phase::Done,
+                _,
+            )
+            | (_, Sight::Blind(_)) => false,
+            (_, Sight::Absent) => true,
+            (Phase::Entering(State::Teardown), Sight::Seen(seen)) => seen.deleting,
+            (_, Sight::Seen(seen)) => seen.deleting || seen.state == State::Teardown,
         }
     }
 
@@ -187,8 +197,8 @@ impl Job {
             (Phase::Entering(State::Setup | State::DataIn | State::PreRun), _) if stopping => {
                 self.enter(Phase::Collecting, now)
             }
-            (Phase::Entering(state) | Phase::Kept(state), Sight::Seen(seen)) if !seen.deleting => {
-                self.follow(state, seen, now)
+            (Phase::Entering(state) | Phase::Kept(state), Sight::Seen(seen)) if seen.has_finished(state) => {
+                self.complete(state, seen, now)
             }
             (Phase::Running, _) if self.ended.is_some() => {
                 self.enter(if self.ran { Phase::Entering(State::PostRun) } else { Phase::Collecting }, now);
@@ -197,21 +207,8 @@ impl Job {
             (Phase::Deleting { again }, Sight::Absent) if self.watch.deleted => {
                 self.enter(if again { Phase::Unproposed } else { Phase::Done }, now);
             }
+            (Phase::Done, _) if self.undrained.is_none() => self.make_way(now),
             _ => {}
-        }
-    }
-
-    fn follow(&mut self, state: State, seen: &Workflow, now: Moment) {
-        let passed = seen.state > state && seen.state != State::Teardown;
-        match &seen.status {
-            _ if passed => self.complete(state, seen, now),
-            _ if seen.state != state => {}
-            Status::Ready => self.complete(state, seen, now),
-            Status::Failed(trouble) if self.phase == Phase::Entering(state) && !self.is_stuck() => {
-                let message = format!("{state} failed: {}", self.blame(trouble));
-                self.stumble(Failure { cause: Cause::BackendError, message }, now);
-            }
-            Status::Working(_) | Status::Troubled(_) | Status::Failed(_) => {}
         }
     }
 
@@ -251,7 +248,12 @@ impl Job {
 
     fn finish_without_effect(&mut self, next: Phase, now: Moment) {
         let refused = self.failure.as_ref().is_some_and(|failure| failure.cause == Cause::Refused);
-        let because = "because the job did not run and exit 0";
+        let because = match self.ended {
+            Some((Ending::Succeeded, _)) if self.failure.is_some() => {
+                "because the job failed in its clean-up"
+            }
+            _ => "because the job did not run and exit 0",
+        };
         match (self.ask().creates(), self.ask().destroys()) {
             _ if refused => {}
             (Some(name), _) => self.remark(format!("persistent volume {name} was not created, {because}")),
@@ -262,7 +264,7 @@ impl Job {
     }
 
     pub(super) fn begin_again(&mut self, now: Moment) {
-        self.applicant.needs = None;
+        (self.applicant.needs, self.applicant.verdict) = (None, Verdict::Unheard);
         self.enter(Phase::Deleting { again: true }, now);
     }
 }

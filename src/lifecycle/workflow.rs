@@ -59,6 +59,14 @@ pub struct Workflow {
     pub deleting: bool,
 }
 
+impl Workflow {
+    /// It can be further on than its job's record only if a power cut took the record's last changes.
+    pub(super) fn has_finished(&self, state: State) -> bool {
+        let is_past = self.state > state && self.state != State::Teardown && state != State::PreRun;
+        !self.deleting && (is_past || (self.state == state && self.status == Status::Ready))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Status {
     /// Under way. The text, which may be empty, says what it is waiting for.

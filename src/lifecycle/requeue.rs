@@ -1,0 +1,54 @@
+//! A job that the scheduler runs again under the same id. The runs share a workflow's name, so the
+//! next one waits inside the record of the last until that is cleaned up.
+
+use std::collections::HashSet;
+
+use super::{Ending, Job, NoteKind, Stage};
+use crate::model::Moment;
+
+impl Job {
+    /// Whether `stage` can only be about a later run, of which this record does not know yet.
+    pub fn is_superseded_by(&self, stage: &Stage) -> bool {
+        match (stage, self.claim()) {
+            _ if self.next_run.is_some() => false,
+            (Stage::Queued(_), claim) => claim.is_some() || self.ended.is_some(),
+            (Stage::Granted(nodes), Some(claim)) => {
+                let claimed: HashSet<_> = claim.nodes.iter().collect();
+                nodes.iter().any(|node| !claimed.contains(node))
+            }
+            (Stage::Granted(_), None) | (Stage::Ended(_), _) => false,
+        }
+    }
+
+    pub fn requeue(&mut self, next_run: Self, now: Moment) {
+        self.end(Ending::Otherwise, now);
+        self.next_run = Some(Box::new(next_run));
+    }
+
+    /// The run that the scheduler speaks of.
+    pub fn latest_run(&mut self) -> &mut Self {
+        match self.next_run {
+            Some(ref mut next) => next,
+            None => self,
+        }
+    }
+
+    /// Gives the record over to the next run, with what its owner should still know of this one.
+    pub(super) fn make_way(&mut self, now: Moment) {
+        let Some(mut next) = self.next_run.take() else { return };
+        let (old, new) = (self.ask(), next.ask());
+        // Slurm also hands out an old id to a new job.
+        if (old.owner, &old.directives) == (new.owner, &new.directives) && !self.took_effect() {
+            next.applicant.memory = self.applicant.memory.clone();
+            let remarks = self.notes.iter().filter(|note| note.kind == NoteKind::Remark);
+            let failure = self.failure.iter().map(|failure| &failure.message);
+            for text in failure.chain(remarks.map(|note| &note.text)) {
+                next.remark(format!("{EARLIER}{}", text.trim_start_matches(EARLIER)));
+            }
+        }
+        next.since = now;
+        *self = *next;
+    }
+}
+
+const EARLIER: &str = "in an earlier run, ";

@@ -36,8 +36,8 @@ pub use store::{Store, StoreError};
 
 use crate::backend::{Blind, Fault};
 use crate::lifecycle::{Job, Reply, Ruling, Stage, Workflow};
-use crate::model::{Bytes, Cluster, JobId, Machine, Moment, NodeSet, WorkflowName};
-use crate::placement::Outlook;
+use crate::model::{Cluster, JobId, Machine, Moment, NodeSet, WorkflowName};
+use crate::placement::{Footing, Outlook};
 
 /// How old one process's view of the scheduler or of the volumes may be when it reaches the records.
 const STALE: Duration = Duration::from_secs(10);
@@ -85,7 +85,7 @@ pub struct Engine {
     busy: NodeSet,
     outlook: Option<Outlook>,
     /// What the settled jobs' verdicts rest on; `None` when they must all be planned again.
-    footing: Option<Vec<Option<Bytes>>>,
+    footing: Option<Footing>,
     follows_idle_nodes: bool,
     unread: BTreeMap<JobId, Unread>,
     questions: Vec<Question>,

@@ -86,7 +86,7 @@ impl Applicant {
         Self { ask, standing, needs: None, memory: Memory::default(), verdict }
     }
 
-    /// Whether its verdict can stand for as long as the terrain and [`Plan::footing`](super::Plan) do.
+    /// Whether its verdict can stand for as long as the terrain and the [`Footing`](super::Footing) do.
     /// Such a job affects no other, so a plan may leave it out.
     pub fn is_settled(&self) -> bool {
         let unentangled = match (&self.standing, &self.verdict) {
@@ -135,14 +135,14 @@ pub enum Tenure {
 }
 
 /// What placement must remember about a job from one plan to the next.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Memory {
     pub(super) pins: BTreeMap<VolumeName, Pin>,
     pub(super) door: Door,
 }
 
 /// Which volume a name meant when the job first asked for it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Pin {
     MadeBy(JobId),
@@ -150,7 +150,7 @@ pub(super) enum Pin {
 }
 
 /// Whether a destroy job still lets new users of its volume in.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Door {
     #[default]

@@ -2,10 +2,12 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::hash::{Hash, Hasher};
 
-use super::{Ask, Terrain};
+use super::terrain::Shares;
+use super::{Ask, Terrain, listed};
 use crate::directive::{Command, Directive};
-use crate::model::{Bytes, FsType, Need, Request, Spread, Volume, VolumeName, counted, hostlist};
+use crate::model::{Bytes, FsType, Need, RabbitName, Request, Spread, Volume, VolumeName, counted, hostlist};
 
 /// What the directives would need if a back end added nothing. Proposal gives the real figures.
 pub fn estimate(directives: &[Directive]) -> Vec<Need> {
@@ -38,6 +40,14 @@ impl Command {
     }
 }
 
+impl Need {
+    pub(super) fn is_local(&self) -> bool {
+        matches!(self.spread, Spread::PerNode | Spread::PerRabbit)
+    }
+}
+
+/// Within one plan, jobs with equal demands get equal answers.
+#[derive(Clone)]
 pub(super) struct Demand<'a> {
     pub request: &'a Request,
     pub needs: Cow<'a, [Need]>,
@@ -58,17 +68,20 @@ impl<'a> Demand<'a> {
         }
     }
 
-    pub fn per_node_needs(&self) -> impl Iterator<Item = &Need> {
-        self.needs.iter().filter(|need| need.spread == Spread::PerNode)
+    /// The needs that must be met on the rabbits of the job's own nodes.
+    pub fn local_needs(&self) -> impl Iterator<Item = &Need> {
+        self.needs.iter().filter(|need| need.is_local())
     }
 
     /// The needs that any rabbit can meet.
     pub fn floating_needs(&self) -> impl Iterator<Item = &Need> {
-        self.needs.iter().filter(|need| need.spread != Spread::PerNode)
+        self.needs.iter().filter(|need| !need.is_local())
     }
 
-    pub fn per_node_bytes(&self, smallest_allocation: Bytes) -> Bytes {
-        self.per_node_needs().map(|need| need.bytes.max(smallest_allocation)).sum()
+    /// What the needs of one `spread` take together, each raised to the smallest allocation.
+    pub fn bytes(&self, spread: Spread, smallest_allocation: Bytes) -> Bytes {
+        let needs = self.needs.iter().filter(|need| need.spread == spread);
+        needs.map(|need| need.bytes.max(smallest_allocation)).sum()
     }
 
     pub fn sliced_volumes(&self) -> impl Iterator<Item = &(&'a VolumeName, &'a Volume)> {
@@ -76,21 +89,27 @@ impl<'a> Demand<'a> {
     }
 
     pub fn needs_a_rabbit(&self) -> bool {
-        self.per_node_needs().next().is_some() || self.sliced_volumes().next().is_some()
+        self.local_needs().next().is_some() || self.sliced_volumes().next().is_some()
     }
 
-    /// The most nodes that the job may have in each of the terrain's groups, if its volumes set a limit.
-    pub fn ceilings(&self, terrain: &Terrain) -> Option<Vec<u32>> {
-        let of_volume = |(_, volume): &(_, &Volume)| {
-            let mut ceilings = vec![0; terrain.groups.len()];
-            for (rabbit, &slices) in &volume.slices {
-                if let Some(rabbit) = terrain.topology.position(rabbit) {
-                    ceilings[rabbit] = slices;
-                }
-            }
-            ceilings
+    /// How many such jobs could be on one node at once.
+    pub fn sharing(&self, terrain: &Terrain) -> u64 {
+        self.request.shared_cores.map_or(1, |cores| (terrain.most_cores() / cores.max(1)).max(1).into())
+    }
+
+    /// The most nodes that the job may have on each rabbit, if its volumes set a limit.
+    pub fn ceilings(&self, terrain: &Terrain) -> Option<Shares> {
+        let (_, first) = self.sliced_volumes().next()?;
+        let ceiling = |rabbit: &RabbitName| {
+            let slices = self.sliced_volumes().map(|(_, volume)| volume.slices.get(rabbit).copied());
+            let fewest = slices.min()?.filter(|slices| *slices > 0)?;
+            Some((terrain.topology.position(rabbit)?, fewest))
         };
-        self.sliced_volumes().map(of_volume).reduce(|a, b| a.iter().zip(b).map(|(&a, b)| a.min(b)).collect())
+        Some(first.slices.keys().filter_map(ceiling).collect())
+    }
+
+    pub fn sliced_names(&self) -> String {
+        listed(self.sliced_volumes().map(|(name, _)| name.to_string()))
     }
 
     /// `volume data has 3 slices (2 on rabbit0, 1 on rabbit1)`, for each sliced volume.
@@ -104,25 +123,24 @@ impl<'a> Demand<'a> {
         };
         listed(self.sliced_volumes().map(describe))
     }
-}
 
-/// The first few items, and how many more there are.
-pub(super) fn listed(mut items: impl Iterator<Item = String>) -> String {
-    let first = items.by_ref().take(4).collect::<Vec<_>>().join(", ");
-    match items.count() {
-        0 => first,
-        more => format!("{first} and {more} more"),
+    fn names(&self) -> impl Iterator<Item = &VolumeName> {
+        self.volumes.iter().map(|(name, _)| *name)
     }
 }
 
-/// How `count` nodes fall on the first slices, rabbits in name order. `None` if there are too few.
-pub(super) fn first_slices(ceilings: &[u32], count: u32) -> Option<Vec<u32>> {
-    let mut left = count;
-    let take = |&ceiling: &u32| {
-        let taken = ceiling.min(left);
-        left -= taken;
-        taken
-    };
-    let quota = ceilings.iter().map(take).collect();
-    (left == 0).then_some(quota)
+impl PartialEq for Demand<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        (self.request, &self.needs, self.persists) == (other.request, &other.needs, other.persists)
+            && self.names().eq(other.names())
+    }
+}
+
+impl Eq for Demand<'_> {}
+
+impl Hash for Demand<'_> {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        (self.request, &self.needs).hash(hasher);
+        self.names().for_each(|name| name.hash(hasher));
+    }
 }

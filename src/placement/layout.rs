@@ -1,8 +1,12 @@
 //! Which rabbits get which allocations, once a job's nodes are known.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::iter::successors;
 
+use super::ledger::Room;
+use super::pick::View;
+use super::terrain::Shares;
 use super::{Ledger, Terrain};
 use crate::model::{Allotment, Bytes, Need, Spread};
 
@@ -11,18 +15,18 @@ const MOST_MDTS: u32 = 32;
 /// How far a file system is cut up to fit the space that is left.
 const MOST_TARGETS_PER_RABBIT: u32 = 8;
 
-/// One allotment for each need, in order. `nodes` counts the job's nodes in each of the terrain's
-/// groups. The error names what there is no room for.
-pub(super) fn lay_out(
-    terrain: &Terrain,
-    ledger: &Ledger,
-    needs: &[Need],
-    nodes: &[u32],
+/// One allotment for each need, in order, out of the `space` of each rabbit. The error names what there
+/// is no room for.
+pub(super) fn lay_out<'a>(
+    View { terrain, ledger, .. }: View<'a>,
+    space: fn(&Room) -> Bytes,
+    needs: impl IntoIterator<Item = &'a Need>,
+    shares: &'a Shares,
 ) -> Result<Vec<Allotment>, String> {
-    let mut draft = Draft { terrain, ledger, nodes, taken: HashMap::new() };
+    let mut draft = Draft { terrain, ledger, space, shares, taken: BTreeMap::new() };
     // The needs with the least choice go first.
-    let mut order: Vec<_> = needs.iter().enumerate().collect();
-    order.sort_by_key(|(_, need)| (need.spread != Spread::PerNode, need.exclusive.is_empty(), need.bytes));
+    let mut order: Vec<_> = needs.into_iter().enumerate().collect();
+    order.sort_by_key(|(_, need)| (!need.is_local(), need.exclusive.is_empty(), need.bytes));
     let mut allotments = Vec::new();
     for (position, need) in order {
         allotments.push((position, draft.place(need)?));
@@ -34,9 +38,10 @@ pub(super) fn lay_out(
 struct Draft<'a> {
     terrain: &'a Terrain,
     ledger: &'a Ledger,
-    nodes: &'a [u32],
+    space: fn(&Room) -> Bytes,
+    shares: &'a Shares,
     /// What this layout has so far put on each rabbit: bytes and exclusive keys.
-    taken: HashMap<usize, (Bytes, Vec<&'a String>)>,
+    taken: BTreeMap<usize, (Bytes, Vec<&'a String>)>,
 }
 
 /// The size of each allocation, and how many go on each rabbit.
@@ -46,8 +51,8 @@ impl<'a> Draft<'a> {
     fn place(&mut self, need: &'a Need) -> Result<Allotment, String> {
         let (bytes, counts) = match need.spread {
             Spread::PerNode => self.beside_nodes(need, |nodes| nodes)?,
-            Spread::PerRabbit if self.own_rabbits().next().is_some() => self.beside_nodes(need, |_| 1)?,
-            Spread::PerRabbit | Spread::Single => self.across(need, Some(1), None)?,
+            Spread::PerRabbit => self.beside_nodes(need, |_| 1)?,
+            Spread::Single => self.across(need, Some(1), None)?,
             Spread::Across { count, scale } => self.across(need, count, scale)?,
         };
         for &(rabbit, count) in &counts {
@@ -67,12 +72,13 @@ impl<'a> Draft<'a> {
         })
     }
 
-    fn own_rabbits(&self) -> impl Iterator<Item = usize> {
-        (0..self.terrain.rabbitless()).filter(|&rabbit| self.nodes[rabbit] > 0)
+    fn nodes_on(&self, rabbit: usize) -> u32 {
+        self.shares.get(&rabbit).copied().unwrap_or(0)
     }
 
     fn free(&self, rabbit: usize) -> Bytes {
-        self.ledger.rooms[rabbit].free() - self.taken.get(&rabbit).map_or(Bytes::ZERO, |(bytes, _)| *bytes)
+        let taken = self.taken.get(&rabbit).map_or(Bytes::ZERO, |(bytes, _)| *bytes);
+        (self.space)(&self.ledger.rooms[rabbit]) - taken
     }
 
     fn accepts(&self, rabbit: usize, need: &Need) -> bool {
@@ -91,8 +97,8 @@ impl<'a> Draft<'a> {
 
     fn beside_nodes(&self, need: &Need, count_for: impl Fn(u32) -> u32) -> Result<Shape, String> {
         let bytes = need.bytes.max(self.ledger.smallest_allocation);
-        let counts: Vec<_> =
-            self.own_rabbits().map(|rabbit| (rabbit, count_for(self.nodes[rabbit]))).collect();
+        let own = self.shares.range(..self.terrain.rabbitless());
+        let counts: Vec<_> = own.map(|(&rabbit, &nodes)| (rabbit, count_for(nodes))).collect();
         let lacks_room = |&&(rabbit, count): &&(_, _)| {
             !self.accepts(rabbit, need) || self.slots(rabbit, need, bytes) < count
         };
@@ -106,27 +112,23 @@ impl<'a> Draft<'a> {
 
     /// Equal allocations on the job's own rabbits if they can take them, and otherwise on any.
     fn across(&self, need: &Need, count: Option<u32>, scale: Option<u32>) -> Result<Shape, String> {
-        let mut pool: Vec<_> =
-            (0..self.terrain.rabbitless()).filter(|&rabbit| self.accepts(rabbit, need)).collect();
-        pool.sort_by_cached_key(|&rabbit| (Reverse(self.nodes[rabbit]), Reverse(self.free(rabbit))));
-        let own = pool.iter().take_while(|&&rabbit| self.nodes[rabbit] > 0).count();
-        let most = if need.label.contains("mdt") { MOST_MDTS } else { u32::MAX };
-        let wanted = scaled(own.max(1) as u32, scale).min(most);
+        let own = self.pool(need, self.shares.range(..self.terrain.rabbitless()).map(|(&rabbit, _)| rabbit));
+        let wanted = scaled(own.len().max(1) as u32, scale);
         let fit = |pool: &[usize]| match count {
             Some(count) => self.deal(pool, need, count),
             None => {
-                let rabbits = pool.len() as u32;
-                let most = most.min(rabbits * MOST_TARGETS_PER_RABBIT);
-                let wanted = if need.exclusive.is_empty() { wanted } else { wanted.min(rabbits) };
-                let doubling = std::iter::successors(Some(wanted.max(1)), |count| Some(count * 2));
-                let evenly = (1..=MOST_TARGETS_PER_RABBIT).map(|each| each * rabbits);
-                let mut counts: Vec<_> = doubling.take_while(|count| *count <= most).chain(evenly).collect();
-                counts.retain(|count| (wanted..=most).contains(count));
-                counts.sort_unstable();
-                counts.into_iter().find_map(|count| self.deal(pool, need, count))
+                target_counts(need, wanted, pool.len() as u32).find_map(|count| self.deal(pool, need, count))
             }
         };
-        fit(&pool[..own]).or_else(|| fit(&pool)).ok_or_else(|| describe(need, count))
+        let anywhere = || fit(&self.pool(need, 0..self.terrain.rabbitless()));
+        fit(&own).or_else(anywhere).ok_or_else(|| describe(need, count))
+    }
+
+    /// Those of `rabbits` that accept the need: the ones with most of the job's nodes first, then the emptiest.
+    fn pool(&self, need: &Need, rabbits: impl Iterator<Item = usize>) -> Vec<usize> {
+        let mut pool: Vec<_> = rabbits.filter(|&rabbit| self.accepts(rabbit, need)).collect();
+        pool.sort_by_cached_key(|&rabbit| Reverse((self.nodes_on(rabbit), self.free(rabbit))));
+        pool
     }
 
     /// `count` equal allocations, dealt round the pool like cards.
@@ -154,6 +156,19 @@ fn scaled(rabbits: u32, scale: Option<u32>) -> u32 {
         scale @ ..=5 => 1 + ((rabbits - 1) * (scale - 1)).div_ceil(4),
         scale => rabbits * (1 + (scale - 5).div_ceil(2)),
     }
+}
+
+/// How many targets to try on so many `rabbits`, best first: as many as are `wanted`; then more, which
+/// fit smaller gaps; then fewer, which lose less to the smallest allocation.
+fn target_counts(need: &Need, wanted: u32, rabbits: u32) -> impl Iterator<Item = u32> {
+    let each = if need.exclusive.is_empty() { MOST_TARGETS_PER_RABBIT } else { 1 };
+    let most = if need.label.contains("mdt") { MOST_MDTS.min(rabbits * each) } else { rabbits * each };
+    let wanted = wanted.min(most).max(1);
+    let doubling = successors(Some(wanted), |count| Some(count * 2)).take_while(|count| *count <= most);
+    let evenly = (1..=each).map(|each| each * rabbits).filter(|count| (wanted..=most).contains(count));
+    let more: BTreeSet<_> = doubling.chain(evenly).collect();
+    let fewer = successors(Some(wanted / 2), |count| Some(count / 2)).take_while(|count| *count > 0);
+    more.into_iter().chain(fewer)
 }
 
 fn describe(need: &Need, count: Option<u32>) -> String {

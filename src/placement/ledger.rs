@@ -1,10 +1,10 @@
 //! Space on each rabbit: what is in use, what is promised, and what is left.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::{Applicant, Standing, Tenure};
-use crate::model::{Allotment, Bytes, Health, Holder, Machine, Topology};
+use crate::model::{Allocation, Allotment, Bytes, Health, Holder, Machine, RabbitName, Topology};
 
 #[derive(Clone, Debug)]
 pub struct Ledger {
@@ -21,7 +21,9 @@ pub struct Room {
     /// The rabbit's own health, or Warren's fence around it.
     pub health: Health,
     /// The part of `used` that is not [`Tenure::Spare`].
-    pub(super) committed: Bytes,
+    committed: Bytes,
+    /// What the rabbit would hold if every node took as much as its hungriest spare claim does.
+    spare_peak: Bytes,
     /// Whether some of `used` will come back when a running job ends.
     pub(super) turning_over: bool,
     pub(super) exclusive: Vec<String>,
@@ -30,6 +32,13 @@ pub struct Room {
 impl Room {
     pub fn free(&self) -> Bytes {
         self.total - self.used
+    }
+
+    /// What the rabbit's nodes have to share among them. Spare claims do not lessen it, unless the
+    /// shares have since shrunk below what one of them took.
+    pub(super) fn headroom(&self) -> Bytes {
+        let uncommitted = self.total - self.committed;
+        if self.spare_peak <= uncommitted { uncommitted } else { self.free() }
     }
 
     pub(super) fn is_fit(&self) -> bool {
@@ -56,6 +65,7 @@ impl Ledger {
             used: Bytes::ZERO,
             health: Health::Ready,
             committed: Bytes::ZERO,
+            spare_peak: Bytes::ZERO,
             turning_over: false,
             exclusive: Vec::new(),
         };
@@ -63,13 +73,14 @@ impl Ledger {
         Self { topology: topology.clone(), rooms, smallest_allocation }
     }
 
-    /// The machine as it is. A job's claim stands in for its allocations, which may lag behind it.
+    /// The machine as it is. A job's claim and its allocations are the same space, so the larger counts:
+    /// allocations lag behind the claim, and a rabbit rounds them up.
     pub fn actual<'a>(machine: &Machine, jobs: impl IntoIterator<Item = &'a Applicant>) -> Self {
         let mut ledger = Self::ideal(&machine.topology, machine.abilities.smallest_allocation);
         for (room, rabbit) in ledger.rooms.iter_mut().zip(machine.topology.rabbits()) {
             (room.total, room.health) = (rabbit.capacity, rabbit.health.clone());
         }
-        let mut claimed = HashSet::new();
+        let mut claimed = HashMap::new();
         for job in jobs {
             match &job.standing {
                 Standing::Holding(_, Tenure::Stuck(rabbits)) => {
@@ -77,22 +88,27 @@ impl Ledger {
                     fenced.for_each(|rabbit| ledger.fence(rabbit, &job.ask.label));
                 }
                 Standing::Holding(claim, tenure) => {
-                    ledger.book(
-                        &claim.allotments,
-                        tenure,
-                        job.ask.creates().is_none() && *tenure != Tenure::Kept,
-                    );
                     let creates = job.ask.creates().cloned().map(Holder::Volume);
-                    claimed.insert(creates.unwrap_or_else(|| Holder::Workflow(job.ask.workflow.clone())));
+                    ledger.book(&claim.allotments, tenure, creates.is_none() && *tenure != Tenure::Kept);
+                    let holder = creates.unwrap_or_else(|| Holder::Workflow(job.ask.workflow.clone()));
+                    claimed.insert(holder, (claim, tenure));
                 }
                 Standing::Queued(_) | Standing::Granted(_) | Standing::Leaving => {}
             }
         }
-        for allocation in
-            machine.allocations.iter().filter(|allocation| !claimed.contains(&allocation.holder))
-        {
-            if let Some(rabbit) = machine.topology.position(&allocation.rabbit) {
-                ledger.rooms[rabbit].occupy(allocation.bytes, &allocation.exclusive, &Tenure::Reserved);
+        let mut unmatched = HashMap::new();
+        for Allocation { holder, rabbit, bytes, exclusive } in machine.allocations.iter() {
+            let Some(position) = machine.topology.position(rabbit) else { continue };
+            let room = &mut ledger.rooms[position];
+            match claimed.get(holder) {
+                None => room.occupy(*bytes, exclusive, &Tenure::Reserved),
+                Some((claim, tenure)) => {
+                    let booked = unmatched
+                        .entry((holder, position))
+                        .or_insert_with(|| bytes_on(&claim.allotments, rabbit));
+                    room.occupy(*bytes - *booked, exclusive, tenure);
+                    *booked = *booked - *bytes;
+                }
             }
         }
         ledger
@@ -107,17 +123,24 @@ impl Ledger {
 
     /// `comes_back` is whether the space is freed when its job ends.
     pub(super) fn book(&mut self, allotments: &[Allotment], tenure: &Tenure, comes_back: bool) {
+        let per_node: Bytes = allotments.iter().map(|allotment| allotment.bytes).sum();
         for allotment in allotments {
             for (rabbit, &count) in &allotment.counts {
                 let Some(rabbit) = self.topology.position(rabbit) else { continue };
-                self.rooms[rabbit].occupy(allotment.bytes * count.into(), &allotment.exclusive, tenure);
-                self.rooms[rabbit].turning_over |= comes_back;
+                let room = &mut self.rooms[rabbit];
+                room.occupy(allotment.bytes * count.into(), &allotment.exclusive, tenure);
+                room.turning_over |= comes_back;
+                if *tenure == Tenure::Spare {
+                    let nodes = self.topology.rabbits()[rabbit].nodes.len() as u64;
+                    room.spare_peak = room.spare_peak.max(per_node * nodes);
+                }
             }
         }
     }
+}
 
-    /// All that a settled job's verdict takes from the ledger.
-    pub(super) fn footing(&self) -> Vec<Option<Bytes>> {
-        self.rooms.iter().map(|room| room.is_fit().then(|| room.total - room.committed)).collect()
-    }
+/// What `allotments` put on one rabbit.
+pub(super) fn bytes_on(allotments: &[Allotment], rabbit: &RabbitName) -> Bytes {
+    let there = |allotment: &Allotment| Some(allotment.bytes * (*allotment.counts.get(rabbit)?).into());
+    allotments.iter().filter_map(there).sum()
 }

@@ -3,9 +3,8 @@
 use std::collections::HashMap;
 
 use super::applicant::{Door, Pin};
-use super::demand::listed;
 use super::registry::{Destroyer, Failures};
-use super::{Applicant, Ask, Memory, Policy, Readiness, Registry, Standing, Tenure, Verdict};
+use super::{Applicant, Ask, Memory, Policy, Readiness, Registry, Standing, Tenure, Verdict, listed};
 use crate::model::{Machine, VolumeName};
 
 /// A job's place in the line.
@@ -63,6 +62,8 @@ pub(super) struct Line<'a> {
     users: HashMap<&'a VolumeName, Vec<&'a Applicant>>,
     /// For each one-job-at-a-time volume, the last job so far that holds it or is ahead in line for it.
     taken: HashMap<&'a VolumeName, &'a Applicant>,
+    /// The volumes whose destroy has begun, and can no longer wait for anyone.
+    doomed: HashMap<&'a VolumeName, &'a Applicant>,
 }
 
 impl<'a> Line<'a> {
@@ -75,8 +76,9 @@ impl<'a> Line<'a> {
         node_count: impl Fn(&Ask) -> u32,
         failures: Failures,
     ) -> Self {
+        let registry = Registry::of(&machine.volumes);
         let mut line =
-            Self { registry: Registry::of(&machine.volumes), users: HashMap::new(), taken: HashMap::new() };
+            Self { registry, users: HashMap::new(), taken: HashMap::new(), doomed: HashMap::new() };
         line.enter_creators(entries, policy, node_count);
         line.enter_destroyers(entries, failures);
         for entry in entries.iter_mut() {
@@ -110,17 +112,20 @@ impl<'a> Line<'a> {
         }
     }
 
-    fn enter_destroyers(&mut self, entries: &mut [Entry], failures: Failures) {
-        let Some(newest) = entries.last().map(|entry| entry.job.ask.seniority) else { return };
+    fn enter_destroyers(&mut self, entries: &mut [Entry<'a>], failures: Failures) {
+        let newest = entries.iter().map(|entry| &entry.job.ask).rfind(|ask| ask.volumes().next().is_some());
+        let Some(newest) = newest.map(|ask| ask.seniority) else { return };
         let mut destroyers: Vec<_> =
             entries.iter_mut().filter(|entry| entry.job.ask.destroys().is_some()).collect();
         // The one that has already closed the door keeps it.
         destroyers.sort_by_key(|entry| !matches!(entry.job.memory.door, Door::ClosedAfter(_)));
         for entry in destroyers {
-            let ask = &entry.job.ask;
+            let (job, ask) = (entry.job, &entry.job.ask);
             let Some(name) = ask.destroys() else { continue };
-            if entry.is_waiting() {
-                entry.resolve(&self.registry, name, failures);
+            match job.standing {
+                Standing::Queued(_) | Standing::Granted(_) => entry.resolve(&self.registry, name, failures),
+                Standing::Holding(..) => drop(self.doomed.insert(name, job)),
+                Standing::Leaving => {}
             }
             let door = match (&entry.job.standing, entry.job.memory.door) {
                 _ if entry.is_refused() => Door::Open,
@@ -143,15 +148,18 @@ impl<'a> Line<'a> {
     }
 
     fn enter_user(&mut self, job: &'a Applicant) {
-        let holding = matches!(job.standing, Standing::Holding(..));
-        for name in job.ask.uses() {
-            if self.registry.destroyers.contains_key(name)
-                && (holding || self.follows_destroy(job, name).is_none())
-            {
+        for name in job.ask.uses().filter(|name| self.registry.destroyers.contains_key(*name)) {
+            let is_awaited = match job.standing {
+                Standing::Holding(..) => true,
+                // One that was turned away at the door has no workflow to clear up.
+                Standing::Leaving => job.memory.pins.contains_key(name),
+                Standing::Queued(_) | Standing::Granted(_) => self.follows_destroy(job, name).is_none(),
+            };
+            if is_awaited {
                 self.users.entry(name).or_default().push(job);
             }
         }
-        if holding {
+        if matches!(job.standing, Standing::Holding(..)) {
             self.take(job);
         }
     }
@@ -201,6 +209,9 @@ impl<'a> Line<'a> {
             let reason = format!("waiting for volume {name}, {cause}");
             Some(Blocked { reason, ends_by_itself: false, keeps_its_place: false })
         };
+        if let Some(destroyer) = self.doomed.get(name) {
+            return stalled(format!("which job {} is destroying", destroyer.ask.label));
+        }
         if let Some(destroyer) = self.follows_destroy(job, name) {
             return stalled(format!("which job {} is to destroy first", destroyer.label));
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::demand::Demand;
 use super::pick::View;
-use super::plan::vet;
+use super::wish::node_count;
 use super::{Ask, Ledger, Policy, Registry, Terrain};
 use crate::model::{Abilities, Volume, VolumeName, counted};
 
@@ -25,15 +25,16 @@ impl Outlook {
         let at_best = View { terrain: &self.terrain, ledger: &ideal, busy: None };
         let mut demand = Demand::of(ask, None, &self.registry.volumes);
         demand.volumes.retain(|(name, _)| !unsure(name));
+        let nodes = node_count(&self.terrain, &demand);
         for name in ask.volumes().filter(|name| !unsure(name)) {
-            match ask.creates() {
-                Some(_) => {
-                    self.registry.check_creation(ask, name, at_best.node_count(&demand), &self.policy)?
-                }
-                None => drop(self.registry.find(ask, name, None, &|_| None)?),
+            if ask.creates() == Some(name) {
+                self.registry.check_creation(ask, name, nodes, &self.policy)?;
+            } else {
+                self.registry.find(ask, name, None, &|_| None)?;
             }
         }
-        vet(at_best, ask, &demand, &self.policy, &self.abilities)
+        self.policy.check(ask, &self.abilities, nodes)?;
+        if ask.destroys().is_some() { Ok(()) } else { at_best.check(&demand) }
     }
 
     /// Whether the volume exists, or a queued job is to create it.

@@ -81,7 +81,8 @@ impl Registry {
     }
 
     pub(super) fn enter_creator(&mut self, ask: &Ask, nodes: u32) {
-        if let Some(Command::CreatePersistent { name, kind, .. }) = ask.commands().next() {
+        for command in ask.commands() {
+            let Command::CreatePersistent { name, kind, .. } = command else { continue };
             let (id, label, owner) = (ask.id, ask.label.clone(), ask.owner.uid);
             self.creators.insert(
                 name.clone(),
@@ -156,6 +157,10 @@ fn found(name: &VolumeName, volume: &Volume, ask: &Ask) -> Result<Found, String>
         _ if ask.destroys().is_some() => None,
         VolumeState::Creating => Some(format!("waiting for volume {name}, which another tool is creating")),
         VolumeState::Degraded => Some(format!("waiting for volume {name}, which is degraded")),
+        // With no slices to go by, a job would be free to land on the wrong rabbit.
+        VolumeState::Active if volume.kind.is_sliced() && volume.slices.is_empty() => {
+            Some(format!("waiting for volume {name}, whose rabbits are not known yet"))
+        }
         VolumeState::Active => None,
     };
     Ok(Found { pin: Pin::Identity(volume.identity.clone()), unborn })

@@ -1,8 +1,12 @@
 //! The scheduler's nodes joined to the rabbits that they are wired to.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::model::{Cluster, NodeSet, NodeState, Rabbit, Topology};
+
+/// How many of a job's nodes are in each group that has any.
+pub(super) type Shares = BTreeMap<usize, u32>;
 
 /// Nodes fall into groups: one for each rabbit, in the topology's order, and a last for nodes that have none.
 #[derive(Debug)]
@@ -15,7 +19,8 @@ pub struct Terrain {
     pub down: NodeSet,
     pub drained: NodeSet,
     pub unlinked: NodeSet,
-    pub(super) most_cores: u32,
+    /// The nodes that have each number of cores and GPUs.
+    pub(super) builds: BTreeMap<(u32, u32), NodeSet>,
 }
 
 impl Terrain {
@@ -25,8 +30,10 @@ impl Terrain {
         let group_of: Vec<_> =
             nodes.iter().map(|node| topology.position_for(&node.name).unwrap_or(rabbitless)).collect();
         let mut groups = vec![NodeSet::default(); rabbitless + 1];
-        for (node, &group) in group_of.iter().enumerate() {
-            groups[group].insert(node);
+        let mut builds = BTreeMap::<_, NodeSet>::new();
+        for (position, node) in nodes.iter().enumerate() {
+            groups[group_of[position]].insert(position);
+            builds.entry((node.cores, node.gpus)).or_default().insert(position);
         }
         let unlinked = topology.rabbits().iter().flat_map(|rabbit| &rabbit.unlinked);
         Self {
@@ -36,7 +43,7 @@ impl Terrain {
             down: cluster.those(|node| node.state == NodeState::Down),
             drained: cluster.those(|node| matches!(node.state, NodeState::Drained(_))),
             unlinked: unlinked.filter_map(|node| cluster.position(node)).collect(),
-            most_cores: nodes.iter().map(|node| node.cores).max().unwrap_or(1),
+            builds,
             topology,
             cluster,
         }
@@ -51,24 +58,24 @@ impl Terrain {
         self.rabbits().len()
     }
 
-    pub(super) fn group_of(&self, node: usize) -> usize {
-        self.group_of.get(node).copied().unwrap_or(self.rabbitless())
+    pub(super) fn most_cores(&self) -> u32 {
+        self.builds.last_key_value().map_or(1, |(&(cores, _), _)| cores)
     }
 
-    /// How many of `nodes` are in each group.
-    pub(super) fn tally(&self, nodes: &NodeSet) -> Vec<u32> {
-        let mut counts = vec![0; self.groups.len()];
+    pub(super) fn tally(&self, nodes: &NodeSet) -> Shares {
+        let mut shares = Shares::new();
         for node in nodes.iter() {
-            counts[self.group_of(node)] += 1;
+            *shares.entry(self.group_of[node]).or_default() += 1;
         }
-        counts
+        shares
+    }
+
+    pub(super) fn nodes_of(&self, groups: impl Iterator<Item = usize>) -> NodeSet {
+        groups.flat_map(|group| self.groups[group].iter()).collect()
     }
 
     /// The nodes of the rabbits that `wanted` accepts, by position.
     pub(super) fn nodes_on(&self, wanted: impl Fn(usize) -> bool) -> NodeSet {
-        (0..self.rabbitless())
-            .filter(|&rabbit| wanted(rabbit))
-            .flat_map(|rabbit| self.groups[rabbit].iter())
-            .collect()
+        self.nodes_of((0..self.rabbitless()).filter(|&rabbit| wanted(rabbit)))
     }
 }

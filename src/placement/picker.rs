@@ -1,0 +1,98 @@
+//! Picks for one job after another, each from what those before it left.
+//!
+//! A long queue is mostly jobs that are alike, so an answer is worked out once and then remembered.
+
+use std::collections::HashMap;
+
+use super::demand::Demand;
+use super::pick::{Choice, View};
+use super::wish::Wish;
+use super::{Ledger, Seniority, Tenure, Terrain};
+use crate::model::{Bytes, NodeSet};
+
+/// All that the verdicts of [settled](super::Applicant::is_settled) jobs take from the rest of a plan.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Footing {
+    /// The headroom of each fit rabbit, as the first job in the queue finds it.
+    headroom: Vec<Option<Bytes>>,
+    /// What each reservation leaves of a rabbit's headroom for the jobs behind it.
+    reservations: Vec<(Seniority, usize, Bytes)>,
+}
+
+pub(super) struct Picker<'a> {
+    terrain: &'a Terrain,
+    ideal: Ledger,
+    ledger: Ledger,
+    /// The nodes in use, and those that earlier jobs are expected to take.
+    busy: NodeSet,
+    pub footing: Footing,
+    at_best: HashMap<Demand<'a>, Result<(), String>>,
+    /// Good until a job takes space or nodes.
+    choices: HashMap<Demand<'a>, Result<Choice, String>>,
+    /// Only the last is kept, since a wish can be large.
+    wish: Option<Wish<'a>>,
+}
+
+impl<'a> Picker<'a> {
+    /// `ledger` has every claim in it.
+    pub fn new(terrain: &'a Terrain, ideal: Ledger, ledger: Ledger, busy: NodeSet) -> Self {
+        let headroom = ledger.rooms.iter().map(|room| room.is_fit().then(|| room.headroom())).collect();
+        let footing = Footing { headroom, reservations: Vec::new() };
+        Self {
+            terrain,
+            ideal,
+            ledger,
+            busy,
+            footing,
+            at_best: HashMap::new(),
+            choices: HashMap::new(),
+            wish: None,
+        }
+    }
+
+    pub fn view(&self) -> View<'_> {
+        View { terrain: self.terrain, ledger: &self.ledger, busy: Some(&self.busy) }
+    }
+
+    /// Whether the demand could be met if the machine were empty and healthy.
+    pub fn check_at_best(&mut self, demand: Demand<'a>) -> Result<(), String> {
+        let at_best = View { terrain: self.terrain, ledger: &self.ideal, busy: None };
+        self.at_best.entry(demand).or_insert_with_key(|demand| at_best.check(demand)).clone()
+    }
+
+    /// Takes nothing until the choice is [committed](Self::commit).
+    pub fn choose(&mut self, demand: &Demand<'a>, previous: Option<&NodeSet>) -> Result<Choice, String> {
+        if let Some(previous) = previous {
+            return self.choose_afresh(demand, previous);
+        }
+        if let Some(known) = self.choices.get(demand) {
+            return known.clone();
+        }
+        let choice = self.choose_afresh(demand, &NodeSet::default());
+        self.choices.insert(demand.clone(), choice.clone());
+        choice
+    }
+
+    fn choose_afresh(&mut self, demand: &Demand<'a>, previous: &NodeSet) -> Result<Choice, String> {
+        let wish = match self.wish.take().filter(|wish| wish.demand == *demand) {
+            Some(wish) => wish,
+            None => Wish::new(self.view(), demand.clone())?,
+        };
+        let choice = self.view().pick(&wish, previous);
+        self.wish = Some(wish);
+        choice
+    }
+
+    pub fn commit(&mut self, Choice { pick, likely }: &Choice, seniority: Seniority) {
+        if pick.reserved.is_empty() && likely.is_empty() {
+            return;
+        }
+        self.choices.clear();
+        likely.iter().for_each(|node| self.busy.insert(node));
+        self.ledger.book(&pick.reserved, &Tenure::Reserved, false);
+        let rabbits = pick.reserved.iter().flat_map(|allotment| allotment.counts.keys());
+        for rabbit in rabbits.filter_map(|rabbit| self.terrain.topology.position(rabbit)) {
+            self.footing.reservations.push((seniority, rabbit, self.ledger.rooms[rabbit].headroom()));
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Finding, in a pool of nodes, a set on which a job could run.
+
+use std::cmp::Reverse;
+
+use super::Terrain;
+use super::terrain::Shares;
+use super::wish::Wish;
+use crate::model::{NodeSet, Size};
+
+pub(super) struct Selection {
+    pub nodes: NodeSet,
+    pub shares: Shares,
+}
+
+pub(super) struct Pool<'a> {
+    pub terrain: &'a Terrain,
+    /// Includes those that the job requires.
+    pub nodes: &'a NodeSet,
+    /// Taken only when a group has no others.
+    pub busy: &'a NodeSet,
+    /// How many of the job's nodes a rabbit has space for.
+    pub room: &'a dyn Fn(usize) -> u32,
+}
+
+impl Pool<'_> {
+    /// Takes the required nodes, and then the largest on as few rabbits as will do. Finds a set if there is one.
+    pub fn select(&self, wish: &Wish) -> Option<Selection> {
+        let (mut nodes, mut shares) = (wish.required.clone(), self.terrain.tally(&wish.required));
+        if shares.iter().any(|(&group, &required)| required > self.offer(wish, group)) {
+            return None;
+        }
+        let offers = self.offers(wish, &shares);
+        let mut left = wish.goal().saturating_sub(wish.tiers.worths(wish.required.clone()).sum());
+        for (worth, tier) in &wish.tiers.0 {
+            for &(group, offer) in &offers {
+                let wanted = if wish.quota.is_some() { u64::MAX } else { left.div_ceil(*worth) };
+                if wanted == 0 {
+                    break;
+                }
+                let is_new = |node: &usize| tier.contains(*node) && !wish.required.contains(*node);
+                let mut fresh: Vec<_> = self.members(group).filter(is_new).collect();
+                fresh.sort_by_key(|&node| self.busy.contains(node));
+                let vacancies = offer - shares.get(&group).unwrap_or(&0);
+                for node in fresh.into_iter().take(wanted.min(vacancies.into()) as usize) {
+                    nodes.insert(node);
+                    *shares.entry(group).or_default() += 1;
+                    left = left.saturating_sub(*worth);
+                }
+            }
+        }
+        let has_its_shape = match (&wish.quota, wish.demand.request.size) {
+            (Some(quota), _) => shares == *quota,
+            (None, Size::Chassis { count, .. }) => shares.len() == count as usize,
+            (None, _) => true,
+        };
+        (left == 0 && has_its_shape).then_some(Selection { nodes, shares })
+    }
+
+    /// The groups worth taking from, best first, and how many nodes each can give.
+    fn offers(&self, wish: &Wish, required: &Shares) -> Vec<(usize, u32)> {
+        let every_group = 0..self.terrain.groups.len();
+        let groups: Vec<_> = match &wish.quota {
+            Some(quota) => quota.keys().copied().collect(),
+            None if self.nodes.len() < every_group.len() as u64 => {
+                self.terrain.tally(self.nodes).into_keys().collect()
+            }
+            None => every_group.collect(),
+        };
+        let any_node_will_do = required.is_empty() && wish.tiers.0.len() == 1;
+        let mut offers = Vec::new();
+        for group in groups {
+            let offer = self.offer(wish, group);
+            // Nothing beats one rabbit with all its nodes to give, so the rest of the machine goes unread.
+            if any_node_will_do && offer >= wish.count && self.terrain.groups[group].is_subset(self.nodes) {
+                return vec![(group, offer)];
+            }
+            offers.extend((offer > 0).then_some((group, offer)));
+        }
+        offers.sort_by_key(|(group, offer)| Reverse((required.contains_key(group), *offer)));
+        offers
+    }
+
+    fn offer(&self, wish: &Wish, group: usize) -> u32 {
+        let is_rabbit = group != self.terrain.rabbitless();
+        let room = if is_rabbit { (self.room)(group) } else { u32::MAX };
+        if room == 0 {
+            return 0;
+        }
+        let most = self.members(group).take(room as usize).count() as u32;
+        match (&wish.quota, wish.demand.request.size) {
+            (Some(quota), _) => quota.get(&group).map_or(0, |&share| share.min(most)),
+            (None, Size::Chassis { nodes, .. }) if is_rabbit && most >= nodes => nodes,
+            (None, Size::Chassis { .. }) => 0,
+            (None, _) => most,
+        }
+    }
+
+    fn members(&self, group: usize) -> impl Iterator<Item = usize> {
+        self.terrain.groups[group].iter().filter(|&node| self.nodes.contains(node))
+    }
+}

@@ -1,0 +1,82 @@
+//! Which nodes a job may have at all, and why it may not have the others.
+
+use super::Terrain;
+use super::demand::Demand;
+use super::pick::View;
+use super::terrain::Shares;
+use crate::model::{NodeSet, Size};
+
+/// Nodes that a job cannot have, and why.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Exclusion {
+    pub nodes: NodeSet,
+    pub reason: String,
+}
+
+pub(super) struct Sieve {
+    /// The nodes left once every exclusion is applied.
+    pub eligible: NodeSet,
+    /// `eligible`, and the nodes that the scheduler rules out by itself: a set that seldom changes.
+    pub permitted: NodeSet,
+    /// Lasting causes first. No node is in two.
+    pub exclusions: Vec<Exclusion>,
+}
+
+impl Sieve {
+    pub fn new(view: View, demand: &Demand, quota: Option<&Shares>) -> Self {
+        let terrain = view.terrain;
+        let all = terrain.cluster.all();
+        let mut sieve = Self { eligible: all.clone(), permitted: all.clone(), exclusions: Vec::new() };
+        sieve.note(&terrain.excluded, || "not open to jobs".into());
+        sieve.note(&(&all - &suitable(terrain, demand)), || {
+            "outside the job's or its queue's constraints".into()
+        });
+        if demand.needs_a_rabbit() {
+            sieve.bar(&terrain.groups[terrain.rabbitless()], || "wired to no rabbit".into());
+        }
+        if let Some(quota) = quota {
+            let elsewhere = &all - &terrain.nodes_of(quota.keys().copied());
+            sieve.bar(&elsewhere, || format!("not wired to the first slices of {}", demand.sliced_names()));
+        }
+        for label in demand.local_needs().flat_map(|need| &need.rabbit_labels) {
+            let unlabelled = terrain.nodes_on(|rabbit| !terrain.rabbits()[rabbit].labels.contains(label));
+            sieve.bar(&unlabelled, || format!("on a rabbit that lacks the label {label}"));
+        }
+        if !view.is_at_best() {
+            for (rabbit, room) in view.ledger.rooms.iter().enumerate().filter(|(_, room)| !room.is_fit()) {
+                sieve.bar(&terrain.groups[rabbit], || {
+                    format!("{} is {}", terrain.rabbits()[rabbit].name, room.health)
+                });
+            }
+            sieve.bar(&terrain.unlinked, || "no link to the rabbit".into());
+            sieve.note(&terrain.down, || "down".into());
+            sieve.note(&terrain.drained, || "drained".into());
+        }
+        sieve
+    }
+
+    /// Removes nodes that the scheduler has to be told about.
+    fn bar(&mut self, nodes: &NodeSet, reason: impl FnOnce() -> String) {
+        if !nodes.is_empty() {
+            self.permitted = &self.permitted - nodes;
+            self.note(nodes, reason);
+        }
+    }
+
+    /// Removes nodes that the scheduler would keep the job off anyway.
+    fn note(&mut self, nodes: &NodeSet, reason: impl FnOnce() -> String) {
+        let nodes = &self.eligible & nodes;
+        if !nodes.is_empty() {
+            self.eligible = &self.eligible - &nodes;
+            self.exclusions.push(Exclusion { nodes, reason: reason() });
+        }
+    }
+}
+
+/// The nodes that meet the job's own constraints, and can hold one of its slots.
+pub(super) fn suitable(terrain: &Terrain, demand: &Demand) -> NodeSet {
+    let matching = terrain.cluster.matching(&demand.request.filter);
+    let Size::Slots { cores, gpus, .. } = demand.request.size else { return matching };
+    let too_small = terrain.builds.iter().filter(|(build, _)| build.0 < cores.max(1) || build.1 < gpus);
+    too_small.fold(matching, |nodes, (_, small)| &nodes - small)
+}

@@ -1,0 +1,132 @@
+//! A demand worked out against the terrain: all that does not depend on free space or idle nodes.
+
+use std::cmp::Reverse;
+use std::iter::repeat;
+
+use super::Terrain;
+use super::demand::Demand;
+use super::pick::View;
+use super::sieve::{Sieve, suitable};
+use super::terrain::Shares;
+use crate::model::{NodeSet, Size, counted};
+
+pub(super) struct Wish<'a> {
+    pub demand: Demand<'a>,
+    /// The fewest nodes that the job can run on.
+    pub count: u32,
+    /// Exactly how many nodes go on each rabbit, if persistent volumes decide that.
+    pub quota: Option<Shares>,
+    pub required: NodeSet,
+    pub sieve: Sieve,
+    pub tiers: Tiers,
+}
+
+impl<'a> Wish<'a> {
+    /// The error is why not, as a clause.
+    pub fn new(view: View, demand: Demand<'a>) -> Result<Self, String> {
+        let terrain = view.terrain;
+        view.check_volume_rabbits(&demand)?;
+        let count = node_count(terrain, &demand);
+        let quota = quota(terrain, &demand, count)?;
+        let sieve = Sieve::new(view, &demand, quota.as_ref());
+        let required = terrain.cluster.named(&demand.request.required);
+        for exclusion in &sieve.exclusions {
+            let barred = &exclusion.nodes & &required;
+            if !barred.is_empty() {
+                return Err(format!(
+                    "the job requires {:.60}: {}",
+                    terrain.cluster.hostlist(&barred),
+                    exclusion.reason
+                ));
+            }
+        }
+        Ok(Self { tiers: Tiers::new(terrain, demand.request.size), demand, count, quota, required, sieve })
+    }
+
+    /// What the job's nodes must be [worth](Tiers) together.
+    pub fn goal(&self) -> u64 {
+        match self.demand.request.size {
+            Size::Slots { count, .. } => count.into(),
+            _ => self.count.into(),
+        }
+    }
+}
+
+/// Nodes by what each is worth to a job, most first: the slots that it holds, or else just one.
+pub(super) struct Tiers(pub Vec<(u64, NodeSet)>);
+
+impl Tiers {
+    fn new(terrain: &Terrain, size: Size) -> Self {
+        let Size::Slots { cores, gpus, .. } = size else { return Self(vec![(1, terrain.cluster.all())]) };
+        let tier = |(&(node_cores, node_gpus), nodes): (&(u32, u32), &NodeSet)| {
+            let slots = (node_cores / cores.max(1)).min(node_gpus.checked_div(gpus).unwrap_or(u32::MAX));
+            (slots > 0).then(|| (slots.into(), nodes.clone()))
+        };
+        let mut tiers: Vec<_> = terrain.builds.iter().filter_map(tier).collect();
+        tiers.sort_by_key(|(worth, _)| Reverse(*worth));
+        Self(tiers)
+    }
+
+    /// What each of `nodes` is worth, most first.
+    pub fn worths(&self, nodes: NodeSet) -> impl Iterator<Item = u64> {
+        self.0.iter().flat_map(move |(worth, tier)| (0..(tier & &nodes).len()).map(|_| *worth))
+    }
+}
+
+/// The fewest nodes that the job can run on.
+pub(super) fn node_count(terrain: &Terrain, demand: &Demand) -> u32 {
+    let required = terrain.cluster.named(&demand.request.required);
+    let count = match demand.request.size {
+        Size::Nodes(count) | Size::AtLeast(count) => count,
+        Size::Chassis { count, nodes } => count.saturating_mul(nodes),
+        Size::Slots { count, .. } => nodes_for_slots(terrain, demand, &required, count),
+    };
+    count.max(required.len() as u32)
+}
+
+/// Takes the required nodes and then the largest, on the first slices if the job has any.
+fn nodes_for_slots(terrain: &Terrain, demand: &Demand, required: &NodeSet, slots: u32) -> u32 {
+    let tiers = Tiers::new(terrain, demand.request.size);
+    let open = &suitable(terrain, demand) - &terrain.excluded;
+    let best_of = |nodes: NodeSet| tiers.worths(&nodes & required).chain(tiers.worths(&nodes - required));
+    let worths: Box<dyn Iterator<Item = u64>> = match demand.ceilings(terrain) {
+        None => Box::new(best_of(open)),
+        Some(ceilings) => Box::new(ceilings.into_iter().flat_map(|(rabbit, slices)| {
+            let slices = (slices as usize).min(terrain.groups[rabbit].len() as usize);
+            best_of(&terrain.groups[rabbit] & &open).chain(repeat(0)).take(slices)
+        })),
+    };
+    let (mut count, mut left) = (0, u64::from(slots));
+    for worth in worths {
+        if left == 0 {
+            break;
+        }
+        (count, left) = (count + 1, left.saturating_sub(worth));
+    }
+    // A job that is too large is counted as if there were more of the largest nodes.
+    let largest = tiers.0.first().map_or(1, |(worth, _)| *worth);
+    u32::try_from(count + left.div_ceil(largest)).unwrap_or(u32::MAX)
+}
+
+/// How `count` nodes fall on the first slices of the job's volumes, rabbits in name order.
+pub(super) fn quota(terrain: &Terrain, demand: &Demand, count: u32) -> Result<Option<Shares>, String> {
+    let Some(mut quota) = demand.ceilings(terrain) else { return Ok(None) };
+    let mut left = count;
+    quota.retain(|_, share| {
+        *share = left.min(*share);
+        left -= *share;
+        *share > 0
+    });
+    if left > 0 {
+        let (asked, most, slices) = (counted(count, "node"), count - left, demand.describe_slices());
+        return Err(format!("the job needs {asked} but can have at most {most}: {slices}"));
+    }
+    match demand.request.size {
+        Size::Chassis { nodes, .. } if quota.values().any(|share| *share != nodes) => Err(format!(
+            "the job needs {} on each chassis, but {}",
+            counted(nodes, "node"),
+            demand.describe_slices()
+        )),
+        _ => Ok(Some(quota)),
+    }
+}

@@ -1,0 +1,17 @@
+//! The rules of `docs/placement.md`, tried on the real planner.
+
+#![allow(clippy::unwrap_used)]
+
+mod affinity;
+mod health;
+mod interleavings;
+mod layout;
+mod limits;
+mod line;
+mod one_job;
+mod queues;
+mod random;
+mod script;
+#[path = "../support/site.rs"]
+mod site;
+mod space;

@@ -1,0 +1,137 @@
+//! A machine and its queue, with the real planner and nothing else, for placement's tests and benchmark.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use warren::internals::model::{
+    Abilities, Allocation, Bytes, Cluster, FsType, Health, Holder, JobId, Machine, Node, NodeSet, NodeState,
+    Owner, Rabbit, Request, Scheduler, Topology, Volume, VolumeState,
+};
+use warren::internals::placement::{
+    Applicant, Ask, Outlook, Plan, Policy, Readiness, Seniority, Standing, Terrain, Verdict, World, estimate,
+    plan,
+};
+
+pub const OWNER: u32 = 1000;
+
+/// Rabbits are `r0`, `r1`, ..., and nodes `n0`, `n1`, ...
+#[derive(Clone)]
+pub struct Site {
+    pub machine: Machine,
+    pub terrain: Arc<Terrain>,
+    pub busy: NodeSet,
+    pub policy: Policy,
+    pub jobs: BTreeMap<u64, Applicant>,
+    pub failures: BTreeMap<u64, String>,
+}
+
+/// A job of [`OWNER`]'s, whose id is also its place in the order of submission. `;` separates directives.
+pub fn ask(id: u64, request: Request, directives: &str) -> Ask {
+    Ask {
+        id: JobId(id),
+        label: id.to_string(),
+        workflow: Scheduler::Slurm.workflow(JobId(id)),
+        seniority: Seniority([id, 0, 0]),
+        owner: Owner { uid: OWNER, gid: OWNER },
+        directives: directives.split(';').map(|text| format!("#DW {text}").parse().unwrap()).collect(),
+        request,
+        upstream: BTreeSet::new(),
+    }
+}
+
+impl Site {
+    /// So many rabbits, each with so many `nodes` of four cores, and so many GiB.
+    pub fn new(rabbits: usize, nodes: usize, gib: u64) -> Self {
+        let name = |node: usize| format!("n{node}").into();
+        let rabbit = |rabbit: usize| Rabbit {
+            name: format!("r{rabbit}").into(),
+            nodes: (rabbit * nodes..(rabbit + 1) * nodes).map(name).collect(),
+            unlinked: BTreeSet::new(),
+            capacity: Bytes::gib(gib),
+            health: Health::Ready,
+            labels: BTreeSet::new(),
+        };
+        let node =
+            |node| Node { name: name(node), cores: 4, gpus: 0, features: Vec::new(), state: NodeState::Up };
+        let topology = Arc::new(Topology::from((0..rabbits).map(rabbit).collect::<Vec<_>>()));
+        let cluster = Arc::new(Cluster::from((0..rabbits * nodes).map(node).collect::<Vec<_>>()));
+        let abilities =
+            Abilities { containers: true, smallest_allocation: Bytes::gib(4), ..Abilities::default() };
+        Self {
+            machine: Machine { topology: topology.clone(), abilities, ..Machine::default() },
+            terrain: Arc::new(Terrain::new(topology, cluster)),
+            busy: NodeSet::default(),
+            policy: Policy::default(),
+            jobs: BTreeMap::new(),
+            failures: BTreeMap::new(),
+        }
+    }
+
+    /// Adds a volume of [`OWNER`]'s with so many `slices`, of 4 GiB each, on each numbered rabbit.
+    pub fn volume(&mut self, name: &str, kind: FsType, slices: &[(usize, u32)]) -> &mut Volume {
+        let size = |count: u32| Bytes::gib(4) * count.into();
+        slices
+            .iter()
+            .for_each(|&(rabbit, count)| self.occupy(Holder::Volume(name.into()), rabbit, size(count)));
+        let volume = Volume {
+            identity: format!("{name}-{}", self.machine.allocations.len()),
+            kind,
+            owner: OWNER,
+            shared: false,
+            state: VolumeState::Active,
+            slices: slices.iter().map(|&(rabbit, count)| (format!("r{rabbit}").into(), count)).collect(),
+            bytes: slices.iter().map(|&(_, count)| size(count)).sum(),
+            outside_users: Vec::new(),
+        };
+        let volumes = Arc::make_mut(&mut self.machine.volumes);
+        volumes.insert(name.into(), volume);
+        volumes.get_mut(name).unwrap()
+    }
+
+    pub fn occupy(&mut self, holder: Holder, rabbit: usize, bytes: Bytes) {
+        let allocation =
+            Allocation { holder, rabbit: format!("r{rabbit}").into(), bytes, exclusive: Vec::new() };
+        Arc::make_mut(&mut self.machine.allocations).push(allocation);
+    }
+
+    /// Queues an eligible job whose Proposal is done.
+    pub fn submit(&mut self, id: u64, nodes: u32, directives: &str) -> &mut Applicant {
+        let ask = ask(id, Request::nodes(nodes), directives);
+        let needs = Some(estimate(&ask.directives));
+        self.jobs.entry(id).or_insert(Applicant { needs, ..Applicant::new(ask, Readiness::Eligible) })
+    }
+
+    pub fn in_world<T>(&self, work: impl FnOnce(World) -> T) -> T {
+        let Self { machine, terrain, busy, policy, .. } = self;
+        work(World { machine, terrain, busy, policy, failures: &|id| self.failures.get(&id.0).cloned() })
+    }
+
+    pub fn plan(&self) -> Plan {
+        self.in_world(|world| plan(world, self.jobs.values()))
+    }
+
+    pub fn outlook(&self) -> Outlook {
+        let (abilities, policy) = (self.machine.abilities.clone(), self.policy.clone());
+        Outlook { terrain: self.terrain.clone(), registry: self.plan().registry, abilities, policy }
+    }
+
+    /// Takes in a plan as the lifecycle does. True if any job's standing changed, which calls for another.
+    pub fn obey(&mut self, plan: Plan) -> bool {
+        let mut moved = false;
+        for decision in plan.decisions {
+            let job = self.jobs.get_mut(&decision.id.0).unwrap();
+            let standing = match &decision.verdict {
+                Verdict::Admit(claim, tenure) => Standing::Holding(claim.clone(), tenure.clone()),
+                Verdict::Never(_) => Standing::Leaving,
+                _ => job.standing.clone(),
+            };
+            moved |= standing != job.standing;
+            (job.standing, job.verdict, job.memory) = (standing, decision.verdict, decision.memory);
+        }
+        moved
+    }
+
+    pub fn settle(&mut self) {
+        while self.obey(self.plan()) {}
+    }
+}

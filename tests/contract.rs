@@ -6,7 +6,7 @@
 pub mod cluster;
 
 use std::os::unix::fs::PermissionsExt;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use cluster::{Driver, OWNER, Size, TestCluster, opening, proposal};
 use rustix::process::{getegid, geteuid};
@@ -31,6 +31,7 @@ struct Site {
     config: Config,
     cluster: Option<TestCluster>,
     _home: TempDir,
+    _turn: Option<MutexGuard<'static, ()>>,
 }
 
 type Process = Driver<dyn Backend>;
@@ -47,15 +48,24 @@ impl Site {
         std::fs::write(&mapping, json!({ "computes": computes, "rabbits": rabbits }).to_string()).unwrap();
         let (backend, state_dir) = (BackendKind::Local, home.path().join("state"));
         let config = Config { backend, state_dir, mapping: Some(mapping), ..Config::default() };
-        Some(Self { config, cluster: None, _home: home })
+        Some(Self { config, cluster: None, _home: home, _turn: None })
     }
 
     fn dws() -> Option<Self> {
         static CLUSTER: LazyLock<Result<TestCluster, String>> =
             LazyLock::new(|| TestCluster::try_start(Size::new(2, 4)));
-        let cluster = CLUSTER.as_ref().inspect_err(|why| cluster::skip(why)).ok()?.in_new_namespace();
+        static DEFAULT_NAMESPACE: Mutex<()> = Mutex::new(());
+        let shared = CLUSTER.as_ref().inspect_err(|why| cluster::skip(why)).ok()?;
+        let turn =
+            shared.is_existing().then(|| DEFAULT_NAMESPACE.lock().unwrap_or_else(PoisonError::into_inner));
+        let cluster = if turn.is_some() { shared.clone() } else { shared.in_new_namespace() };
         let home = TempDir::new().unwrap();
-        Some(Self { config: cluster::config(&cluster, home.path()), cluster: Some(cluster), _home: home })
+        Some(Self {
+            config: cluster::config(&cluster, home.path()),
+            cluster: Some(cluster),
+            _home: home,
+            _turn: turn,
+        })
     }
 
     fn open(&self) -> Process {

@@ -84,6 +84,10 @@ fn an_error_names_the_directive_that_caused_it() {
         "{trouble:?}"
     );
     dws.finish("mistaken");
+
+    dws.create("vague", &[XFS, "destroy_persistent name=other"]);
+    assert_eq!(until_troubled(&mut dws, "vague").directive, None);
+    dws.delete("vague");
 }
 
 #[test]
@@ -206,7 +210,7 @@ fn creating_an_existing_name_never_rewrites_its_layout() {
 #[test]
 fn nodes_that_cannot_reach_a_volume_hang_and_are_named() {
     let Some(site) = Site::anywhere() else { return };
-    site.cluster.plant_volume("near", "gfs2", OWNER.uid, &[("rabbit0", 1)]);
+    site.cluster.plant_volume("near", "xfs", OWNER.uid, &[("rabbit0", 1)]);
     let mut dws = site.open();
     let cases = [(&["compute4"][..], "unable to mount"), (&["compute0", "compute1"], "pending mount")];
     for (nodes, message) in cases {

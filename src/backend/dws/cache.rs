@@ -4,13 +4,15 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::breakdown::Breakdown;
 use super::leaks::Leaks;
 use super::machine::{self, Absences, Storage, Wiring};
+use super::movement::DataMovement;
 use super::objects::DEFAULT;
 use super::servers::{Servers, usage};
 use super::store::Store;
 use super::volume::{Instance, Peer};
-use super::workflow::{Breakdown, DataMovement, DwsWorkflow};
+use super::workflow::DwsWorkflow;
 use crate::backend::{Blind, Observation, Opening, Scope};
 use crate::lifecycle::Workflow;
 use crate::model::{Abilities, Bytes, Machine};

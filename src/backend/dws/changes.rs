@@ -8,13 +8,15 @@ use serde_json::{Value, json};
 
 use super::Shared;
 use super::api::{Api, Url, found};
+use super::breakdown::BreakdownStorage;
 use super::machine::{Absences, Storage};
+use super::movement::DataMovement;
 use super::objects::{
     ATTACHED, Bare, DEFAULT, DISABLE_DATE, DISABLE_REASON, EXCLUSIVE, FILLED_FOR, MANAGED_BY, SITE, site,
 };
 use super::servers::Servers;
 use super::store::{Cached, Change, Wire};
-use super::workflow::{BreakdownStorage, DataMovement, DwsWorkflow, WorkflowSpec};
+use super::workflow::{DwsWorkflow, WorkflowSpec};
 use crate::backend::{Fault, Order, Scope};
 use crate::directive::Command;
 use crate::lifecycle::{Action, Proposal, Reply, State, Status};

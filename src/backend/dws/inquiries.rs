@@ -11,10 +11,11 @@ use serde_json::{Value, json};
 
 use super::api::{ApiError, Url, found};
 use super::changes::Errand;
+use super::movement::DataMovement;
 use super::objects::{Bare, Named, Object, Page, WORKFLOW_UID, children_of};
 use super::servers::{Servers, Share};
 use super::store::Cached;
-use super::workflow::{DataMovement, DwsWorkflow};
+use super::workflow::DwsWorkflow;
 use crate::backend::Fault;
 use crate::directive::Command;
 use crate::lifecycle::{Laggards, State};

@@ -1,7 +1,7 @@
 //! Space that a rabbit says is in use and that no Servers accounts for.
 //!
 //! Subtracting one figure from the other would invent a leak whenever a job ends: NNF refreshes a
-//! rabbit's free figure only now and then, and never in step with the Servers. So each new figure is
+//! rabbit's free figure only when a link or a drive changes, never in step with the Servers. So each new figure is
 //! judged once, against all that the Servers said around that time, and the verdict moves only as far
 //! as it must. Verdicts are saved, because a new process cannot tell how old a figure is.
 

@@ -4,6 +4,7 @@
 //! caller's thread, and writes each response through to the cache before it returns.
 
 mod api;
+mod breakdown;
 mod cache;
 mod changes;
 mod diagnosis;
@@ -11,6 +12,7 @@ mod feed;
 mod inquiries;
 mod leaks;
 mod machine;
+mod movement;
 mod objects;
 mod servers;
 mod session;

@@ -76,6 +76,11 @@ impl Metadata {
         self.annotations.get(key).map(String::as_str)
     }
 
+    /// A key that sorts an object under its workflow. Label values and names hold no `/`.
+    pub fn child_key(&self) -> String {
+        format!("{}/{}/{}", self.label(WORKFLOW_NAME).unwrap_or_default(), self.namespace, self.name)
+    }
+
     /// Within one kind, a later change has a higher version.
     pub fn version(&self) -> u64 {
         self.resource_version.parse().unwrap_or_default()

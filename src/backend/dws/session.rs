@@ -9,14 +9,16 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Shared;
 use super::api::{Api, ApiError, Url};
+use super::breakdown::Breakdown;
 use super::feed::Necessity::{Optional, Required};
 use super::feed::{Feed, Necessity, pauses};
 use super::machine::{Absences, Storage, Wiring};
+use super::movement::DataMovement;
 use super::objects::{ATTACHED, DEFAULT, SITE, WORKFLOW_NAMESPACE, children_of, site};
 use super::servers::Servers;
 use super::store::Cached;
 use super::volume::{Instance, Peer};
-use super::workflow::{Breakdown, DataMovement, DwsWorkflow};
+use super::workflow::DwsWorkflow;
 use crate::backend::{Blind, Scope};
 
 const FIRST_LOOK: Duration = Duration::from_secs(5);

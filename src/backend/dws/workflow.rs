@@ -1,15 +1,16 @@
-//! A Workflow with its breakdowns and data movements, and the [`Workflow`] that they amount to.
+//! DWS's Workflow, and the [`Workflow`] that it amounts to with its breakdowns and data movements.
 
-use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::breakdown::Breakdown;
 use super::cache::Cache;
-use super::objects::{COPY_STATE, Metadata, Named, WORKFLOW_NAME, WORKFLOW_UID};
+use super::movement::{DataMovement, progress};
+use super::objects::Named;
 use super::store::{Cached, Store, Wire};
 use crate::directive::{Command, Directive};
-use crate::lifecycle::{Progress, State, Status, Trouble, Variables, Workflow};
-use crate::model::{Bytes, Need, Spread};
+use crate::lifecycle::{State, Status, Trouble, Variables, Workflow};
+use crate::model::Need;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct DwsWorkflow {
@@ -140,198 +141,68 @@ impl DwsWorkflow {
             _ => (None, &*status.message),
         };
         match &*status.status {
-            "Error" | "TransientCondition" if message.is_empty() => {
-                Status::Troubled(Trouble { directive, message: format!("DWS reports {}", status.status) })
-            }
-            "Error" | "TransientCondition" => {
-                Status::Troubled(Trouble { directive, message: message.into() })
-            }
+            "Error" | "TransientCondition" => Status::Troubled(self.trouble(directive, message)),
             _ => Status::Working(message.into()),
         }
     }
-}
 
-/// A ready DirectiveBreakdown. Its constraints on compute nodes are left out: they are wrong for
-/// persistent Lustre and too weak for the rest, so placement works from the volume itself.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Breakdown {
-    pub workflow_uid: Box<str>,
-    pub directive: usize,
-    pub storage: Option<BreakdownStorage>,
-}
+    fn trouble(&self, reporter: Option<usize>, message: &str) -> Trouble {
+        let is_reporter =
+            |driver: &&Driver| Some(driver.dwd_index) == reporter && driver.watch_state == self.status.state;
+        // NNF checks the whole of a proposal in the name of its first directive.
+        let is_in_doubt =
+            self.state() == State::Proposal && reporter == Some(0) && self.spec.directives.len() > 1;
+        let directive = if is_in_doubt { self.quoted_in(message) } else { reporter };
+        let message = match self.status.drivers.iter().find(is_reporter) {
+            // These say only what failed, and leave the cause to the driver's entry.
+            Some(driver) if message.starts_with("Internal error") => {
+                format!("{message} ({})", driver.error.trim_start_matches("internal error: "))
+            }
+            _ if message.is_empty() => format!("DWS reports {}", self.status.status),
+            _ => message.into(),
+        };
+        Trouble { directive, message }
+    }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct BreakdownStatus {
-    ready: bool,
-    storage: Option<BreakdownStorage>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct BreakdownStorage {
-    lifetime: Box<str>,
-    /// The Servers to fill in.
-    pub reference: Named,
-    pub allocation_sets: Box<[AllocationSet]>,
-}
-
-impl BreakdownStorage {
-    pub fn is_persistent(&self) -> bool {
-        &*self.lifetime == "persistent"
+    /// The one directive that a message quotes, whole or by the value of an argument.
+    fn quoted_in(&self, message: &str) -> Option<usize> {
+        let is_quoted = |text: &str| message.split('\'').skip(1).step_by(2).any(|quote| quote == text);
+        let mut suspects = self.spec.directives.iter().enumerate().filter(|(_, text)| {
+            is_quoted(text)
+                || text.split(' ').filter_map(|word| word.split_once('=')).any(|(_, value)| is_quoted(value))
+        });
+        suspects.next().filter(|_| suspects.next().is_none()).map(|(position, _)| position)
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct AllocationSet {
-    allocation_strategy: Box<str>,
-    pub label: Box<str>,
-    minimum_capacity: Bytes,
-    constraints: Constraints,
-}
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
-struct Constraints {
-    labels: Box<[String]>,
-    count: Option<u32>,
-    scale: Option<u32>,
-    colocation: Box<[Colocation]>,
-}
+    use super::*;
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
-struct Colocation {
-    r#type: Box<str>,
-    key: String,
-}
-
-/// Sorts a child under its workflow. Label values and names hold no `/`.
-fn child_key(metadata: &Metadata) -> String {
-    format!("{}/{}/{}", metadata.label(WORKFLOW_NAME).unwrap_or_default(), metadata.namespace, metadata.name)
-}
-
-impl Cached for Breakdown {
-    type Spec = IgnoredAny;
-    type Status = BreakdownStatus;
-
-    fn key(metadata: &Metadata) -> String {
-        child_key(metadata)
+    fn status(desired: &str, status: Value) -> Status {
+        let object = json!({ "metadata": {}, "spec": { "desiredState": desired }, "status": status });
+        DwsWorkflow::condense(serde_json::from_value(object).unwrap()).unwrap().reported()
     }
 
-    fn condense(Wire::<Self> { metadata, status, .. }: Wire<Self>) -> Option<Self> {
-        let directive = metadata.name.rsplit_once('-')?.1.parse().ok()?;
-        let workflow_uid = metadata.label(WORKFLOW_UID)?.into();
-        status.ready.then_some(Self { workflow_uid, directive, storage: status.storage })
+    #[test]
+    fn nothing_is_left_over_from_the_state_before() {
+        for stale in
+            [json!({ "state": "Setup", "ready": true }), json!({ "state": "Setup", "status": "Error" })]
+        {
+            assert_eq!(status("Teardown", stale), Status::Working(String::new()));
+        }
     }
 
-    fn store(cache: &mut Cache) -> &mut Store<Self> {
-        &mut cache.breakdowns
+    #[test]
+    fn an_internal_error_comes_with_its_cause() {
+        let reported = json!({
+            "state": "PreRun", "status": "TransientCondition",
+            "message": "DW Directive 1: Internal error: unable to mount",
+            "drivers": [{ "dwdIndex": 1, "watchState": "PreRun", "error": "internal error: no such device" }],
+        });
+        let message = "Internal error: unable to mount (no such device)".into();
+        assert_eq!(status("PreRun", reported), Status::Troubled(Trouble { directive: Some(1), message }));
     }
-}
-
-impl Breakdown {
-    fn needs(&self) -> impl Iterator<Item = Result<Need, Trouble>> {
-        self.storage.iter().flat_map(|storage| &storage.allocation_sets).map(|set| {
-            let Constraints { labels, count, scale, colocation } = &set.constraints;
-            let spread = match &*set.allocation_strategy {
-                "AllocatePerCompute" => Spread::PerNode,
-                "AllocatePerServer" => Spread::PerRabbit,
-                "AllocateSingleServer" => Spread::Single,
-                "AllocateAcrossServers" => Spread::Across { count: *count, scale: *scale },
-                unknown => {
-                    let message = format!(
-                        "DWS asks for the allocation strategy {unknown:?}, which this version of Warren does not know"
-                    );
-                    return Err(Trouble { directive: Some(self.directive), message });
-                }
-            };
-            let exclusive = colocation.iter().filter(|rule| &*rule.r#type == "exclusive");
-            Ok(Need {
-                directive: self.directive,
-                label: set.label.to_string(),
-                spread,
-                bytes: set.minimum_capacity,
-                rabbit_labels: labels.to_vec(),
-                exclusive: exclusive.map(|rule| rule.key.clone()).collect(),
-            })
-        })
-    }
-}
-
-/// An NnfDataMovement: one copy, from or to one slice.
-#[derive(Clone, Debug, PartialEq)]
-pub struct DataMovement {
-    pub namespace: String,
-    pub name: String,
-    pub uid: String,
-    pub has_failed: bool,
-    pub workflow_uid: Box<str>,
-    state: Option<State>,
-    progress: Progress,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct DataMovementStatus {
-    state: String,
-    status: String,
-    command_status: CommandStatus,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-struct CommandStatus {
-    progress: u8,
-    files: u64,
-    /// Such as `1.250 GiB`.
-    data: String,
-}
-
-impl Cached for DataMovement {
-    type Spec = IgnoredAny;
-    type Status = DataMovementStatus;
-
-    fn key(metadata: &Metadata) -> String {
-        child_key(metadata)
-    }
-
-    fn condense(Wire::<Self> { metadata, status, .. }: Wire<Self>) -> Option<Self> {
-        let CommandStatus { progress, files, data } = status.command_status;
-        let (is_finished, is_success) = (status.state == "Finished", status.status == "Success");
-        let percent = Some(if is_finished && is_success { 100 } else { progress.min(100) });
-        Some(Self {
-            workflow_uid: metadata.label(WORKFLOW_UID)?.into(),
-            state: State::ALL
-                .into_iter()
-                .find(|state| metadata.label(COPY_STATE) == Some(&state.to_string())),
-            has_failed: is_finished && !is_success,
-            progress: Progress { bytes: parse_size::parse_size(data).unwrap_or(0), files, percent },
-            namespace: metadata.namespace,
-            name: metadata.name,
-            uid: metadata.uid,
-        })
-    }
-
-    fn store(cache: &mut Cache) -> &mut Store<Self> {
-        &mut cache.data_movements
-    }
-}
-
-impl DataMovement {
-    pub fn belongs_to(&self, workflow: &DwsWorkflow, state: State) -> bool {
-        self.workflow_uid == workflow.uid && self.state == Some(state)
-    }
-}
-
-fn progress<'a>(movements: impl Iterator<Item = &'a DataMovement>) -> Option<Progress> {
-    let (mut total, mut percents, mut count) = (Progress::default(), 0, 0);
-    for DataMovement { progress, .. } in movements {
-        total.bytes = total.bytes.saturating_add(progress.bytes);
-        total.files = total.files.saturating_add(progress.files);
-        percents += u64::from(progress.percent.unwrap_or(0));
-        count += 1;
-    }
-    Some(Progress { percent: u8::try_from(percents.checked_div(count)?).ok(), ..total })
 }

@@ -111,6 +111,12 @@ impl TestCluster {
         Ok(cluster)
     }
 
+    /// Whether HPE's own controllers run it. Outside the namespace `default` they mount only xfs, a
+    /// limit that the stand-in leaves out so that tests can keep apart.
+    pub fn is_existing(&self) -> bool {
+        self.own.is_none()
+    }
+
     /// Itself if it has the stand-in. Otherwise says that the calling test is skipped.
     pub fn with_faults(self) -> Option<Self> {
         if self.own.is_none() {

@@ -37,6 +37,8 @@ impl Step<'_> {
         self.job.status["computes"] = self.job.reference("Computes", &name);
         for (index, directive) in self.job.directives.iter().enumerate() {
             if let Some(objection) = self.objection(directive)? {
+                // NNF checks all but the capacity in the name of the first directive.
+                let index = if objection.starts_with("'capacity'") { index } else { 0 };
                 return Err(Stop::error(index, &format!("User error: {objection}")));
             }
         }

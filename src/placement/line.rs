@@ -4,19 +4,29 @@ use std::collections::HashMap;
 
 use super::applicant::{Door, Pin};
 use super::registry::{Destroyer, Failures};
-use super::{Applicant, Ask, Memory, Policy, Readiness, Registry, Standing, Tenure, Verdict, listed};
+use super::{
+    Applicant, Ask, Memory, Policy, Readiness, Registry, Seniority, Standing, Tenure, Verdict, listed,
+};
 use crate::model::{Machine, VolumeName};
 
 /// A job's place in the line.
 pub(super) struct Entry<'a> {
     pub job: &'a Applicant,
+    /// These two are copied from the job, which spares a long queue a cache miss on each pass.
+    pub seniority: Seniority,
+    changes_a_volume: bool,
     /// Set only if it differs from the job's own.
     pub memory: Option<Memory>,
     /// [`Verdict::Never`] or [`Verdict::Early`], if a name settles the matter.
     pub verdict: Option<Verdict>,
 }
 
-impl Entry<'_> {
+impl<'a> Entry<'a> {
+    pub fn new(job: &'a Applicant) -> Self {
+        let (seniority, changes_a_volume) = (job.ask.seniority, job.ask.changes_a_volume());
+        Self { job, seniority, changes_a_volume, memory: None, verdict: None }
+    }
+
     fn memory(&self) -> &Memory {
         self.memory.as_ref().unwrap_or(&self.job.memory)
     }
@@ -79,8 +89,12 @@ impl<'a> Line<'a> {
         let registry = Registry::of(&machine.volumes);
         let mut line =
             Self { registry, users: HashMap::new(), taken: HashMap::new(), doomed: HashMap::new() };
-        line.enter_creators(entries, policy, node_count);
-        line.enter_destroyers(entries, failures);
+        let newest = entries.iter().rfind(|entry| entry.job.ask.volumes().next().is_some());
+        if let Some(newest) = newest.map(|entry| entry.seniority) {
+            let mut changers: Vec<_> = entries.iter_mut().filter(|entry| entry.changes_a_volume).collect();
+            line.enter_creators(&mut changers, policy, node_count);
+            line.enter_destroyers(changers, newest, failures);
+        }
         for entry in entries.iter_mut() {
             let job = entry.job;
             if entry.is_waiting() {
@@ -93,7 +107,12 @@ impl<'a> Line<'a> {
         line
     }
 
-    fn enter_creators(&mut self, entries: &mut [Entry], policy: &Policy, node_count: impl Fn(&Ask) -> u32) {
+    fn enter_creators(
+        &mut self,
+        entries: &mut [&mut Entry],
+        policy: &Policy,
+        node_count: impl Fn(&Ask) -> u32,
+    ) {
         // A creator that has been let in keeps the name: the volume that now exists is its own.
         let owns_name = |entry: &Entry| !entry.job.memory.pins.is_empty();
         for entry in entries.iter().filter(|entry| entry.job.ask.creates().is_some() && owns_name(entry)) {
@@ -112,14 +131,11 @@ impl<'a> Line<'a> {
         }
     }
 
-    fn enter_destroyers(&mut self, entries: &mut [Entry<'a>], failures: Failures) {
-        let newest = entries.iter().map(|entry| &entry.job.ask).rfind(|ask| ask.volumes().next().is_some());
-        let Some(newest) = newest.map(|ask| ask.seniority) else { return };
-        let mut destroyers: Vec<_> =
-            entries.iter_mut().filter(|entry| entry.job.ask.destroys().is_some()).collect();
+    /// `newest` is the last job so far that names a volume.
+    fn enter_destroyers(&mut self, mut entries: Vec<&mut Entry<'a>>, newest: Seniority, failures: Failures) {
         // The one that has already closed the door keeps it.
-        destroyers.sort_by_key(|entry| !matches!(entry.job.memory.door, Door::ClosedAfter(_)));
-        for entry in destroyers {
+        entries.sort_by_key(|entry| !matches!(entry.job.memory.door, Door::ClosedAfter(_)));
+        for entry in entries {
             let (job, ask) = (entry.job, &entry.job.ask);
             let Some(name) = ask.destroys() else { continue };
             match job.standing {

@@ -79,7 +79,7 @@ impl View<'_> {
     /// Leaves the choice of nodes to the scheduler, if the job can go on any roomy rabbit.
     fn roam(self, wish: &Wish) -> Option<Pick> {
         let (demand, terrain) = (&wish.demand, self.terrain);
-        if wish.quota.is_some() {
+        if wish.quota.is_some() || wish.is_cramped.get() {
             return None;
         }
         let sample = |besides: &[Allotment]| {
@@ -87,7 +87,10 @@ impl View<'_> {
             let room = |rabbit| if is_roomy(rabbit) { u32::MAX } else { 0 };
             Pool { terrain, nodes: &wish.sieve.eligible, busy: &NodeSet::default(), room: &room }.select(wish)
         };
-        let shares = sample(&[])?.shares;
+        let Some(Selection { shares, .. }) = sample(&[]) else {
+            wish.is_cramped.set(true);
+            return None;
+        };
         let floats_freely = self.floats_freely(wish);
         let space = if floats_freely { Room::headroom } else { Room::free };
         let lustre = lay_out(self, space, demand.floating_needs(), &shares).ok()?;

@@ -78,9 +78,9 @@ pub fn explain<'a>(
 
 fn decide<'a>(world: World<'a>, jobs: impl IntoIterator<Item = &'a Applicant>) -> (Queue<'a>, Vec<Decision>) {
     let World { machine, terrain, .. } = world;
-    let mut entries: Vec<_> =
-        jobs.into_iter().map(|job| Entry { job, memory: None, verdict: None }).collect();
-    entries.sort_by_key(|entry| (entry.job.ask.seniority, entry.job.ask.id));
+    let mut entries: Vec<_> = jobs.into_iter().map(Entry::new).collect();
+    entries
+        .sort_unstable_by(|a, b| a.seniority.cmp(&b.seniority).then_with(|| a.job.ask.id.cmp(&b.job.ask.id)));
     let nodes_of = |ask: &Ask| node_count(terrain, &Demand::of(ask, None, &machine.volumes));
     let mut line = Line::form(&mut entries, machine, world.policy, nodes_of, world.failures);
     let ideal = Ledger::ideal(&machine.topology, machine.abilities.smallest_allocation);
@@ -96,14 +96,19 @@ fn decide<'a>(world: World<'a>, jobs: impl IntoIterator<Item = &'a Applicant>) -
         });
     }
     let mut queue = Queue { world, line, picker: Picker::new(terrain, ideal, ledger, world.busy.clone()) };
-    for Entry { job, verdict, .. } in &mut entries {
-        let Standing::Queued(readiness) = job.standing else { continue };
-        *verdict = Some(queue.judge(job, readiness, verdict.take()));
-    }
-    (queue, entries.into_iter().filter_map(decision).collect())
+    let conclude = |Entry { job, memory, verdict, .. }| {
+        let verdict = match job.standing {
+            Standing::Queued(readiness) => Some(queue.judge(job, readiness, verdict)),
+            Standing::Granted(_) | Standing::Holding(..) | Standing::Leaving => verdict,
+        };
+        decision(job, verdict, memory)
+    };
+    let decisions = entries.into_iter().filter_map(conclude).collect();
+    (queue, decisions)
 }
 
-fn decision(Entry { job, memory, verdict }: Entry) -> Option<Decision> {
+/// `None` if neither the verdict nor the memory is news.
+fn decision(job: &Applicant, verdict: Option<Verdict>, memory: Option<Memory>) -> Option<Decision> {
     let verdict = verdict.filter(|verdict| *verdict != job.verdict);
     (verdict.is_some() || memory.is_some()).then(|| Decision {
         id: job.ask.id,

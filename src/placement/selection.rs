@@ -70,8 +70,9 @@ impl Pool<'_> {
         let mut offers = Vec::new();
         for group in groups {
             let offer = self.offer(wish, group);
+            let is_whole = || self.terrain.groups[group].iter().all(|node| self.nodes.contains(node));
             // Nothing beats one rabbit with all its nodes to give, so the rest of the machine goes unread.
-            if any_node_will_do && offer >= wish.count && self.terrain.groups[group].is_subset(self.nodes) {
+            if any_node_will_do && offer >= wish.count && is_whole() {
                 return vec![(group, offer)];
             }
             offers.extend((offer > 0).then_some((group, offer)));

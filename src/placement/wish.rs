@@ -1,5 +1,6 @@
-//! A demand worked out against the terrain: all that does not depend on free space or idle nodes.
+//! A demand worked out against the terrain: what like jobs have in common throughout a plan.
 
+use std::cell::Cell;
 use std::cmp::Reverse;
 use std::iter::repeat;
 
@@ -19,6 +20,8 @@ pub(super) struct Wish<'a> {
     pub required: NodeSet,
     pub sieve: Sieve,
     pub tiers: Tiers,
+    /// Set once too few rabbits are found roomy. Space only shrinks during a plan, so like jobs need not look.
+    pub is_cramped: Cell<bool>,
 }
 
 impl<'a> Wish<'a> {
@@ -40,7 +43,8 @@ impl<'a> Wish<'a> {
                 ));
             }
         }
-        Ok(Self { tiers: Tiers::new(terrain, demand.request.size), demand, count, quota, required, sieve })
+        let tiers = Tiers::new(terrain, demand.request.size);
+        Ok(Self { demand, count, quota, required, sieve, tiers, is_cramped: Cell::new(false) })
     }
 
     /// What the job's nodes must be [worth](Tiers) together.

@@ -83,7 +83,7 @@ impl Case {
             Size::Slots { count, cores, gpus } => {
                 let slots = |node: usize| {
                     let node = &self.site.terrain.cluster.nodes()[node];
-                    (node.cores / cores).min(if gpus == 0 { u32::MAX } else { node.gpus / gpus })
+                    (node.cores / cores).min(node.gpus.checked_div(gpus).unwrap_or(u32::MAX))
                 };
                 length <= count
                     && nodes.iter().all(|node| slots(node) > 0)

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Engine, STALE};
+use super::Engine;
 use crate::directive::{Directive, Source};
 use crate::lifecycle::{Cause, Ending, Job, Stage};
 use crate::model::{JobId, Moment, Owner, Request, Scheduler};
@@ -110,10 +110,6 @@ impl Engine {
             (None, Stage::Ended(_)) => false,
         };
         if begins_a_run {
-            let claimed = current.filter(|job| job.ended.is_none()).and_then(|job| job.claimed);
-            if claimed.is_some_and(|claimed| self.may_postdate_reports(claimed, now)) {
-                return;
-            }
             match (self.new_run(&submission, now), current) {
                 (Ok(run), Some(_)) => drop(self.roster.edit(id, |job| job.requeue(run, now))),
                 (Ok(run), None) => self.roster.insert(run),
@@ -147,21 +143,12 @@ impl Engine {
     }
 
     pub(super) fn take_census(&mut self, present: &BTreeSet<JobId>, now: Moment) {
-        let is_gone = |job: &&Job| {
-            let id = job.ask().id;
-            !present.contains(&id) && !id.is_errand() && !self.may_postdate_reports(job.submitted, now)
-        };
-        let gone: Vec<_> = self.roster.active().filter(is_gone).map(|job| job.ask().id).collect();
+        let is_gone = |id: &JobId| !present.contains(id) && !id.is_errand();
+        let gone: Vec<_> = self.roster.active().map(|job| job.ask().id).filter(is_gone).collect();
         for id in gone {
             self.roster.edit(id, |job| job.hear(&Stage::Ended(Ending::Otherwise), now));
         }
         self.unread.retain(|id, _| present.contains(id));
         self.census_taken = true;
-    }
-
-    /// One of Slurm's processes may read the queue just before another records a job or gives it its
-    /// claim. Its word must not end that job; if the word is true, `reconcile` will bring it again.
-    fn may_postdate_reports(&self, event: Moment, now: Moment) -> bool {
-        self.setting.scheduler == Scheduler::Slurm && now < event + STALE
     }
 }

@@ -21,7 +21,6 @@ mod turn;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
-use std::time::Duration;
 
 use dispatch::Dispatcher;
 pub use dispatch::Task;
@@ -39,9 +38,8 @@ use crate::lifecycle::{Job, Reply, Ruling, Stage, Workflow};
 use crate::model::{Cluster, JobId, Machine, Moment, NodeSet, WorkflowName};
 use crate::placement::{Footing, Outlook};
 
-/// How old one process's view of the scheduler or of the volumes may be when it reaches the records.
-const STALE: Duration = Duration::from_secs(10);
-
+/// Reports and censuses must reach the records in the order in which they were read from the scheduler,
+/// whichever processes bring them.
 pub enum Input {
     Job(Arc<Submission>, Stage),
     /// These are all the jobs that the scheduler still knows. Any other has ended.

@@ -3,13 +3,17 @@
 use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::dispatch::{Clearance, Subject};
-use super::{Engine, Focus, Input, Output, STALE, StoreError};
+use super::{Engine, Focus, Input, Output, StoreError};
 use crate::backend::{Backend, Blind, Fault, Order};
 use crate::lifecycle::{Action, Ending, Gate, Job, Phase, Ruling, Scene, Sight, Stage, State, Workflow};
 use crate::model::{JobId, Moment, Topology, VolumeState};
 use crate::placement::{Outlook, Standing, Terrain, Verdict, World, plan};
+
+/// How long planning waits for the view to show a volume's coming or going. Another tool may have undone it.
+const CATCH_UP: Duration = Duration::from_secs(10);
 
 impl Engine {
     /// `inputs` is emptied unless the records cannot be reached. On any error nothing has been acted
@@ -164,7 +168,7 @@ impl Engine {
         roster.foretold.retain(|name, (made, when)| {
             let volume = machine.as_ref().and_then(|machine| machine.volumes.get(name));
             let shown = volume.map_or(!*made, |volume| *made && volume.state != VolumeState::Creating);
-            !shown && now < *when + STALE
+            !shown && now < *when + CATCH_UP
         });
         roster.foretold.is_empty()
     }
@@ -244,7 +248,7 @@ impl Engine {
                 Clearance::InFlight => {}
             }
         }
-        let lapses = self.roster.foretold.values().map(|(_, when)| *when + STALE);
+        let lapses = self.roster.foretold.values().map(|(_, when)| *when + CATCH_UP);
         output.wake_at = lapses.chain(self.roster.next_timer()).min();
         for (subject, order) in self.chores() {
             match self.dispatcher.request(subject, order, now) {

@@ -16,7 +16,9 @@ impl Job {
         let remark =
             if self.watch.remark.is_empty() { String::new() } else { format!(": {}", self.watch.remark) };
         let late = |cause, limit: Option<_>, key: &str| {
-            let what = if self.watch.progress.is_some() { "made no progress" } else { "did not finish" };
+            let is_idle =
+                self.watch.progress.is_some() && matches!(deadline, Deadline::State | Deadline::Prolog);
+            let what = if is_idle { "made no progress" } else { "did not finish" };
             Failure {
                 cause,
                 message: format!("{state} {what} in {} ({key}){remark}", Span(limit.unwrap_or_default())),

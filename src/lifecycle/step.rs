@@ -191,7 +191,9 @@ impl Job {
                 self.finish_without_effect(Phase::Deleting { again: false }, now);
             }
             // A workflow of this name that is past Proposal belongs to an earlier run.
-            (Phase::Entering(State::Proposal), Sight::Seen(seen)) if seen.state > State::Proposal => {
+            (Phase::Entering(State::Proposal) | Phase::Proposed, Sight::Seen(seen))
+                if seen.state > State::Proposal =>
+            {
                 self.begin_again(now)
             }
             (Phase::Entering(State::Setup | State::DataIn | State::PreRun), _) if stopping => {

@@ -1,0 +1,292 @@
+//! The clock, and the loop that lets every part of the model have its say.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use fastrand::Rng;
+use rusqlite::Connection;
+use serde_json::Value;
+use warren::internals::config::Config;
+use warren::internals::engine::{
+    Answer, Engine, Focus, FollowUp, Input, Output, Query, Question, Setting, Store,
+};
+use warren::internals::lifecycle::{Job, Phase, State};
+use warren::internals::model::{JobId, Moment, NodeState, Scheduler};
+
+use super::hosts::Hosts;
+use super::network::Network;
+use super::queue::{Batch, Queue};
+use super::storage::Storage;
+use super::{Life, Mishap, Script, seconds};
+
+pub const OWNER: u32 = 1000;
+pub const OPERATOR: u32 = 500;
+
+/// Tells apart the in-memory databases of tests that run side by side.
+static WORLDS: AtomicU64 = AtomicU64::new(0);
+
+pub struct World {
+    pub now: Moment,
+    pub rng: Rng,
+    pub storage: Storage,
+    pub network: Network,
+    pub queue: Queue,
+    pub hosts: Hosts,
+    pub setting: Setting,
+    pub turns: u64,
+    /// Whether to print every turn's rulings and orders.
+    pub verbose: bool,
+    /// Jobs whose owners have given up their copy-out.
+    pub(super) abandoned: BTreeSet<JobId>,
+    /// Jobs whose results went with a workflow that was deleted by hand.
+    pub(super) robbed: BTreeSet<JobId>,
+    /// Jobs whose volumes came to stay.
+    pub(super) creators: BTreeSet<JobId>,
+    database: String,
+    /// Never turns. It reads the records, and keeps the database alive.
+    reader: Engine,
+    answer: Option<Result<Answer, String>>,
+}
+
+fn open(database: &str) -> Store {
+    Store::over(Connection::open(database).unwrap()).unwrap()
+}
+
+impl World {
+    /// `config` is the inside of `[rabbit]`.
+    pub fn setting(style: Scheduler, config: &str) -> Setting {
+        let table: toml::Table = format!("restrict_persistent_creation = false\n{config}").parse().unwrap();
+        Setting::new(Arc::new(Config::from_table(table).unwrap()), style, OPERATOR)
+    }
+
+    pub fn new(setting: Setting, seed: u64) -> Self {
+        let database = format!("file:{}?mode=memory&cache=shared", WORLDS.fetch_add(1, Ordering::Relaxed));
+        let storage = Storage::new();
+        let nodes = storage.topology.rabbits().iter().flat_map(|rabbit| rabbit.nodes.clone());
+        Self {
+            now: Moment(1_800_000_000_000),
+            rng: Rng::with_seed(seed),
+            queue: Queue::new(setting.scheduler, nodes),
+            storage,
+            network: Network::default(),
+            hosts: Hosts::default(),
+            reader: Engine::new(setting.clone(), open(&database)),
+            setting,
+            turns: 0,
+            verbose: false,
+            abandoned: BTreeSet::new(),
+            robbed: BTreeSet::new(),
+            creators: BTreeSet::new(),
+            database,
+            answer: None,
+        }
+    }
+
+    pub fn connection(&self) -> Connection {
+        Connection::open(&self.database).unwrap()
+    }
+
+    pub(super) fn store(&self) -> Store {
+        open(&self.database)
+    }
+
+    /// Lets everything happen that can without the clock moving.
+    pub fn settle(&mut self) {
+        for _ in 0..10_000 {
+            self.network.land(&mut self.storage, self.now);
+            for (id, reply, reflects) in self.network.deliver(self.now) {
+                if let Some(process) = self.hosts.processes.iter_mut().find(|process| process.id == id) {
+                    process.hear(reply, reflects);
+                }
+            }
+            self.audit();
+            if !self.take_turns() && self.next_event().is_none_or(|due| due > self.now) {
+                return;
+            }
+        }
+        panic!("the engines never stop turning");
+    }
+
+    fn take_turns(&mut self) -> bool {
+        let before = self.turns;
+        self.queue.advance(&mut self.rng, self.now);
+        self.tend_hosts();
+        let mut ids: Vec<_> = self.hosts.processes.iter().map(|process| process.id).collect();
+        self.rng.shuffle(&mut ids);
+        for id in ids {
+            if let Some(position) = self.hosts.processes.iter().position(|process| process.id == id) {
+                self.turn(position);
+            }
+        }
+        self.turns > before
+    }
+
+    fn turn(&mut self, position: usize) {
+        let blind = self.now < self.network.outage;
+        let Some(output) = self.hosts.processes[position].turn(&self.storage, blind, self.now) else {
+            return;
+        };
+        self.turns += 1;
+        if self.verbose {
+            self.narrate(position, &output);
+        }
+        if output.answers.is_empty() && self.rng.f32() < self.hosts.mortality {
+            return self.kill(position);
+        }
+        let process = &self.hosts.processes[position];
+        let focus = process.focus();
+        for task in output.tasks {
+            let target = process.target(&task.order, &self.storage);
+            self.network.send(process.id, task, target, &mut self.rng, self.now);
+        }
+        output.nodes.into_iter().for_each(|order| self.queue.order_nodes(order));
+        if focus != Focus::Everything && !output.rulings.is_empty() {
+            self.hosts.want_reconcile(self.now + seconds(1));
+        }
+        for (id, ruling) in output.rulings {
+            // A ruling answers what the host has reported, so it waits for any report that is owed.
+            let is_own = [Focus::Everything, Focus::Placing(id), Focus::Following(id)].contains(&focus);
+            if is_own && !self.queue.changed.contains(&id) {
+                self.queue.obey(id, ruling, self.now);
+            }
+        }
+        self.answer = output.answers.into_iter().map(|(_, answer)| answer).next().or(self.answer.take());
+        self.audit();
+    }
+
+    fn narrate(&self, position: usize, output: &Output) {
+        let process = &self.hosts.processes[position];
+        println!("{} process {} ({:?})", self.now, process.id, process.focus());
+        for (id, ruling) in &output.rulings {
+            let (life, record) = (self.queue.jobs[id].life, self.find(*id));
+            let doing = record.map(|job| format!("{:?}, {}", job.phase, job.reason())).unwrap_or_default();
+            println!("    job {id} is {life:?}: {:.40}; {doing}", format!("{:?}", ruling.gate));
+        }
+        output.tasks.iter().for_each(|task| println!("    {:.70}", format!("{:?}", task.order)));
+    }
+
+    fn next_event(&self) -> Option<Moment> {
+        let processes = self.hosts.processes.iter().map(|process| process.due(&self.storage));
+        let others =
+            [self.storage.due, self.network.due(self.now), self.queue.due(), self.hosts.due(self.now)];
+        processes.chain(others).flatten().min()
+    }
+
+    /// Runs until `done`, or for `most` seconds. False if the time ran out.
+    pub fn run(&mut self, most: u64, done: impl Fn(&Self) -> bool) -> bool {
+        let end = self.now + seconds(most);
+        loop {
+            self.settle();
+            if done(self) || self.now == end {
+                return done(self);
+            }
+            self.now = self.next_event().map_or(end, |due| due.min(end));
+        }
+    }
+
+    pub fn run_for(&mut self, span: u64) {
+        self.run(span, |_| false);
+    }
+
+    /// Gives how many seconds it took.
+    #[track_caller]
+    pub fn until(&mut self, done: impl Fn(&Self) -> bool) -> u64 {
+        let start = self.now;
+        assert!(self.run(4 * 3600, done), "it never happened");
+        self.now.since(start).as_secs()
+    }
+
+    #[track_caller]
+    pub fn until_life(&mut self, id: JobId, life: Life) -> u64 {
+        self.until(|world| world.job(id).life == life)
+    }
+
+    #[track_caller]
+    pub fn until_phase(&mut self, id: JobId, phase: Phase) -> u64 {
+        self.until(|world| world.find(id).is_some_and(|job| job.phase == phase))
+    }
+
+    /// Ends every fault and hold, and runs until nothing more will ever happen.
+    pub fn come_to_rest(&mut self) {
+        (self.network.luck, self.network.usual, self.hosts.mortality) = Default::default();
+        self.storage.mishaps.clear();
+        self.storage.dead_nodes.clear();
+        self.storage.alter_rabbits(|rabbit| rabbit.unlinked.clear());
+        ["rabbit0", "rabbit1"].into_iter().for_each(|rabbit| self.storage.set_health(rabbit, None));
+        self.queue.jobs.values_mut().for_each(|job| job.script.held = false);
+        // A node may yet be drained for a fault that has just ended.
+        for _ in 0..2 {
+            for node in self.queue.cluster.clone().nodes() {
+                self.queue.set_state(&node.name, NodeState::Up);
+            }
+            let turns = self.turns;
+            self.run(30 * 86_400, |world| world.next_event().is_none() || world.turns > turns + 20_000);
+            assert!(self.next_event().is_none(), "it never comes to rest");
+        }
+        self.audit_at_rest();
+    }
+
+    pub fn submit(&mut self, script: Script) -> JobId {
+        self.queue.submit(script, self.now)
+    }
+
+    pub fn cancel(&mut self, id: JobId) {
+        self.queue.cancel(id, self.now);
+    }
+
+    pub fn befall(&mut self, id: JobId, state: State, mishap: Mishap) {
+        self.storage.mishaps.insert((id, state), mishap);
+    }
+
+    pub fn crash_node(&mut self, node: &str) {
+        self.storage.dead_nodes.insert(node.into());
+        self.queue.set_state(node, NodeState::Down);
+        let position = self.queue.cluster.position(node).unwrap();
+        let victim = self.queue.jobs.iter().find(|(_, job)| job.nodes.contains(position)).map(|(id, _)| *id);
+        victim.into_iter().for_each(|id| self.cancel(id));
+    }
+
+    /// The scheduler's side of a job.
+    pub fn job(&self, id: JobId) -> &Batch {
+        &self.queue.jobs[&id]
+    }
+
+    pub fn find(&self, id: JobId) -> Option<Job> {
+        self.reader.job(id)
+    }
+
+    /// Warren's side of a job, as it is saved.
+    #[track_caller]
+    pub fn record(&self, id: JobId) -> Job {
+        self.find(id).unwrap()
+    }
+
+    /// The `warren` command. Under Slurm it has a process of its own.
+    pub fn ask(&mut self, caller: u32, query: Query) -> Result<Value, String> {
+        self.settle();
+        if self.now < self.hosts.down_until {
+            return Err("the scheduler is down".into());
+        }
+        let abandons = match &query {
+            Query::AbandonCopyOut { job, dry_run: false } => job.parse().ok().map(JobId),
+            _ => None,
+        };
+        let is_own_process = self.queue.style == Scheduler::Slurm;
+        if is_own_process || self.hosts.processes.is_empty() {
+            self.spawn(Focus::Everything);
+        }
+        let position = self.hosts.processes.len() - 1;
+        self.hosts.processes[position].inputs.push(Input::Question(Question { ticket: 0, caller, query }));
+        self.turn(position);
+        if is_own_process {
+            self.kill(position);
+        }
+        let answer = self.answer.take().unwrap()?;
+        self.abandoned.extend(abandons);
+        if let Some(FollowUp::Apply(order)) = &answer.follow_up {
+            self.storage.apply(order, None, self.now).unwrap();
+        }
+        Ok(answer.value)
+    }
+}

@@ -1,0 +1,96 @@
+//! What is on disk must open in every later release.
+
+use std::path::Path;
+
+use rusqlite::Connection;
+use serde_json::Value;
+use warren::internals::backend::Blind;
+use warren::internals::engine::{Engine, Input, Query, Question, Store};
+use warren::internals::lifecycle::{Gate, Phase, State};
+use warren::internals::model::{JobId, Moment, Scheduler};
+
+use crate::model::{Glimpse, Script, World};
+
+fn write_store(state_dir: &Path, sql: &str) -> Connection {
+    let connection = Connection::open(Store::directory(state_dir).unwrap().join("jobs.db")).unwrap();
+    connection.execute_batch(sql).unwrap();
+    connection
+}
+
+/// A later release may add fields, but lose none.
+fn holds(new: &Value, old: &Value) -> bool {
+    match (new, old) {
+        (Value::Object(new), Value::Object(old)) => {
+            old.iter().all(|(key, old)| new.get(key).is_some_and(|new| holds(new, old)))
+        }
+        (Value::Array(new), Value::Array(old)) => {
+            new.len() == old.len() && new.iter().zip(old).all(|(new, old)| holds(new, old))
+        }
+        _ => new == old,
+    }
+}
+
+#[test]
+fn a_store_in_format_1_opens_whole() {
+    let state_dir = tempfile::tempdir().unwrap();
+    let fixture = write_store(state_dir.path(), include_str!("format-1.sql"));
+    let text = |id| fixture.query_row("SELECT record FROM jobs WHERE id = ?1", [id], |row| row.get(0));
+    let written: Vec<String> = (1..=7).map(|id: i64| text(id).unwrap()).collect();
+
+    let store = Store::open(state_dir.path()).unwrap();
+    assert_eq!(store.site().unwrap(), "5f3c9a1e77d04b62");
+    let mut engine = Engine::new(World::setting(Scheduler::Slurm, ""), store);
+    let phases = [
+        Phase::Done,
+        Phase::Kept(State::DataOut),
+        Phase::Proposed,
+        Phase::Entering(State::Teardown),
+        Phase::Running,
+        Phase::Entering(State::DataOut),
+        Phase::Proposed,
+    ];
+    for ((id, phase), written) in (1..).zip(phases).zip(written) {
+        let job = engine.job(JobId(id)).unwrap();
+        assert_eq!(job.phase, phase);
+        assert!(
+            holds(&serde_json::to_value(job).unwrap(), &written.parse().unwrap()),
+            "job {id} lost something"
+        );
+    }
+
+    let mut inputs = vec![Input::Question(Question { ticket: 0, caller: 0, query: Query::Statistics })];
+    let outage = Glimpse(Err(Blind::Unavailable("the API server".into())));
+    let mut output = engine.turn(&outage, &mut inputs, Moment(1_800_001_712_000)).unwrap();
+    assert_eq!(engine.jobs().count(), 6);
+    assert_eq!(output.answers.remove(0).1.unwrap().value["failures"]["timeout"], 3);
+    assert!(
+        matches!(&output.rulings[&JobId(5)].gate, Gate::Run(variables) if variables.contains_key("DW_JOB_work"))
+    );
+}
+
+#[test]
+fn a_store_in_a_newer_format_is_refused_by_name_and_left_alone() {
+    let state_dir = tempfile::tempdir().unwrap();
+    drop(write_store(state_dir.path(), "PRAGMA user_version = 99; CREATE TABLE future (thing TEXT);"));
+    let read = || std::fs::read(state_dir.path().join("records/jobs.db")).unwrap();
+    let before = read();
+    assert_says!(Store::open(state_dir.path()).err().unwrap(), "in format 99");
+    assert_eq!(read(), before);
+}
+
+#[test]
+fn a_job_whose_record_cannot_be_read_keeps_its_data_until_the_record_is_mended() {
+    World::play("", |world| {
+        let id = world.start(Script { runtime: 600, ..Script::with_results(1) });
+        let rewrite = |world: &mut World, change: &str| {
+            world.connection().execute_batch(&format!("UPDATE jobs SET record = {change}")).unwrap();
+            world.restart(1);
+            world.run_for(60);
+        };
+        rewrite(world, "'?' || record");
+        assert_says!(world.doctor(), "the record of job 1 cannot be read");
+        assert!(world.storage.flow_of(id).unwrap().uncopied);
+        rewrite(world, "substr(record, 2)");
+        world.succeeds(id);
+    });
+}

@@ -1,0 +1,177 @@
+//! Restarts, repeats, cancels, and objects that are deleted by hand.
+
+use warren::internals::engine::Query;
+use warren::internals::lifecycle::{Gate, Phase, State};
+use warren::internals::model::{NodeSet, Scheduler};
+
+use crate::model::{Fate, Life, Mishap, OWNER, Script, World, seconds};
+
+#[test]
+fn brief_mount_errors_are_ridden_out_and_lasting_ones_fail_by_a_deadline_naming_the_node() {
+    World::play_on(Scheduler::Flux, "", |world| {
+        world.verbose = false;
+        let jobs: Vec<_> = (0..50).map(|_| world.submit(Script::scratch(8))).collect();
+        let doomed = [jobs[7], jobs[31]];
+        jobs.iter().step_by(3).for_each(|&id| world.befall(id, State::PreRun, Mishap::BriefError(8)));
+        doomed.iter().for_each(|&id| world.befall(id, State::PreRun, Mishap::Node("compute5".into())));
+        for id in jobs {
+            if doomed.contains(&id) {
+                assert_says!(world.fails(id).1, "prerun_timeout", "held up by compute5");
+                assert_eq!(world.job(id).starts, 0);
+            } else {
+                world.succeeds(id);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_queued_job_whose_workflow_vanished_gets_a_new_one_before_it_is_given_nodes() {
+    World::play("", |world| {
+        let hog = world.start(Script { runtime: 600, ..Script::scratch(8) });
+        let id = world.submit(Script::scratch(2));
+        world.until(|world| matches!(world.job(id).ruling.gate, Gate::Schedule(_)));
+        let first = world.storage.flow_of(id).unwrap().uid;
+        world.restart(60);
+        world.storage.delete_by_hand(id, world.now);
+        world.until(|world| world.job(id).ruling.gate == Gate::Hold);
+        world.cancel(hog);
+        world.until_life(id, Life::Running);
+        assert_ne!(world.storage.flow_of(id).unwrap().uid, first);
+        world.succeeds(id);
+    });
+}
+
+#[test]
+fn a_job_given_nodes_just_as_its_workflow_vanished_gets_a_new_one_too() {
+    World::play("", |world| {
+        let id = world.submit(Script::scratch(2).held());
+        world.until_phase(id, Phase::Proposed);
+        world.restart(60);
+        world.storage.delete_by_hand(id, world.now);
+        world.queue.grant(id, NodeSet::first(2), world.now);
+        world.succeeds(id);
+    });
+}
+
+#[test]
+fn a_job_carries_on_after_a_restart_in_any_state() {
+    for state in State::ALL {
+        World::play("", |world| {
+            let id = world.strike(Script::with_results(2), state, Mishap::Slow(20));
+            world.restart(5);
+            world.succeeds(id);
+            assert_eq!(world.job(id).starts, 1);
+        });
+    }
+}
+
+#[test]
+fn hearing_and_asking_everything_twice_changes_nothing() {
+    World::play("", |world| {
+        world.network.usual = Fate::Duplicated(1);
+        let id = world.submit(Script::with_results(2));
+        State::ALL.into_iter().for_each(|state| world.befall(id, state, Mishap::Slow(2)));
+        while world.job(id).life != Life::Gone {
+            world.run_for(1);
+            let before = world.record(id);
+            world.queue.changed.insert(id);
+            world.settle();
+            assert_eq!(world.record(id), before);
+        }
+        world.succeeds(id);
+        assert_eq!(world.job(id).starts, 1);
+    });
+}
+
+#[test]
+fn a_job_cancelled_twice_while_its_workflow_is_being_made_leaves_none() {
+    for fate in [Fate::SlowReply(20), Fate::Delayed(20), Fate::Late(20)] {
+        World::play("", |world| {
+            world.network.script.extend([fate, Fate::Dropped]);
+            let id = world.submit(Script::creator(2));
+            world.settle();
+            for _ in 0..2 {
+                world.cancel(id);
+                world.queue.changed.insert(id);
+                world.run_for(1);
+            }
+            world.run_for(60);
+            assert!(world.record(id).is_over());
+            assert!(world.storage.flows.is_empty() && world.storage.instances.is_empty());
+        });
+    }
+}
+
+#[test]
+fn a_workflow_deleted_under_a_running_job_is_noticed_and_the_job_released() {
+    World::play("", |world| {
+        let id = world.start(Script { runtime: 3600, ..Script::with_results(2) });
+        world.storage.delete_by_hand(id, world.now);
+        assert_says!(world.fails(id).1, "deleted or torn down by someone else");
+        assert_eq!(world.until_life(id, Life::Gone), 0);
+    });
+}
+
+#[test]
+fn a_view_that_lags_far_behind_is_not_taken_for_a_deletion() {
+    World::play_on(Scheduler::Slurm, "", |world| {
+        // The hook's own requests get nowhere, so that it is the timer that makes the workflow.
+        world.network.script.push_back(Fate::SlowReply(30));
+        let id = world.submit(Script::scratch(1));
+        world.hosts.lag = 60;
+        world.succeeds(id);
+    });
+}
+
+#[test]
+fn queued_jobs_outwait_an_outage_and_say_why() {
+    World::play("", |world| {
+        world.network.outage = world.now + seconds(7200);
+        let id = world.submit(Script::scratch(1));
+        world.run_for(7000);
+        assert_says!(world.job(id).ruling.waiting.clone().unwrap(), "waiting for the API server");
+        world.succeeds(id);
+    });
+}
+
+#[test]
+fn a_thousand_jobs_on_a_slow_api_keep_requests_bounded_and_queries_answered() {
+    World::play_on(Scheduler::Flux, "", |world| {
+        (world.verbose, world.network.usual) = (false, Fate::Delayed(5));
+        let jobs: Vec<_> = (0..1000).map(|_| world.submit(Script::scratch(1).held())).collect();
+        world.run_for(60);
+        let listed = world.ask(OWNER, Query::Jobs { finished: false }).unwrap();
+        assert_eq!(listed.as_array().unwrap().len(), 1000);
+        assert!(world.storage.flows.len() < 1000, "the burst is still being worked off");
+
+        let robbed = &jobs[..10];
+        robbed.iter().for_each(|&id| world.storage.delete_by_hand(id, world.now));
+        world.until(|world| world.storage.flows.len() == 1000);
+        robbed.iter().for_each(|&id| world.queue.job(id).script.held = false);
+        robbed.iter().for_each(|&id| world.succeeds(id));
+        assert_eq!(world.network.peak, 16);
+        world.network.usual = Fate::Prompt;
+        jobs.iter().for_each(|&id| world.cancel(id));
+    });
+}
+
+#[test]
+fn a_create_or_a_destroy_counts_only_if_its_job_exits_0() {
+    World::play("", |world| {
+        let creator = world.submit(Script { exits_0: false, ..Script::creator(2) });
+        let user = world.submit(Script::user(2));
+        assert_says!(world.fails(user).1, "data was not created", "did not exit 0");
+        assert_says!(world.why(creator), "data was not created");
+
+        world.create_volume(2);
+        let destroyer = world.submit(Script { exits_0: false, ..Script::destroyer() });
+        world.until_over(destroyer);
+        assert_says!(world.why(destroyer), "data was not destroyed");
+        assert_eq!(world.storage.instances.len(), 1);
+
+        let destroyer = world.submit(Script::destroyer());
+        world.succeeds(destroyer);
+        assert!(world.storage.instances.is_empty());
+    });
+}

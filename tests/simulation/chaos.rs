@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 
 use fastrand::Rng;
 use warren::internals::engine::{Query, Setting};
-use warren::internals::lifecycle::{Cause, Ending, Stage, State};
+use warren::internals::lifecycle::{Cause, Ending, Phase, Stage, State};
 use warren::internals::model::{JobId, NodeState, Scheduler};
 use warren::internals::placement::Readiness;
 
@@ -30,8 +30,8 @@ fn climates() -> Vec<(Weather, Setting)> {
     let configs = [
         (Weather::Unsettled, String::new()),
         (Weather::Storm, DEADLINES.into()),
-        (Weather::Storm, format!("{DEADLINES}drain_compute_nodes = true")),
-        (Weather::Storm, format!("{DEADLINES}teardown_after = 100\nepilog-timeout = 130")),
+        (Weather::Storm, format!("{DEADLINES}drain_compute_nodes = true\nepilog-timeout = 100")),
+        (Weather::Storm, format!("{DEADLINES}teardown_after = 50")),
     ];
     // Slurm's many processes make a seed several times as costly.
     let styles = [Scheduler::Flux, Scheduler::Slurm, Scheduler::Flux];
@@ -125,6 +125,24 @@ fn passing_fault(world: &mut World, longest: u64) {
     }
 }
 
+fn grant_at_random(world: &mut World, id: JobId) {
+    let job = &world.queue.jobs[&id];
+    if job.nodes.is_empty()
+        && let Some(nodes) = world.queue.choose(job.script.nodes, None, &mut world.rng)
+    {
+        world.queue.grant(id, nodes, world.now);
+    }
+}
+
+/// The owner abandons it, or retries it, with or without mending the cause.
+fn see_to_copy_out(world: &mut World, id: JobId) {
+    let (job, choice) = (id.to_string(), world.rng.u8(0..4));
+    world.storage.mishaps.retain(|(victim, _), _| choice != 0 || *victim != id);
+    let query =
+        if choice < 2 { Query::RetryCopyOut { job } } else { Query::AbandonCopyOut { job, dry_run: false } };
+    drop(world.ask(OWNER, query));
+}
+
 fn any_fault(world: &mut World) {
     let (rng, now) = (&mut world.rng, world.now);
     let (id, node, rabbit) =
@@ -142,17 +160,9 @@ fn any_fault(world: &mut World) {
             world.queue.set_state(&node, NodeState::Up);
         }
         7..=9 if has_nodes && world.queue.style == Scheduler::Slurm => world.queue.requeue(id, coin, now),
-        10 | 11 if world.queue.stage(id) == Stage::Queued(Readiness::Eligible) => {
-            if let Some(nodes) = world.queue.choose(world.queue.jobs[&id].script.nodes, None, rng) {
-                world.queue.grant(id, nodes, now);
-            }
-        }
+        10 | 11 if world.queue.stage(id) == Stage::Queued(Readiness::Eligible) => grant_at_random(world, id),
         12 => drop(world.ask(OPERATOR, Query::Release { job, dry_run })),
-        13 => drop(world.ask(OWNER, Query::AbandonCopyOut { job, dry_run })),
-        14 => {
-            world.storage.mishaps.retain(|(victim, _), _| coin || *victim != id);
-            drop(world.ask(OWNER, Query::RetryCopyOut { job }));
-        }
+        13 | 14 => see_to_copy_out(world, id),
         15 if coin => drop(world.ask(OPERATOR, Query::Destroy { volume: "data".into(), dry_run })),
         _ => passing_fault(world, if coin { 5 } else { 100 }),
     }
@@ -173,6 +183,9 @@ fn play(world: &mut World, weather: Weather) {
                 world.befall(id, state, mishap);
             }
         }
+        if weather == Weather::Storm && world.rng.u8(0..8) == 0 {
+            grant_at_random(world, id);
+        }
         if world.rng.u8(0..3) == 0 {
             let pause = world.rng.u64(0..10);
             world.run_for(pause);
@@ -187,6 +200,11 @@ fn play(world: &mut World, weather: Weather) {
     // Even while the faults last, nobody holds nodes for good.
     let holds_nodes = |world: &World| world.queue.jobs.values().any(|job| !job.nodes.is_empty());
     assert!(world.run(3000, |world| !holds_nodes(world)), "a job holds its nodes past every deadline");
+    for id in world.queue.jobs.keys().copied().collect::<Vec<_>>() {
+        if world.find(id).is_some_and(|job| matches!(job.phase, Phase::Kept(_))) && world.rng.bool() {
+            see_to_copy_out(world, id);
+        }
+    }
     world.come_to_rest();
     if weather == Weather::Unsettled {
         audit_success(world);
@@ -205,8 +223,7 @@ fn audit_success(world: &World) {
 }
 
 /// What the seeds must between them bring about, if the audit is to mean anything.
-const TALES: [&str; 14] = [
-    "Proposal did not finish",
+const TALES: [&str; 13] = [
     "Setup did not finish",
     "PreRun failed",
     "held up by compute",

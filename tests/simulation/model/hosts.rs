@@ -52,6 +52,9 @@ impl World {
             Scheduler::Slurm => {
                 self.tend_hooks();
                 self.tend_timer();
+                if self.network.outage > self.now {
+                    self.hosts.want_reconcile(self.network.outage);
+                }
             }
         }
     }
@@ -100,9 +103,6 @@ impl World {
         }
         if hosts.reconciled_history < self.storage.history.len() {
             hosts.want_reconcile(now + seconds(1));
-        }
-        if self.network.outage > now {
-            hosts.want_reconcile(self.network.outage);
         }
         if hosts.due(now).is_some_and(|due| due <= now) {
             (hosts.next_reconcile, hosts.reconciler_exits) = (None, Some(now + seconds(1)));

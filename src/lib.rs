@@ -11,6 +11,8 @@ mod config;
 mod copy;
 mod directive;
 mod engine;
+#[allow(unsafe_code)]
+mod host;
 mod lifecycle;
 mod model;
 mod node;

@@ -140,6 +140,10 @@ impl Engine {
         self.blind == Some(Blind::Starting)
     }
 
+    pub fn can_see(&self) -> bool {
+        self.blind.is_none()
+    }
+
     /// Whether requests to the back end are under way.
     pub fn is_applying(&self) -> bool {
         self.dispatcher.is_busy()

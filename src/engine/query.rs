@@ -60,6 +60,19 @@ pub enum Query {
     },
 }
 
+impl Query {
+    pub fn changes_something(&self) -> bool {
+        match self {
+            Self::Disable { dry_run, .. }
+            | Self::Enable { dry_run, .. }
+            | Self::Release { dry_run, .. }
+            | Self::Destroy { dry_run, .. }
+            | Self::AbandonCopyOut { dry_run, .. } => !dry_run,
+            other => matches!(other, Self::RetryCopyOut { .. }),
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Question {
     /// The host's own number for it.

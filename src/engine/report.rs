@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::lifecycle::{Progress, Variables};
 use crate::model::{Bytes, FsType, NodeName, RabbitName, VolumeName};
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct JobSummary {
     /// As the scheduler's users write it.
     pub id: String,
@@ -17,7 +17,7 @@ pub struct JobSummary {
     pub reason: String,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct JobDetail {
     #[serde(flatten)]
     pub summary: JobSummary,

@@ -1,0 +1,82 @@
+-- Warren's job_submit/lua script. It only passes arguments through.
+--
+-- Install it as job_submit.lua, or call it from the script that you have:
+--
+--   local warren = dofile("/usr/share/warren/job_submit.lua")
+--   function slurm_job_submit(job, partitions, uid)
+--       -- Your own rules first.
+--       return warren.submit(job, partitions, uid)
+--   end
+--   function slurm_job_modify(change, job, partitions, uid)
+--       return warren.modify(change, job, partitions, uid)
+--   end
+
+---@type string
+local library = os.getenv("WARREN_LIBRARY") or "/usr/lib/warren/libwarren.so"
+---@type { call: fun(operation: string, ...: any): boolean, string }?
+local loaded
+
+---@param text string
+local function tell_user(text)
+    -- Slurm formats the text twice.
+    slurm.log_user("%s", (text:gsub("%%", "%%%%")))
+end
+
+-- Slurm lets a job in when this script raises an error, so none may escape. If the library itself
+-- fails, only a job that looks as if it wants storage is refused.
+---@param wants_storage fun(): boolean
+---@param operation string
+---@param ... any
+---@return string? reply
+local function call(wants_storage, operation, ...)
+    local ran, ok, reply = pcall(function(...)
+        loaded = loaded or assert(package.loadlib(library, "luaopen_warren"))()
+        return loaded.call(...)
+    end, operation, ...)
+    if ran and ok then
+        return reply
+    elseif not ran and not wants_storage() then
+        return ""
+    end
+    tell_user(ran and reply or "Warren cannot be loaded: " .. tostring(ok))
+    return nil
+end
+
+local warren = {}
+
+---@param job table
+---@return integer status
+function warren.submit(job)
+    local reply = call(
+        function() return job.burst_buffer ~= nil or (job.script or ""):find("#DW", 1, true) ~= nil end,
+        "slurm.submit", job.script, job.burst_buffer, job.user_id, job.het_job_offset, job.min_nodes,
+        job.max_nodes, job.req_nodes, job.exc_nodes, job.partition, job.features)
+    if not reply then
+        return slurm.ERROR
+    end
+    local marker, warnings = reply:match("^([^\n]*)\n?(.*)$")
+    if marker ~= "" then
+        job.burst_buffer = marker
+    end
+    if warnings ~= "" then
+        tell_user(warnings)
+    end
+    return slurm.SUCCESS
+end
+
+---@param change table
+---@param job table
+---@param uid integer
+---@return integer status
+function warren.modify(change, job, _, uid)
+    local reply = call(
+        function() return job.burst_buffer ~= nil and uid ~= 0 end,
+        "slurm.modify", uid, job.burst_buffer, job.admin_comment,
+        tostring(change.exc_nodes ~= nil or change.req_nodes ~= nil), change.begin_time)
+    return reply and slurm.SUCCESS or slurm.ERROR
+end
+
+slurm_job_submit = slurm_job_submit or warren.submit
+slurm_job_modify = slurm_job_modify or warren.modify
+
+return warren

@@ -1,0 +1,107 @@
+//! The exports of `include/warren.h`, and the Lua module's entry point.
+
+use std::borrow::Cow;
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::path::Path;
+
+use super::{guard, log, slurm};
+use crate::config::Config;
+use crate::directive::{Rules, Source};
+
+const OK: c_int = 0;
+const NO: c_int = 1;
+const USAGE: c_int = 2;
+const INTERNAL: c_int = 3;
+
+#[unsafe(no_mangle)]
+extern "C" fn warren_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+/// # Safety
+/// The pointers are as `warren.h` describes them.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn warren_call(
+    operation: *const c_char,
+    count: usize,
+    arguments: *const *const c_char,
+    reply: *mut *mut c_char,
+) -> c_int {
+    let outcome = guard(|| {
+        let count = if arguments.is_null() { 0 } else { count };
+        // SAFETY: the caller gives `count` pointers, and each, like `operation`, is NULL or a C string.
+        let (operation, arguments) =
+            unsafe { (text(operation), (0..count).map(|at| text(*arguments.add(at))).collect::<Vec<_>>()) };
+        perform(&operation, &arguments.iter().map(AsRef::as_ref).collect::<Vec<_>>())
+    });
+    let (status, text) = match outcome {
+        Ok(Some(Ok(text))) => (OK, text),
+        Ok(Some(Err(text))) => (NO, text),
+        Ok(None) => (USAGE, "unknown operation or wrong arguments; see docs/c-abi.md".into()),
+        Err(text) => (INTERNAL, text),
+    };
+    if !reply.is_null() {
+        // SAFETY: the caller gives a place for one pointer.
+        unsafe { *reply = c_string(&text).into_raw() };
+    }
+    status
+}
+
+/// # Safety
+/// `reply` is NULL, or came from [`warren_call`] and has not been freed.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn warren_free(reply: *mut c_char) {
+    if !reply.is_null() {
+        // SAFETY: it came from `CString::into_raw`.
+        drop(unsafe { CString::from_raw(reply) });
+    }
+}
+
+/// A cdylib exports only what Rust defines, so this forwards to `lua_shim.c`.
+///
+/// # Safety
+/// `lua` is a live Lua state.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn luaopen_warren(lua: *mut c_void) -> c_int {
+    unsafe extern "C" {
+        fn warren_open_lua_module(lua: *mut c_void) -> c_int;
+    }
+    // SAFETY: the state is live, and this frame has nothing to drop should Lua jump over it.
+    unsafe { warren_open_lua_module(lua) }
+}
+
+/// # Safety
+/// `pointer` is NULL or a C string that outlives the result.
+pub(super) unsafe fn text<'a>(pointer: *const c_char) -> Cow<'a, str> {
+    // SAFETY: as the caller promises.
+    if pointer.is_null() { "".into() } else { unsafe { CStr::from_ptr(pointer) }.to_string_lossy() }
+}
+
+pub(super) fn c_string(text: &str) -> CString {
+    CString::new(text.replace('\0', "\u{fffd}")).unwrap_or_default()
+}
+
+/// `None` is wrong usage.
+fn perform(operation: &str, arguments: &[&str]) -> Option<Result<String, String>> {
+    match (operation, arguments) {
+        ("check", [script, attribute, config]) => Some(check(script, attribute, config)),
+        ("log", []) => Some(Ok(log::take().into_iter().map(|(_, line)| line + "\n").collect())),
+        _ => {
+            log::to_queue();
+            slurm::perform(operation.strip_prefix("slurm.")?, arguments)
+        }
+    }
+}
+
+/// The job's directives as DWS is sent them, one a line.
+fn check(script: &str, attribute: &str, config: &str) -> Result<String, String> {
+    let rules = match config {
+        "" => Rules::default(),
+        path => Config::load(Path::new(path))
+            .and_then(|config| config.rules())
+            .map_err(|error| error.to_string())?,
+    };
+    let source = Source::of_job(Some(script), &[attribute.into()]).unwrap_or_default();
+    let directives = rules.judge(&source).map_err(|refusal| refusal.to_string())?;
+    Ok(directives.iter().map(|directive| format!("{}\n", directive.text())).collect())
+}

@@ -1,0 +1,45 @@
+//! Flux: one file is both the job manager's plugin and the job shell's.
+//!
+//! On the job manager's thread, `callbacks` folds each job's events into a `story`, and `reactor`
+//! compares that with the engine's ruling and makes the next of its `moves`. The engine runs on the
+//! `worker` thread. Nothing is remembered that the eventlog and the records cannot give back, so the
+//! plugin can be reloaded at any moment.
+
+mod callbacks;
+mod ffi;
+mod jobspec;
+mod jobtap;
+mod moves;
+mod reactor;
+mod resources;
+mod shell;
+mod stopwatch;
+mod story;
+mod table;
+mod tracker;
+mod worker;
+
+use std::ffi::{CStr, c_int};
+use std::io::Write;
+
+use super::guard;
+use table::{Program, flux_plugin_t};
+
+/// Where the job manager answers queries.
+pub const QUERY_TOPIC: &CStr = c"job-manager.warren.query";
+
+/// # Safety
+/// `plugin` is the live plugin that Flux is loading.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn flux_plugin_init(plugin: *mut flux_plugin_t) -> c_int {
+    let loaded = guard(|| match table::load()? {
+        // SAFETY: the plugin is live, and belongs to the program that the table was filled from.
+        Program::JobManager => unsafe { jobtap::install(plugin) }.map_err(|error| error.to_string()),
+        // SAFETY: likewise.
+        Program::Shell => unsafe { shell::install(plugin) }.map_err(|error| error.to_string()),
+    });
+    let Err(error) = loaded.flatten() else { return 0 };
+    // With no table there is no way to Flux's own log.
+    let _ = writeln!(std::io::stderr(), "warren: {error}");
+    -1
+}

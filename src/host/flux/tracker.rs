@@ -1,0 +1,233 @@
+//! What the job manager's thread knows of the jobs with directives. Pure: it never calls Flux, so it
+//! is never borrowed while Flux calls back.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque, btree_map};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::jobspec;
+use super::moves::Flags;
+use super::resources::Occupancy;
+use super::story::{Event, Story};
+use crate::config::Config;
+use crate::directive::{Rules, Source};
+use crate::engine::{Input, Submission};
+use crate::lifecycle::{Cause, Ending, Failure, Gate, Ruling, Stage};
+use crate::model::{JobId, Moment, NodeName, NodeSet, Request, Scheduler, VolumeName};
+use crate::placement::Outlook;
+
+/// How long a job may hold nodes while there is no engine to give it a deadline.
+const OUTAGE_PATIENCE: Duration = Duration::from_secs(900);
+
+pub(super) struct Tracked {
+    pub submission: Arc<Submission>,
+    /// As submitted, for when the constraints are updated.
+    pub resources: Box<str>,
+    /// The user's and the queue's.
+    pub constraints: Value,
+    pub nodes: Vec<NodeName>,
+    pub story: Story,
+    /// The events heard while its eventlog is being fetched; `None` once the story is whole.
+    pub recovering: Option<Vec<Event>>,
+    pub flags: Flags,
+    pub ruling: Option<Ruling>,
+    pub reported: Option<Stage>,
+    /// Whether `submission.upstream` has yet to be worked out.
+    pub has_parents: bool,
+    /// For `job.validate`, which comes after `job.create`.
+    pub refusal: Option<String>,
+}
+
+impl Tracked {
+    pub fn hear(&mut self, event: Event) {
+        if let Some(later) = &mut self.recovering {
+            return later.push(event);
+        }
+        self.story.hear(&event);
+        if let Some(base) = self.story.base.take().filter(|base| *base != self.constraints) {
+            let resources = serde_json::from_str(&self.resources).unwrap_or_default();
+            Arc::make_mut(&mut self.submission).request = jobspec::request(&resources, &base);
+            (self.constraints, self.reported) = (base, None);
+        }
+    }
+
+    /// Replays the eventlog, and then whatever was heard meanwhile that it does not hold.
+    pub fn recover(&mut self, eventlog: Vec<Event>) {
+        let Some(mut later) = self.recovering.take() else { return };
+        later.retain(|event| !eventlog.contains(event));
+        self.story = Story::default();
+        eventlog.into_iter().chain(later).for_each(|event| self.hear(event));
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Tracker {
+    pub jobs: HashMap<JobId, Box<Tracked>>,
+    pub destroyers: BTreeSet<JobId>,
+    /// Jobs whose story or ruling has changed, and so may have something to report or to do.
+    pub stirred: BTreeSet<JobId>,
+    /// Jobs whose eventlog has yet to be asked for.
+    pub unread: BTreeSet<JobId>,
+    /// Jobs on the engine's records that ended while the plugin was away. `Some` while a census is due.
+    pub departed: Option<BTreeSet<JobId>>,
+    /// From each turn, not yet given to their jobs.
+    pub rulings: VecDeque<btree_map::IntoIter<JobId, Ruling>>,
+    pub inputs: Vec<Input>,
+    pub occupancy: Occupancy,
+    pub busy_sent: NodeSet,
+    pub follows_idle_nodes: bool,
+    pub all_ranks: NodeSet,
+    pub config: Option<Arc<Config>>,
+    pub rules: Option<Arc<Rules>>,
+    pub outlook: Option<Outlook>,
+    /// Volumes that a job is to create or destroy, until the engine has ruled on that job.
+    unsure: BTreeMap<VolumeName, JobId>,
+    pub outage: Option<(String, Moment)>,
+    pub deferred: Option<String>,
+}
+
+impl Tracker {
+    /// Refuses a job that can never run. With no rules or no outlook it is accepted, and judged later.
+    pub fn judge(&self, submission: &Submission) -> Result<(), String> {
+        let Some(rules) = &self.rules else { return Ok(()) };
+        let directives = rules.judge(&submission.source).map_err(|refusal| refusal.brief())?;
+        let Some(outlook) = &self.outlook else { return Ok(()) };
+        let ask = Submission { gid: Some(0), ..submission.clone() }.ask(Scheduler::Flux, directives);
+        outlook.judge(&ask, |name| self.unsure.contains_key(name))
+    }
+
+    pub fn track(&mut self, job: Tracked) {
+        let id = job.submission.id;
+        let directives =
+            self.rules.clone().unwrap_or_default().judge(&job.submission.source).unwrap_or_default();
+        let ask = Submission::draft(0, Source::default(), Request::nodes(0)).ask(Scheduler::Flux, directives);
+        self.destroyers.extend(ask.destroys().map(|_| id));
+        if let Some(name) = ask.creates().or(ask.destroys()).filter(|_| job.refusal.is_none()) {
+            self.unsure.insert(name.clone(), id);
+        }
+        self.unread.extend(job.recovering.is_some().then_some(id));
+        self.stirred.insert(id);
+        self.jobs.insert(id, Box::new(job));
+    }
+
+    pub fn change<T>(&mut self, id: JobId, change: impl FnOnce(&mut Tracked) -> T) -> Option<T> {
+        self.jobs.get_mut(&id).map(|job| change(job))
+    }
+
+    /// The destroy jobs that a job depends on, if that has been worked out.
+    pub fn upstream_of(&self, id: JobId) -> Option<Vec<JobId>> {
+        let job = self.jobs.get(&id).filter(|job| !job.has_parents)?;
+        Some(job.submission.upstream.iter().copied().collect())
+    }
+
+    /// Gives one job its new ruling. False if none is left to give.
+    pub fn hand_out_a_ruling(&mut self) -> bool {
+        let Some(rulings) = self.rulings.front_mut() else { return false };
+        match rulings.next() {
+            Some((id, ruling)) => {
+                self.unsure.retain(|_, job| *job != id);
+                self.change(id, |job| job.ruling = Some(ruling)).map(|()| self.stirred.insert(id));
+            }
+            None => drop(self.rulings.pop_front()),
+        }
+        true
+    }
+
+    /// The job has left the job manager.
+    pub fn forget(&mut self, id: JobId) {
+        self.destroyers.remove(&id);
+        self.unsure.retain(|_, job| *job != id);
+        match self.jobs.get(&id) {
+            Some(job) if job.recovering.is_some() => {
+                self.departed.get_or_insert_default().insert(id);
+                self.unread.insert(id);
+            }
+            Some(job) if job.reported.is_some() => self.report(id),
+            _ => {}
+        }
+        self.jobs.remove(&id);
+    }
+
+    /// Tells the engine of any change in a job's stage.
+    pub fn report(&mut self, id: JobId) {
+        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.recovering.is_none()) else { return };
+        let stage = job.story.stage(&job.nodes);
+        if job.reported.as_ref() != Some(&stage) {
+            self.inputs.push(Input::Job(job.submission.clone(), job.reported.insert(stage).clone()));
+        }
+        if job.story.aborted_by.take().is_some_and(|uid| [0, crate::host::operator()].contains(&uid)) {
+            self.inputs.push(Input::Release(id));
+        }
+    }
+
+    /// Takes in a job's eventlog, which is empty if Flux has purged the job.
+    pub fn recover(&mut self, id: JobId, eventlog: Vec<Event>) {
+        if let Some(job) = self.jobs.get_mut(&id) {
+            job.recover(eventlog);
+            self.stirred.insert(id);
+        } else if self.departed.as_mut().is_some_and(|departed| departed.remove(&id)) {
+            let mut story = Story::default();
+            eventlog.iter().for_each(|event| story.hear(event));
+            let ending = if let Stage::Ended(ending) = story.stage(&[]) { ending } else { Ending::Otherwise };
+            let submission = Submission { id, ..Submission::draft(0, Source::default(), Request::nodes(0)) };
+            self.inputs.push(Input::Job(submission.into(), Stage::Ended(ending)));
+        }
+    }
+
+    pub fn lose_engine(&mut self, reason: String, now: Moment) {
+        let since = self.outage.take().map_or(now, |(_, since)| since);
+        (self.outage, self.outlook) = (Some((reason, since)), None);
+        self.stirred.extend(self.jobs.keys());
+    }
+
+    /// Stirs the jobs that hold nodes through an outage that has gone on too long.
+    pub fn stir_if_overdue(&mut self, now: Moment) -> bool {
+        let overdue = self.outage.as_ref().is_some_and(|(_, since)| now.since(*since) > OUTAGE_PATIENCE);
+        if overdue {
+            self.stirred.extend(self.jobs.iter().filter(|(_, job)| job.story.allocated).map(|(id, _)| id));
+        }
+        overdue
+    }
+
+    /// A new engine must hear of everything, and of how the `recorded` jobs that are gone ended.
+    pub fn restart(&mut self, recorded: Vec<JobId>) {
+        let gone: BTreeSet<_> = recorded.into_iter().filter(|id| !self.jobs.contains_key(id)).collect();
+        self.unread.extend(&gone);
+        self.departed.get_or_insert_default().extend(gone);
+        self.jobs.values_mut().for_each(|job| (job.reported, job.ruling) = (None, None));
+        self.rulings.clear();
+        self.stirred.extend(self.jobs.keys());
+        (self.outage, self.outlook, self.busy_sent) = (None, None, NodeSet::default());
+    }
+
+    /// What has to go to the engine now.
+    pub fn take_inputs(&mut self) -> Vec<Input> {
+        if self.departed.take_if(|departed| departed.is_empty()).is_some() {
+            self.inputs.push(Input::Census(self.jobs.keys().copied().collect()));
+        }
+        if (self.follows_idle_nodes || !self.inputs.is_empty()) && self.busy_sent != self.occupancy.busy {
+            self.busy_sent.clone_from(&self.occupancy.busy);
+            self.inputs.push(Input::Busy(self.busy_sent.clone()));
+        }
+        std::mem::take(&mut self.inputs)
+    }
+
+    /// With no engine, jobs wait. Their records outlast them, so giving up on one loses nothing.
+    pub fn ruling_in_outage(&self, job: &Tracked, now: Moment) -> Option<Ruling> {
+        let (reason, since) = self.outage.as_ref()?;
+        let overdue = now.since(*since) > OUTAGE_PATIENCE;
+        let release = || Ruling::from(Gate::Release(BTreeMap::new()));
+        Some(match (job.story.allocated, job.story.is_ending()) {
+            (false, true) => release(),
+            (true, ending) if overdue && (ending || !job.story.environment_posted) => {
+                let message = format!(
+                    "Warren has been waiting for {reason}, and will see to this job's storage once it can"
+                );
+                Ruling { failure: Some(Failure { cause: Cause::PrologTimeout, message }), ..release() }
+            }
+            _ => Ruling::on_hold(reason),
+        })
+    }
+}

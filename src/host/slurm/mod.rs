@@ -1,0 +1,51 @@
+//! Slurm: `job_submit/lua`, `burst_buffer/lua` and `warren reconcile`.
+//!
+//! Submission and `paths` run inside slurmctld, and only read files. Every other hook is a process of
+//! its own, which asks Slurm where the job stands rather than trust that it was called in order.
+
+mod checkup;
+mod command;
+mod enforce;
+mod hooks;
+mod marker;
+mod nodes;
+mod queue;
+mod session;
+mod settings;
+mod snapshot;
+mod status;
+mod submit;
+
+pub use session::reconcile;
+pub use status::{ask, is_present};
+
+use crate::model::JobId;
+
+/// `None` is wrong usage.
+pub(super) fn perform(hook: &str, arguments: &[&str]) -> Option<Result<String, String>> {
+    let job = || arguments.first()?.parse().ok().map(JobId);
+    let outcome = match (hook, arguments) {
+        ("submit", _) => return Some(submit::submit(&submit::Description::read(arguments)?)),
+        ("modify", &[uid, burst_buffer, comment, nodes, begin_time]) => submit::modify(
+            number(uid)?,
+            burst_buffer,
+            comment,
+            nodes == "true",
+            number(begin_time).unwrap_or(0),
+        ),
+        ("status", words) => return Some(Ok(status::serve(words))),
+        ("paths", &[_, script, path_file]) => hooks::paths(job()?, script.as_ref(), path_file.as_ref()),
+        ("setup", [_]) => hooks::setup(job()?),
+        ("pre_run", [_]) => hooks::pre_run(job()?),
+        ("post_run", [_]) => hooks::post_run(job()?),
+        ("data_out", [_]) => hooks::data_out(job()?),
+        ("teardown", [_]) => hooks::teardown(job()?),
+        _ => return None,
+    };
+    Some(outcome.map(|()| String::new()))
+}
+
+/// Lua 5.3 and later write Slurm's numbers as `1000.0`.
+fn number(text: &str) -> Option<u32> {
+    text.strip_suffix(".0").unwrap_or(text).parse().ok()
+}

@@ -1,0 +1,165 @@
+//! Slurm's nodes, and what a job asks of them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::command::{field, run, table};
+use crate::model::{Cluster, Filter, Node, NodeSet, NodeState, Request, Size, hostlist};
+
+/// Every node in name order, and those that are not idle.
+pub(super) fn read(with_reservations: bool) -> Result<(Cluster, NodeSet), String> {
+    let mut nodes: BTreeMap<String, (Node, bool)> = BTreeMap::new();
+    let fields = ["NodeList", "StateLong", "CPUs", "Features", "PartitionName", "Reason"];
+    for [name, state, cpus, features, partition, reason] in table("sinfo", &["--Node"], fields)? {
+        let (node, _) = nodes.entry(name.clone()).or_insert_with(|| {
+            let features =
+                features.split(',').filter(|feature| !feature.is_empty()).map(String::from).collect();
+            let node = Node {
+                name: name.into(),
+                cores: cpus.parse().unwrap_or(1),
+                gpus: 0,
+                features,
+                state: node_state(&state, reason),
+            };
+            (node, !state.starts_with("idle"))
+        });
+        node.features.push(format!("partition:{partition}"));
+    }
+    if with_reservations {
+        for reservation in run("scontrol", &["--oneliner", "show", "reservation"])?.lines() {
+            let name = field(reservation, "ReservationName").unwrap_or_default();
+            for node in hostlist::expand(field(reservation, "Nodes").unwrap_or_default()).unwrap_or_default()
+            {
+                nodes.entry(node).and_modify(|(node, _)| node.features.push(format!("reservation:{name}")));
+            }
+        }
+    }
+    let mut nodes: Vec<_> = nodes.into_values().collect();
+    nodes.sort_by(|a, b| hostlist::name_order(&a.0.name, &b.0.name));
+    let busy = (0..nodes.len()).filter(|&position| nodes[position].1).collect();
+    Ok((nodes.into_iter().map(|(node, _)| node).collect::<Vec<_>>().into(), busy))
+}
+
+fn node_state(state: &str, reason: String) -> NodeState {
+    let is_any_of = |words: &[&str]| words.iter().any(|word| state.starts_with(word));
+    match () {
+        () if state.contains('*') || is_any_of(&["down", "unknown", "future", "inval"]) => NodeState::Down,
+        () if is_any_of(&["drain", "fail"]) => NodeState::Drained(reason),
+        () => NodeState::Up,
+    }
+}
+
+/// What Slurm says of a job's nodes, at submission or in the queue. Empty is unset.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Wanted {
+    pub least: Option<u32>,
+    pub most: Option<u32>,
+    pub required: String,
+    pub excluded: String,
+    pub partitions: String,
+    pub reservations: String,
+    pub features: String,
+    pub cpus: u32,
+    pub exclusive: bool,
+}
+
+impl Wanted {
+    pub fn request(&self) -> Request {
+        let listed = hostlist::expand(&self.required).map_or(0, |nodes| nodes.len() as u32);
+        // From 23.02, a list longer than the count offers a choice.
+        let is_choice = self.most.is_some_and(|most| most < listed);
+        let least = self.least.unwrap_or(1).max(if is_choice { 1 } else { listed });
+        let any_of = |kind: &str, names: &str| {
+            Filter::Any(names.split(',').map(|name| Filter::Feature(format!("{kind}:{name}"))).collect())
+        };
+        let given = |text: &str| !text.is_empty();
+        let filters = [
+            given(&self.excluded).then(|| Filter::Not(Arc::new(Filter::Hosts(self.excluded.clone())))),
+            given(&self.partitions).then(|| any_of("partition", &self.partitions)),
+            given(&self.reservations).then(|| any_of("reservation", &self.reservations)),
+            given(&self.features).then(|| features(&self.features)),
+            is_choice.then(|| Filter::Hosts(self.required.clone())),
+            (self.cpus > 1).then_some(Filter::Fits { cores: self.cpus, gpus: 0 }),
+        ];
+        Request {
+            size: if self.most == Some(least) { Size::Nodes(least) } else { Size::AtLeast(least) },
+            filter: Filter::All(filters.into_iter().flatten().collect()),
+            required: if is_choice { String::new() } else { self.required.clone() },
+            shared_cores: (!self.exclusive).then_some(self.cpus.max(1)),
+        }
+    }
+}
+
+/// A `--constraint`, read left to right as Slurm reads it. One that counts nodes (`a*2`) says nothing of
+/// any one node, and is left to Slurm.
+fn features(expression: &str) -> Filter {
+    const MOST_OPERATORS: usize = 64;
+    if expression.contains('*') || expression.matches(['&', '|', ',', '(', '[']).count() > MOST_OPERATORS {
+        return Filter::default();
+    }
+    sequence(&mut &*expression)
+}
+
+fn sequence(rest: &mut &str) -> Filter {
+    let mut filter = operand(rest);
+    while let Some(operator) = rest.chars().next() {
+        *rest = &rest[operator.len_utf8()..];
+        filter = match operator {
+            '&' | ',' => Filter::All(vec![filter, operand(rest)]),
+            '|' => Filter::Any(vec![filter, operand(rest)]),
+            _ => break,
+        };
+    }
+    filter
+}
+
+fn operand(rest: &mut &str) -> Filter {
+    if let Some(inner) = rest.strip_prefix(['(', '[']) {
+        *rest = inner;
+        return sequence(rest);
+    }
+    let (name, tail) = rest.split_at(rest.find(['&', '|', ',', ')', ']']).unwrap_or(rest.len()));
+    *rest = tail;
+    Filter::Feature(name.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_constraint_selects_what_slurm_would() {
+        let node = |(name, features): (&str, &str)| Node {
+            name: name.into(),
+            cores: 1,
+            gpus: 0,
+            features: features.split(' ').map(String::from).collect(),
+            state: NodeState::Up,
+        };
+        let cluster =
+            Cluster::from([("c0", "a"), ("c1", "a b"), ("c2", "b c"), ("c3", "c")].map(node).to_vec());
+        let selected = |expression| cluster.matching(&features(expression)).to_string();
+        assert_eq!(
+            ["a&b", "a|c", "b&(a|c)", "[a|b]&c", "a*2"].map(selected),
+            ["1", "0-3", "1-2", "2", "0-3"]
+        );
+    }
+
+    #[test]
+    fn a_count_is_exact_only_if_slurm_cannot_exceed_it() {
+        let size = |least, most, required: &str| {
+            Wanted { least, most, required: required.into(), ..Wanted::default() }.request().size
+        };
+        assert_eq!(size(Some(2), Some(2), ""), Size::Nodes(2));
+        assert_eq!(size(Some(2), Some(4), ""), Size::AtLeast(2));
+        assert_eq!(size(None, None, "c[0-2]"), Size::AtLeast(3));
+        assert_eq!(size(Some(1), Some(1), "c[0-2]"), Size::Nodes(1));
+    }
+
+    #[test]
+    fn an_unresponsive_node_is_down_whatever_else_it_is() {
+        assert_eq!(node_state("drained*", "x".into()), NodeState::Down);
+        assert_eq!(node_state("draining", "x".into()), NodeState::Drained("x".into()));
+        assert_eq!(node_state("idle~", String::new()), NodeState::Up);
+    }
+}

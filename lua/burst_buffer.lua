@@ -9,14 +9,13 @@ local warren = assert(package.loadlib(library, "luaopen_warren"))()
 ---@param hook string
 ---@param ... string
 ---@return integer status
----@return string? message
+---@return string message
 local function call(hook, ...)
     local ok, reply = warren.call("slurm." .. hook, ...)
     for line in select(2, warren.call("log")):gmatch("[^\n]+") do
-        -- Slurm formats the text twice.
-        slurm.log_info("warren: %s", (line:gsub("%%", "%%%%")))
+        slurm.log_info("warren: %s", line)
     end
-    return ok and slurm.SUCCESS or slurm.ERROR, reply ~= "" and reply or nil
+    return ok and slurm.SUCCESS or slurm.ERROR, reply
 end
 
 ---@return integer status

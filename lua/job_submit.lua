@@ -16,12 +16,6 @@ local library = os.getenv("WARREN_LIBRARY") or "/usr/lib/warren/libwarren.so"
 ---@type { call: fun(operation: string, ...: any): boolean, string }?
 local loaded
 
----@param text string
-local function tell_user(text)
-    -- Slurm formats the text twice.
-    slurm.log_user("%s", (text:gsub("%%", "%%%%")))
-end
-
 -- Slurm lets a job in when this script raises an error, so none may escape. If the library itself
 -- fails, only a job that looks as if it wants storage is refused.
 ---@param wants_storage fun(): boolean
@@ -38,7 +32,7 @@ local function call(wants_storage, operation, ...)
     elseif not ran and not wants_storage() then
         return ""
     end
-    tell_user(ran and reply or "Warren cannot be loaded: " .. tostring(ok))
+    slurm.log_user("%s", ran and reply or "Warren cannot be loaded: " .. tostring(ok))
     return nil
 end
 
@@ -59,7 +53,7 @@ function warren.submit(job)
         job.burst_buffer = marker
     end
     if warnings ~= "" then
-        tell_user(warnings)
+        slurm.log_user("%s", warnings)
     end
     return slurm.SUCCESS
 end

@@ -17,6 +17,7 @@ mod lifecycle;
 mod model;
 mod node;
 mod placement;
+mod sandbox;
 #[allow(unsafe_code)]
 mod sys;
 

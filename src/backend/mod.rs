@@ -83,3 +83,22 @@ pub struct Opening {
     pub scope: Scope,
     pub wake: Wake,
 }
+
+/// The machine as DWS shows it now, for a command that needs nothing more. The error completes "waiting for ...".
+pub fn first_look(config: Config) -> Result<Machine, String> {
+    let (sender, wakes) = std::sync::mpsc::channel();
+    let backend = dws::Dws::open(Opening {
+        config: Arc::new(config),
+        scheduler: Scheduler::Flux,
+        site: "0".into(),
+        scope: Scope::WorkflowAndMachine("none".into()),
+        wake: Arc::new(move || _ = sender.send(())),
+    });
+    loop {
+        match backend.observe() {
+            Ok(observation) => return Ok(observation.machine.unwrap_or_default()),
+            Err(Blind::Unavailable(reason)) => return Err(reason),
+            Err(Blind::Starting) => _ = wakes.recv(),
+        }
+    }
+}

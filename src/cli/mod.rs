@@ -1,42 +1,137 @@
 //! The `warren` command: one file a subcommand.
 
+mod admin;
 mod check;
+mod coral2;
+mod doctor;
+mod generate;
+mod jobs;
+mod link;
+mod metrics;
 mod node;
+mod output;
+mod plan;
+mod rabbits;
+mod sandbox;
 mod script;
+mod task_environment;
+mod volumes;
+mod why;
 mod work;
 
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use anyhow::anyhow;
 use clap::{Parser, Subcommand};
+
+use crate::directive::printable;
+use crate::host;
 
 /// Rabbit storage for Flux and Slurm jobs.
 #[derive(Parser)]
 #[command(name = "warren", version, max_term_width = 100)]
 struct Cli {
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Command,
 }
 
 #[derive(Subcommand)]
 enum Command {
     /// Check the #DW directives of a script, offline
     Check(check::Args),
+    /// Say whether a job would run, wait or be refused, and on which nodes
+    Plan(plan::Args),
+    /// Say what a job is doing or waiting for, or what became of it
+    Why(why::Args),
+    /// List the jobs that have #DW directives
+    Jobs(jobs::Args),
+    /// List the volumes
+    Volumes(output::Format),
+    /// List the rabbits, with their health and space
+    Rabbits(output::Format),
+    /// Retry or abandon a job's copy-out
+    #[command(subcommand)]
+    CopyOut(admin::CopyOut),
+    /// Keep new jobs with directives off a rabbit
+    Disable(admin::Disable),
+    /// Open a disabled rabbit again
+    Enable(admin::Enable),
+    /// Free the nodes of a job whose storage is stuck
+    Release(admin::Release),
+    /// Destroy a persistent volume, once the jobs that use it are done
+    Destroy(admin::Destroy),
+    /// Check the configuration and credentials, and look for stuck jobs and leftovers
+    Doctor(output::Format),
+    /// Print metrics in Prometheus text format
+    Metrics,
+    /// Make one pass over every Slurm job; a timer runs this as SlurmUser
+    Reconcile {
+        /// The configuration file [default: $WARREN_CONFIG, or /etc/warren.toml]
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+    },
     /// Check and heal a compute node's NVMe devices and mounts
     Node(node::Args),
+    /// Run a command in a private Flux instance or Slurm cluster that has Warren loaded
+    Sandbox(sandbox::Args),
+    /// Map compute nodes to rabbits and back, as `flux getrabbit`
+    Getrabbit(coral2::GetRabbit),
+    /// Print the rabbit mapping file, as `flux rabbitmapping`
+    Rabbitmapping(coral2::RabbitMapping),
+    #[command(hide = true)]
+    Generate(generate::Args),
+    #[command(hide = true)]
+    TaskEnvironment(task_environment::Args),
     #[command(hide = true)]
     Work(work::Args),
 }
 
 /// Runs the command line. The status is 0 for yes, 1 for no or failed, and 2 for wrong usage.
 pub fn main() -> ExitCode {
-    let outcome: anyhow::Result<ExitCode> = match Cli::parse().command {
-        Some(Command::Check(args)) => check::run(args),
-        Some(Command::Node(args)) => node::run(args),
-        Some(Command::Work(args)) => work::run(args),
-        None => Ok(ExitCode::from(2)),
+    let outcome = match Cli::parse_from(arguments()).command {
+        Command::Check(args) => check::run(args),
+        Command::Plan(args) => plan::run(args),
+        Command::Why(args) => why::run(args),
+        Command::Jobs(args) => jobs::run(args),
+        Command::Volumes(format) => volumes::run(format),
+        Command::Rabbits(format) => rabbits::run(format),
+        Command::CopyOut(args) => args.run(),
+        Command::Disable(args) => args.run(),
+        Command::Enable(args) => args.run(),
+        Command::Release(args) => args.run(),
+        Command::Destroy(args) => args.run(),
+        Command::Doctor(format) => doctor::run(format),
+        Command::Metrics => metrics::run(),
+        Command::Reconcile { config } => reconcile(config),
+        Command::Node(args) => node::run(args),
+        Command::Sandbox(args) => sandbox::run(args),
+        Command::Getrabbit(args) => args.run(),
+        Command::Rabbitmapping(args) => args.run(),
+        Command::Generate(args) => generate::run(args),
+        Command::TaskEnvironment(args) => task_environment::run(args),
+        Command::Work(args) => work::run(args),
     };
     outcome.unwrap_or_else(|error| {
-        anstream::eprintln!("warren: {error:#}");
+        format!("{error:#}").lines().for_each(|line| anstream::eprintln!("warren: {}", printable(line)));
         ExitCode::FAILURE
     })
+}
+
+/// Run as `flux-getrabbit`, which is how Flux finds its subcommands, it means `warren getrabbit`.
+fn arguments() -> Vec<OsString> {
+    let mut arguments: Vec<_> = std::env::args_os().collect();
+    let program = arguments.first().and_then(|program| Path::new(program).file_name()?.to_str());
+    if let Some(subcommand) = program.and_then(|program| program.strip_prefix("flux-")).map(OsString::from) {
+        arguments.splice(..1, ["warren".into(), subcommand]);
+    }
+    arguments
+}
+
+fn reconcile(config: Option<PathBuf>) -> anyhow::Result<ExitCode> {
+    host::to_standard_error();
+    let path = config.unwrap_or_else(crate::config::Config::path);
+    host::slurm::reconcile(&path).map_err(|reason| anyhow!("waiting for {reason}"))?;
+    Ok(ExitCode::SUCCESS)
 }

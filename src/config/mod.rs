@@ -178,12 +178,12 @@ pub fn read_text(path: &Path) -> Result<String, ConfigError> {
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
-/// The `[rabbit]` table of a TOML file.
-pub fn read_table(path: &Path) -> Result<toml::Table, ConfigError> {
+/// A TOML file that has a `[rabbit]` table.
+pub fn read_file(path: &Path) -> Result<toml::Table, ConfigError> {
     let malformed = |message: String| ConfigError::Malformed { path: path.into(), message };
-    let mut file: toml::Table = read_text(path)?.parse().map_err(|error| malformed(format!("{error}")))?;
-    match file.remove("rabbit") {
-        Some(toml::Value::Table(table)) => Ok(table),
+    let file: toml::Table = read_text(path)?.parse().map_err(|error| malformed(format!("{error}")))?;
+    match file.get("rabbit") {
+        Some(toml::Value::Table(_)) => Ok(file),
         _ => Err(malformed(
             "there is no [rabbit] table; put Warren's keys under a line that reads [rabbit]".into(),
         )),
@@ -197,7 +197,7 @@ impl Config {
     }
 
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
-        Self::from_table(read_table(path)?)
+        Self::from_table(read_file(path)?["rabbit"].clone())
             .map_err(|error| ConfigError::Malformed { path: path.into(), message: error.to_string() })
     }
 

@@ -3,8 +3,9 @@
 //! It asks the job manager for them, so the workflow token is never written to the KVS or the eventlog.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::os::unix::process::parent_id;
 use std::time::{Duration, Instant};
-use std::{env, io, ptr};
+use std::{env, fs, io, ptr};
 
 use serde_json::json;
 
@@ -89,12 +90,15 @@ impl Shell {
         Ok(())
     }
 
-    /// An inner job brings the values of the node that submitted it. This shell's broker was a task of
-    /// the outer job, and has this node's.
+    /// An inner job, like this shell, brings the values of the instance's first node. The broker that
+    /// started this shell was a task of the outer job, and has this node's.
     fn inherit_this_nodes_values(&self) -> Result<(), String> {
-        let names = env::var(PER_NODE).unwrap_or_default();
-        let mut inherited = names.split_whitespace().filter(|name| self.has(name));
-        inherited.try_for_each(|name| env::var(name).map_or(Ok(()), |value| self.set(name, &value)))
+        let Ok(names) = env::var(PER_NODE) else { return Ok(()) };
+        let environment = fs::read(format!("/proc/{}/environ", parent_id())).unwrap_or_default();
+        let environment = String::from_utf8_lossy(&environment);
+        let variables = environment.split('\0').filter_map(|variable| variable.split_once('='));
+        let mut per_node = variables.filter(|(name, _)| names.split(' ').any(|listed| listed == *name) && self.has(name));
+        per_node.try_for_each(|(name, value)| self.set(name, value))
     }
 
     fn fetch(&self, job: u64) -> Result<TaskEnvironment, String> {

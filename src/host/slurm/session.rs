@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
@@ -58,7 +59,10 @@ fn slurm(error: String) -> String {
 
 impl Session {
     pub fn open(focus: Focus) -> Result<Self, String> {
-        let mut setting = settings::load()?;
+        Self::open_with(settings::load()?, focus)
+    }
+
+    fn open_with(mut setting: Setting, focus: Focus) -> Result<Self, String> {
         setting.focus = focus;
         let (sender, events) = channel();
         let runtime = Runtime::open(setting, Arc::new(sender)).map_err(|error| error.to_string())?;
@@ -235,9 +239,11 @@ pub(super) fn hold_all(reason: &str, leaving_setup: Option<JobId>) {
 }
 
 /// One pass over every job, for the timer.
-pub fn reconcile() -> Result<(), String> {
-    let mut session = Session::open(Focus::Everything).inspect_err(|reason| hold_all(reason, None))?;
-    settings::remember()
+pub fn reconcile(config: &Path) -> Result<(), String> {
+    let session =
+        settings::load_from(config).and_then(|setting| Session::open_with(setting, Focus::Everything));
+    let mut session = session.inspect_err(|reason| hold_all(reason, None))?;
+    settings::remember(config)
         .unwrap_or_else(|error| tracing::debug!("cannot keep a copy of the configuration: {error}"));
     session.pass()?;
     Snapshot::in_state_dir(&session.setting().config.state_dir)

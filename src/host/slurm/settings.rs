@@ -24,14 +24,17 @@ fn setting(path: &Path) -> Result<Setting, ConfigError> {
 /// The file's settings or, if it has been spoilt, the last good ones with a warning that says so.
 /// The error is what Warren is waiting for.
 pub(super) fn load() -> Result<Setting, String> {
-    let path = Config::path();
-    let current = setting(&path);
+    load_from(&Config::path())
+}
+
+pub(super) fn load_from(path: &Path) -> Result<Setting, String> {
+    let current = setting(path);
     let fault = match &current {
         Ok(Setting { rules: Err(reason), .. }) => reason.clone(),
         Ok(_) | Err(ConfigError::Unreadable { .. }) => String::new(),
         Err(error) => error.to_string(),
     };
-    match Some(&fault).filter(|fault| !fault.is_empty()).and_then(|_| setting(&last_good_path(&path)).ok()) {
+    match Some(&fault).filter(|fault| !fault.is_empty()).and_then(|_| setting(&last_good_path(path)).ok()) {
         Some(mut last_good) if last_good.rules.is_ok() => {
             let warning = format!("the last good configuration is in force, because of {fault}");
             Arc::make_mut(&mut last_good.config).warnings.push(warning);
@@ -42,9 +45,8 @@ pub(super) fn load() -> Result<Setting, String> {
 }
 
 /// Keeps a copy of the file if it is good.
-pub(super) fn remember() -> std::io::Result<()> {
-    let path = Config::path();
-    let (text, copy) = (std::fs::read(&path)?, last_good_path(&path));
+pub(super) fn remember(path: &Path) -> std::io::Result<()> {
+    let (text, copy) = (std::fs::read(path)?, last_good_path(path));
     if std::fs::read(&copy).is_ok_and(|kept| kept == text) {
         return Ok(());
     }

@@ -1,0 +1,124 @@
+//! The commands that change something: `disable`, `enable`, `release`, `destroy` and `copy-out`.
+//! They differ only in the query that they send.
+
+use std::process::ExitCode;
+
+use super::link;
+use super::output::{Format, field};
+use crate::engine::Query;
+use crate::engine::report::Deed;
+
+#[derive(clap::Args)]
+pub struct Manner {
+    /// Show what it would affect, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(clap::Args)]
+pub struct Disable {
+    rabbit: String,
+    /// Shown to the users whose jobs wait for it
+    #[arg(long)]
+    reason: String,
+    #[command(flatten)]
+    manner: Manner,
+}
+
+#[derive(clap::Args)]
+pub struct Enable {
+    rabbit: String,
+    #[command(flatten)]
+    manner: Manner,
+}
+
+#[derive(clap::Args)]
+pub struct Release {
+    #[arg(value_name = "JOBID")]
+    job: String,
+    #[command(flatten)]
+    manner: Manner,
+}
+
+#[derive(clap::Args)]
+pub struct Destroy {
+    #[arg(value_name = "NAME")]
+    volume: String,
+    #[command(flatten)]
+    manner: Manner,
+}
+
+#[derive(clap::Subcommand)]
+pub enum CopyOut {
+    /// Try a failed copy-out again
+    Retry {
+        #[arg(value_name = "JOBID")]
+        job: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Give up a failed or running copy-out, and delete what it has not copied
+    Abandon {
+        #[arg(value_name = "JOBID")]
+        job: String,
+        #[command(flatten)]
+        manner: Manner,
+    },
+}
+
+impl Disable {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let Self { rabbit, reason, manner: Manner { dry_run, format } } = self;
+        perform(&Query::Disable { rabbit: rabbit.into(), reason, dry_run }, format)
+    }
+}
+
+impl Enable {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        perform(
+            &Query::Enable { rabbit: self.rabbit.into(), dry_run: self.manner.dry_run },
+            self.manner.format,
+        )
+    }
+}
+
+impl Release {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        perform(&Query::Release { job: self.job, dry_run: self.manner.dry_run }, self.manner.format)
+    }
+}
+
+impl Destroy {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        perform(
+            &Query::Destroy { volume: self.volume.into(), dry_run: self.manner.dry_run },
+            self.manner.format,
+        )
+    }
+}
+
+impl CopyOut {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Retry { job, format } => perform(&Query::RetryCopyOut { job }, format),
+            Self::Abandon { job, manner } => {
+                perform(&Query::AbandonCopyOut { job, dry_run: manner.dry_run }, manner.format)
+            }
+        }
+    }
+}
+
+fn perform(query: &Query, format: Format) -> anyhow::Result<ExitCode> {
+    format.print(&link::ask(query)?, |deed: &Deed| {
+        let job = deed.job.as_ref().filter(|_| !deed.dry_run);
+        let heading = match (deed.dry_run, job) {
+            (true, _) => "dry run",
+            (false, Some(_)) => "begun",
+            (false, None) => "done",
+        };
+        let follow = field("follow", job.map(|job| format!("warren why --watch {job}")));
+        format!("{heading}: {}\n{}{follow}", deed.action, field("affects", &deed.affects))
+    })
+}

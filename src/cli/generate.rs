@@ -1,0 +1,27 @@
+//! `warren generate`: man pages and shell completions, for packaging.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::CommandFactory;
+use clap_complete::Shell;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The `share` directory to fill
+    share: PathBuf,
+}
+
+pub fn run(Args { share }: Args) -> anyhow::Result<ExitCode> {
+    let directory = |name: &str| std::fs::create_dir_all(share.join(name)).map(|()| share.join(name));
+    clap_mangen::generate_to(super::Cli::command(), directory("man/man1")?)?;
+    let homes = [
+        (Shell::Bash, "bash-completion/completions"),
+        (Shell::Zsh, "zsh/site-functions"),
+        (Shell::Fish, "fish/vendor_completions.d"),
+    ];
+    for (shell, home) in homes {
+        clap_complete::generate_to(shell, &mut super::Cli::command(), "warren", directory(home)?)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}

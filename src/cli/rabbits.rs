@@ -1,0 +1,31 @@
+//! `warren rabbits`
+
+use std::process::ExitCode;
+
+use super::link;
+use super::output::{Format, table};
+use crate::engine::Query;
+use crate::engine::report::RabbitSummary;
+use crate::model::hostlist;
+
+const BAR: u128 = 20;
+
+pub fn run(format: Format) -> anyhow::Result<ExitCode> {
+    format.print(&link::ask(&Query::Rabbits)?, |rabbits: &Vec<RabbitSummary>| {
+        table(["RABBIT", "NODES", "SPACE", "USED", "STATE"], rabbits.iter().map(row))
+    })
+}
+
+fn row(rabbit: &RabbitSummary) -> [String; 5] {
+    let (used, capacity) = (rabbit.used_bytes, rabbit.capacity_bytes);
+    let filled = (u128::from(used.0) * BAR).div_ceil(capacity.0.max(1).into()).min(BAR) as usize;
+    let mut state = rabbit.state.clone();
+    if !rabbit.reason.is_empty() {
+        state += &format!(": {}", rabbit.reason);
+    }
+    if !rabbit.unlinked.is_empty() {
+        state += &format!("; no link to {}", hostlist::encode(&rabbit.unlinked));
+    }
+    let bar = format!("[{:.<width$}]", "#".repeat(filled), width = BAR as usize);
+    [rabbit.name.to_string(), hostlist::encode(&rabbit.nodes), bar, format!("{used} of {capacity}"), state]
+}

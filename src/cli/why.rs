@@ -1,0 +1,106 @@
+//! `warren why`
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::link;
+use super::output::{BAD, Format, GOOD, PENDING, field, seconds, user_name};
+use crate::directive::printable;
+use crate::engine::Query;
+use crate::engine::report::JobDetail;
+use crate::lifecycle::{Progress, State};
+use crate::model::{Bytes, counted};
+
+const REFRESH: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The job, as its scheduler shows it
+    #[arg(value_name = "JOBID")]
+    job: String,
+    /// Follow the job until it has finished
+    #[arg(short, long)]
+    watch: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let query = Query::Why { job: args.job };
+    let job = if args.watch { watch(&query)? } else { link::ask(&query)? };
+    args.format.print(&job, describe)
+}
+
+/// A bar on a terminal, and otherwise a line for each change.
+fn watch(query: &Query) -> anyhow::Result<JobDetail> {
+    let style = ProgressStyle::with_template("{spinner} [{bar:21}] {wide_msg}")?.progress_chars("#>.");
+    let bar = ProgressBar::new(State::ALL.len() as u64 * 100).with_style(style);
+    bar.enable_steady_tick(REFRESH / 5);
+    let mut last_said = String::new();
+    loop {
+        let job: JobDetail = link::ask(query)?;
+        if job.at_rest {
+            bar.finish_and_clear();
+            return Ok(job);
+        }
+        let doing = printable(&format!("{}: {}", job.summary.state, job.summary.reason));
+        if bar.is_hidden() && doing != last_said {
+            anstream::eprintln!("{doing}");
+        }
+        let within_state = job.progress.and_then(|progress| progress.percent).unwrap_or(0);
+        bar.set_position(job.timings.len() as u64 * 100 + u64::from(within_state));
+        bar.set_message(
+            job.progress.map_or_else(|| doing.clone(), |progress| format!("{doing}: {}", copied(progress))),
+        );
+        last_said = doing;
+        std::thread::sleep(REFRESH);
+    }
+}
+
+fn copied(Progress { bytes, files, percent }: Progress) -> String {
+    let share = percent.map(|percent| format!("{percent}%, ")).unwrap_or_default();
+    format!("{share}{} in {}", Bytes(bytes), counted(files, "file"))
+}
+
+fn describe(job: &JobDetail) -> String {
+    let summary = &job.summary;
+    let (style, time) = (
+        match summary.state.as_str() {
+            _ if job.error.is_some() => BAD,
+            "Running" | "Done" => GOOD,
+            _ => PENDING,
+        },
+        seconds(summary.seconds_in_state),
+    );
+    let time = if ["Done", "Failed"].contains(&summary.state.as_str()) {
+        format!("{time} ago")
+    } else {
+        format!("for {time}")
+    };
+    let timings: Vec<_> =
+        job.timings.iter().map(|timing| format!("{} {}", timing.state, seconds(timing.seconds))).collect();
+    let heading = match job.workflow.as_str() {
+        "" => format!("job {}: {style}{}{style:#}\n", printable(&summary.id), summary.state),
+        _ => format!(
+            "job {} ({}): {style}{}{style:#} {time}\n",
+            summary.id,
+            user_name(summary.uid),
+            summary.state
+        ),
+    };
+    [
+        heading,
+        field("status", Some(&summary.reason).filter(|reason| job.error.as_ref() != Some(reason))),
+        field("error", &job.error),
+        field("what to do", &job.advice),
+        field("copied", job.progress.map(copied)),
+        field("deadline", &job.deadline),
+        field("nodes", [&job.nodes]),
+        field("directives", &job.directives),
+        field("times", [timings.join(", ")]),
+        field("note", job.notes.iter().filter(|note| **note != summary.reason)),
+    ]
+    .concat()
+}

@@ -1,0 +1,148 @@
+//! The sandbox's processes. It adopts every descendant, however detached, so that it can end them all by id.
+
+use std::ffi::c_int;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{Receiver, channel};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use rustix::process::{
+    Pid, Signal, WaitOptions, WaitStatus, getpid, kill_process, set_child_subreaper, wait,
+};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+const TIMER: Duration = Duration::from_secs(1);
+const POLL: Duration = Duration::from_millis(25);
+
+pub(super) struct Family {
+    signals: Receiver<c_int>,
+    daemons: Vec<(Child, String)>,
+    /// The daemon that has exited, if one has.
+    casualty: Option<String>,
+    timer: Option<Timer>,
+}
+
+/// Stands in for a systemd timer: one run at a time, a second apart.
+struct Timer {
+    command: Command,
+    running: Option<Pid>,
+    due: Instant,
+}
+
+impl Family {
+    pub fn found() -> io::Result<Self> {
+        set_child_subreaper(Some(getpid()))?;
+        let mut caught = Signals::new([SIGCHLD, SIGHUP, SIGINT, SIGTERM])?;
+        let (sender, signals) = channel();
+        std::thread::spawn(move || caught.forever().try_for_each(|signal| sender.send(signal)));
+        Ok(Self { signals, daemons: Vec::new(), casualty: None, timer: None })
+    }
+
+    /// Its standard input is a pipe that closes when the sandbox ends, even by SIGKILL.
+    pub fn start_daemon(&mut self, command: &mut Command, log: &Path) -> anyhow::Result<()> {
+        let daemon = in_background(command, log)?.stdin(Stdio::piped()).spawn();
+        let daemon = daemon.with_context(|| format!("cannot run {}", command.get_program().display()))?;
+        self.daemons.push((daemon, log.display().to_string()));
+        Ok(())
+    }
+
+    pub fn start_timer(&mut self, mut command: Command, log: &Path) -> io::Result<()> {
+        in_background(&mut command, log)?.stdin(Stdio::null());
+        self.timer = Some(Timer { command, running: None, due: Instant::now() });
+        Ok(())
+    }
+
+    /// Runs a command to its end, passing on any request to stop.
+    pub fn run(&mut self, command: &mut Command) -> io::Result<u8> {
+        let child = Pid::from_child(&command.spawn()?);
+        loop {
+            let (signal, exits) = self.tend(TIMER / 4);
+            if let Some((_, status)) = exits.into_iter().find(|(pid, _)| *pid == child) {
+                return Ok(status
+                    .exit_status()
+                    .or(status.terminating_signal().map(|signal| 128 + signal))
+                    .unwrap_or(1) as u8);
+            }
+            if let Some(signal) = signal {
+                kill_process(child, signal)?;
+            }
+        }
+    }
+
+    /// With a limit, it is waiting for daemons to come up, and gives up if one has exited.
+    pub fn wait_until(
+        &mut self,
+        limit: Option<Duration>,
+        mut condition: impl FnMut() -> bool,
+    ) -> anyhow::Result<()> {
+        let began = Instant::now();
+        while !condition() {
+            // The condition's own children end, and each would cut the pause short.
+            std::thread::sleep(POLL);
+            anyhow::ensure!(self.tend(Duration::ZERO).0.is_none(), "interrupted");
+            if let Some((log, _)) = self.casualty.take().zip(limit) {
+                let text = fs::read_to_string(&log).unwrap_or_default();
+                anyhow::bail!(
+                    "a daemon exited, and {log} ends:\n{}",
+                    text.lines().rev().take(5).collect::<Vec<_>>().join("\n")
+                );
+            }
+            anyhow::ensure!(
+                limit.is_none_or(|limit| began.elapsed() < limit),
+                "the scheduler did not come up in time"
+            );
+        }
+        Ok(())
+    }
+
+    /// Waits for a signal, collects whatever has exited, and runs the timer. The signal is a request to stop.
+    fn tend(&mut self, patience: Duration) -> (Option<Signal>, Vec<(Pid, WaitStatus)>) {
+        let signals: Vec<_> =
+            self.signals.recv_timeout(patience).into_iter().chain(self.signals.try_iter()).collect();
+        let exits: Vec<_> = std::iter::from_fn(|| wait(WaitOptions::NOHANG).ok().flatten()).collect();
+        let has_exited = |pid: Pid| exits.iter().any(|(exited, _)| *exited == pid);
+        let dead = self.daemons.iter().find(|(daemon, _)| has_exited(Pid::from_child(daemon)));
+        self.casualty = dead.map(|(_, log)| log.clone()).or(self.casualty.take());
+        if let Some(timer) = &mut self.timer {
+            timer.running.take_if(|pid| has_exited(*pid));
+            if timer.running.is_none() && Instant::now() >= timer.due {
+                timer.running = timer.command.spawn().ok().map(|child| Pid::from_child(&child));
+                timer.due = Instant::now() + TIMER;
+            }
+        }
+        (signals.into_iter().find(|signal| *signal != SIGCHLD).and_then(Signal::from_named_raw), exits)
+    }
+
+    /// Kills the children, adopts their children, and so on until there are none.
+    pub fn end_all(&mut self) {
+        self.timer = None;
+        while {
+            children().for_each(|child| _ = kill_process(child, Signal::KILL));
+            wait(WaitOptions::empty()).is_ok()
+        } {}
+        self.daemons.clear();
+        self.casualty = None;
+    }
+}
+
+/// In a process group of its own, out of the way of the terminal's Ctrl-C.
+fn in_background<'a>(command: &'a mut Command, log: &Path) -> io::Result<&'a mut Command> {
+    let log = File::options().create(true).append(true).open(log)?;
+    Ok(command.process_group(0).stdout(log.try_clone()?).stderr(log))
+}
+
+fn children() -> impl Iterator<Item = Pid> {
+    let child = |entry: io::Result<fs::DirEntry>| {
+        let entry = entry.ok()?;
+        let status = fs::read_to_string(entry.path().join("status")).ok()?;
+        let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()?;
+        Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)
+            .filter(|_| Pid::from_raw(parent) == Some(getpid()))
+    };
+    fs::read_dir("/proc").into_iter().flatten().filter_map(child)
+}

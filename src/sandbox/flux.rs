@@ -1,0 +1,86 @@
+//! The sandbox's Flux instance: one broker for each node.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Context;
+use toml::{Value, toml};
+
+use super::family::Family;
+use super::site::{CORES, Site};
+use crate::model::hostlist;
+
+const START_UP: Duration = Duration::from_secs(180);
+
+pub(super) fn start(site: &mut Site, family: &mut Family) -> anyhow::Result<()> {
+    which::which("flux").context("Flux is not on PATH; install it, or use --wlm slurm")?;
+    let (hosts, size) = (hostlist::encode(&site.nodes), site.nodes.len());
+    configure(site, &hosts)?;
+    let initrc = configure_shell(site)?;
+    fs::create_dir(site.path("flux/run"))?;
+
+    let mut flux = site.command("flux");
+    flux.arg("start").args([format!("--test-size={size}"), format!("--test-hosts={hosts}")]);
+    // A node whose broker is lost is down, and the instance goes on.
+    flux.arg("--test-exit-mode=leader").arg("--test-rundir").arg(site.path("flux/run"));
+    flux.arg("--config-path").arg(site.path("flux/conf.d")).arg(format!("-Sconf.shell_initrc={initrc}"));
+    flux.args(["sh", "-c", r#"echo "$FLUX_URI" >"$0.new" && mv "$0.new" "$0" && read -r _"#])
+        .arg(site.path("flux/uri"));
+    family.start_daemon(&mut flux, &site.path("flux/log"))?;
+    family.wait_until(Some(START_UP), || site.path("flux/uri").exists())?;
+    site.set("FLUX_URI", fs::read_to_string(site.path("flux/uri"))?.trim());
+    Ok(())
+}
+
+/// Other tables of the `--config` file, such as queues, go to Flux as they are.
+fn configure(site: &Site, hosts: &str) -> anyhow::Result<()> {
+    let (library, hosts, cores) =
+        (site.library.display().to_string(), hosts.to_owned(), format!("0-{}", CORES - 1));
+    let mut settings = toml! {
+        [job-manager]
+        plugins = [{ load = library }]
+
+        [resource]
+        noverify = true
+        config = [{ hosts = hosts, cores = cores }]
+    };
+    merge(&mut settings, site.settings.clone());
+    site.write("flux/conf.d/sandbox.toml", toml::to_string(&settings)?)?;
+    Ok(())
+}
+
+fn merge(ours: &mut toml::Table, theirs: toml::Table) {
+    for (key, value) in theirs {
+        match (ours.get_mut(&key), value) {
+            (Some(Value::Table(ours)), Value::Table(theirs)) => merge(ours, theirs),
+            (Some(Value::Array(ours)), Value::Array(theirs)) => ours.extend(theirs),
+            (_, value) => drop(ours.insert(key, value)),
+        }
+    }
+}
+
+/// The path of an initrc for the job shells. Instances started inside jobs find Warren through the environment.
+fn configure_shell(site: &mut Site) -> anyhow::Result<String> {
+    let stock = site.output("flux", &["config", "builtin", "shell_initrc"])?;
+    let quoted = |path: &Path| format!("[==[{}]==]", path.display());
+    // The nodes' cores are imaginary.
+    let rc = format!(
+        "shell.options['cpu-affinity'] = 'off'\nplugin.load({{ file = {} }})\n",
+        quoted(&site.library)
+    );
+    let rc = site.write("flux/shell.d/warren.lua", rc)?;
+    let initrc = site.write(
+        "flux/shell/initrc.lua",
+        format!("source({})\nsource({})\n", quoted(stock.as_ref()), quoted(&rc)),
+    )?;
+    symlink(Path::new(&stock).with_file_name("lua.d"), site.path("flux/shell/lua.d"))?;
+    let theirs = std::env::var("FLUX_SHELL_RC_PATH").map(|path| path + ":").unwrap_or_default();
+    site.set("FLUX_SHELL_RC_PATH", format!("{theirs}{}", site.path("flux/shell.d").display()));
+    Ok(initrc.display().to_string())
+}
+
+pub(super) fn cancel_all(site: &Site) -> std::io::Result<()> {
+    site.command("flux").args(["cancel", "--all", "--user=all", "--quiet"]).output().map(drop)
+}

@@ -1,0 +1,197 @@
+//! The sandbox's files and environment: what an administrator would have installed.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, io};
+
+use anyhow::Context;
+use tempfile::TempDir;
+use toml::{Table, toml};
+
+use super::{Blueprint, remark};
+use crate::backend::first_look;
+use crate::config::{self, BackendKind, Config, MappedRabbit, Mapping};
+use crate::model::{NodeName, RabbitName, hostlist};
+
+pub(super) const CORES: u32 = 4;
+
+pub(super) struct Site {
+    root: TempDir,
+    pub state_dir: PathBuf,
+    pub library: PathBuf,
+    /// The whole `--config` file, with the sandbox's `[rabbit]` keys filled in.
+    pub settings: Table,
+    pub nodes: Vec<NodeName>,
+    /// `None` removes a variable.
+    environment: BTreeMap<OsString, Option<OsString>>,
+    _lock: File,
+}
+
+impl Site {
+    pub fn build(blueprint: &Blueprint) -> anyhow::Result<Self> {
+        // Jobs may run as another user, who must be able to read all of this.
+        rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+        let root = tempfile::Builder::new()
+            .prefix("warren-")
+            .permissions(Permissions::from_mode(0o755))
+            .tempdir()?;
+        let mapping = invented_mapping(blueprint);
+        fs::write(root.path().join("mapping.json"), serde_json::to_vec_pretty(&mapping)?)?;
+        let settings = settings(blueprint, root.path())?;
+        let config = Config::from_table(settings["rabbit"].clone())?;
+        config.warnings.iter().for_each(|warning| remark(warning));
+        fs::write(root.path().join("warren.toml"), toml::to_string(&settings)?)?;
+
+        let state_dir = config.state_dir.clone();
+        let lock = fs::create_dir_all(&state_dir).and_then(|()| File::open(&state_dir));
+        let lock = lock.with_context(|| format!("cannot use {}", state_dir.display()))?;
+        lock.try_lock().with_context(|| format!("another sandbox is using {}", state_dir.display()))?;
+
+        let library = install(root.path())?;
+        let nodes = nodes(config, mapping);
+        let mut site =
+            Self { root, state_dir, library, settings, nodes, environment: BTreeMap::new(), _lock: lock };
+        site.isolate()?;
+        Ok(site)
+    }
+
+    /// Cuts the ties to any scheduler that the sandbox is itself running under.
+    fn isolate(&mut self) -> anyhow::Result<()> {
+        let is_a_tie = |name: &OsString| {
+            ["FLUX_URI", "FLUX_JOB_", "FLUX_KVS_", "FLUX_PMI_", "PMI_", "SLURM_"]
+                .iter()
+                .any(|tie| name.as_encoded_bytes().starts_with(tie.as_bytes()))
+        };
+        self.environment
+            .extend(env::vars_os().map(|(name, _)| name).filter(is_a_tie).map(|name| (name, None)));
+        let path = env::var_os("PATH").unwrap_or_default();
+        self.set("PATH", env::join_paths([self.path("bin")].into_iter().chain(env::split_paths(&path)))?);
+        self.set("WARREN_COMMAND", self.path("bin/warren"));
+        self.set("WARREN_CONFIG", self.path("warren.toml"));
+        self.set("WARREN_LIBRARY", self.library.clone());
+        Ok(())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.root.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> io::Result<PathBuf> {
+        let path = self.path(name);
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        fs::write(&path, contents).map(|()| path)
+    }
+
+    pub fn set(&mut self, name: &str, value: impl Into<OsString>) {
+        self.environment.insert(name.into(), Some(value.into()));
+    }
+
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        for (name, value) in &self.environment {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
+        command
+    }
+
+    /// The standard output of a command that must succeed.
+    pub fn output(&self, program: &str, arguments: &[&str]) -> anyhow::Result<String> {
+        let output = self
+            .command(program)
+            .args(arguments)
+            .output()
+            .with_context(|| format!("cannot run {program}"))?;
+        anyhow::ensure!(
+            output.status.success(),
+            "{program} failed: {}",
+            String::from_utf8_lossy(&output.stderr).trim()
+        );
+        Ok(String::from_utf8_lossy(&output.stdout).trim().into())
+    }
+
+    /// Leaves the directory in place.
+    pub fn keep(self) -> PathBuf {
+        self.root.keep()
+    }
+}
+
+fn invented_mapping(Blueprint { rabbits, nodes_per_rabbit, capacity, .. }: &Blueprint) -> Mapping {
+    let mut mapping = Mapping::default();
+    for number in 0..*rabbits {
+        let rabbit = RabbitName::from(format!("rabbit{number}"));
+        let nodes: Vec<NodeName> = (0..*nodes_per_rabbit)
+            .map(|n| format!("compute{}", number * nodes_per_rabbit + n).into())
+            .collect();
+        mapping
+            .rabbits
+            .insert(rabbit.clone(), MappedRabbit { capacity: *capacity, hostlist: hostlist::encode(&nodes) });
+        mapping.computes.extend(nodes.into_iter().map(|node| (node, rabbit.clone())));
+    }
+    mapping
+}
+
+fn settings(blueprint: &Blueprint, root: &Path) -> anyhow::Result<Table> {
+    let mut settings = blueprint.config.as_deref().map(config::read_file).transpose()?.unwrap_or_default();
+    let given =
+        settings.remove("rabbit").and_then(|table| table.try_into::<Table>().ok()).unwrap_or_default();
+    let state_dir = std::path::absolute(blueprint.dir.clone().unwrap_or_else(|| root.join("state")))?
+        .display()
+        .to_string();
+    let backend = if given.contains_key("kubeconfig") { "dws" } else { "local" };
+    let mut rabbit = toml! {
+        backend = backend
+        state_dir = state_dir
+    };
+    if !given.contains_key("restrict_persistent") {
+        rabbit.insert("restrict_persistent_creation".into(), false.into());
+    }
+    rabbit.extend(given);
+    if rabbit["backend"].as_str() == Some("local") {
+        rabbit.entry("mapping").or_insert(root.join("mapping.json").display().to_string().into());
+    }
+    settings.insert("rabbit".into(), rabbit.into());
+    Ok(settings)
+}
+
+fn nodes(config: Config, invented: Mapping) -> Vec<NodeName> {
+    let listed = (config.backend == BackendKind::Dws).then(|| first_look(config));
+    let mapping = match listed {
+        Some(Ok(machine)) => Mapping::of(machine.topology.rabbits()),
+        Some(Err(_)) | None => invented,
+    };
+    let mut nodes: Vec<_> = mapping.computes.into_keys().collect();
+    nodes.sort_by(|a, b| hostlist::name_order(a, b));
+    nodes
+}
+
+/// Copies the command and the library to where any user can reach them, and gives the library's path.
+fn install(root: &Path) -> anyhow::Result<PathBuf> {
+    let program = env::current_exe()?;
+    let beside = |path: &str| program.with_file_name(path);
+    let places = match env::var_os("WARREN_LIBRARY") {
+        Some(path) => vec![path.into()],
+        None => vec![
+            beside("libwarren.so"),
+            beside(concat!("../lib/warren/", env!("CARGO_PKG_VERSION"), "/libwarren.so")),
+        ],
+    };
+    let library = places.iter().find(|path| path.exists());
+    let library = library
+        .with_context(|| format!("there is no {}; build it, or set WARREN_LIBRARY", places[0].display()))?;
+    let bin = root.join("bin");
+    fs::create_dir(&bin)?;
+    for (from, to) in [(&program, bin.join("warren")), (library, root.join("libwarren.so"))] {
+        fs::copy(from, &to).and_then(|_| fs::set_permissions(to, Permissions::from_mode(0o755)))?;
+    }
+    ["flux-getrabbit", "flux-rabbitmapping"]
+        .into_iter()
+        .try_for_each(|name| symlink("warren", bin.join(name)))?;
+    Ok(root.join("libwarren.so"))
+}

@@ -1,10 +1,11 @@
 //! Restarts, repeats, cancels, and objects that are deleted by hand.
 
-use warren::internals::engine::Query;
-use warren::internals::lifecycle::{Gate, Phase, State};
+use warren::internals::backend::{Observation, Order};
+use warren::internals::engine::{Engine, Input, Query};
+use warren::internals::lifecycle::{Action, Gate, Laggards, Phase, Reply, State};
 use warren::internals::model::{NodeSet, Scheduler};
 
-use crate::model::{Fate, Life, Mishap, OWNER, Script, World, seconds};
+use crate::model::{Fate, Glimpse, Life, Mishap, OWNER, Script, World, seconds};
 
 #[test]
 fn brief_mount_errors_are_ridden_out_and_lasting_ones_fail_by_a_deadline_naming_the_node() {
@@ -116,10 +117,18 @@ fn a_workflow_deleted_under_a_running_job_is_noticed_and_the_job_released() {
 #[test]
 fn a_view_that_lags_far_behind_is_not_taken_for_a_deletion() {
     World::play_on(Scheduler::Slurm, "", |world| {
-        // The hook's own requests get nowhere, so that it is the timer that makes the workflow.
-        world.network.script.push_back(Fate::SlowReply(30));
-        let id = world.submit(Script::scratch(1));
-        world.hosts.lag = 60;
+        let id = world.start(Script::with_results(1));
+        let mut laggard = Engine::new(world.setting.clone(), world.store());
+        let nothing = Glimpse(Ok(Observation::default()));
+        laggard.turn(&nothing, &mut Vec::new(), world.now).unwrap();
+        world.now = world.now + seconds(10);
+        let question = laggard.turn(&nothing, &mut Vec::new(), world.now).unwrap().tasks.remove(0);
+        let name = Scheduler::Slurm.workflow(id);
+        assert_eq!(question.order, Order::Workflow(name.clone(), Action::Survey));
+
+        let workflows = vec![(name, world.storage.flow_of(id).map(|flow| flow.shown.clone()))];
+        let mut reply = vec![Input::Finished(question, Ok(Reply::Laggards(Laggards::default())))];
+        laggard.turn(&Glimpse(Ok(Observation { machine: None, workflows })), &mut reply, world.now).unwrap();
         world.succeeds(id);
     });
 }

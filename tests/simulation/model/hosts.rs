@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use warren::internals::engine::{Engine, Focus, Input};
 use warren::internals::lifecycle::Stage;
-use warren::internals::model::{Cluster, Moment, NodeSet, Scheduler};
+use warren::internals::model::{Cluster, JobId, Moment, NodeSet, Scheduler};
 use warren::internals::placement::Readiness;
 
 use super::process::Process;
@@ -33,6 +33,18 @@ pub struct Hosts {
 impl Hosts {
     pub fn want_reconcile(&mut self, when: Moment) {
         self.next_reconcile = self.next_reconcile.into_iter().chain([when]).min();
+    }
+
+    /// Slurm's processes poll the records, so by `when` the others will have seen what one did to a job.
+    pub fn notice(&mut self, job: JobId, writer: Focus, when: Moment) {
+        if writer != Focus::Everything {
+            self.want_reconcile(when);
+        }
+        let is_its_hook =
+            |focus| focus != writer && [Focus::Placing(job), Focus::Following(job)].contains(&focus);
+        for hook in self.processes.iter_mut().filter(|process| is_its_hook(process.focus())) {
+            hook.wake_at = hook.wake_at.into_iter().chain([when]).min();
+        }
     }
 
     pub fn due(&self, now: Moment) -> Option<Moment> {

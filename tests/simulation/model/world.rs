@@ -87,7 +87,7 @@ impl World {
         Connection::open(&self.database).unwrap()
     }
 
-    pub(super) fn store(&self) -> Store {
+    pub fn store(&self) -> Store {
         open(&self.database)
     }
 
@@ -141,10 +141,8 @@ impl World {
             self.network.send(process.id, task, target, &mut self.rng, self.now);
         }
         output.nodes.into_iter().for_each(|order| self.queue.order_nodes(order));
-        if focus != Focus::Everything && !output.rulings.is_empty() {
-            self.hosts.want_reconcile(self.now + seconds(1));
-        }
         for (id, ruling) in output.rulings {
+            self.hosts.notice(id, focus, self.now + seconds(1));
             // A ruling answers what the host has reported, so it waits for any report that is owed.
             let is_own = [Focus::Everything, Focus::Placing(id), Focus::Following(id)].contains(&focus);
             if is_own && !self.queue.changed.contains(&id) {

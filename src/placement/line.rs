@@ -253,6 +253,7 @@ impl<'a> Line<'a> {
     }
 }
 
+/// One that is leaving does not count: the deletion of its workflow may hang for good.
 fn is_running(job: &Applicant) -> bool {
-    matches!(job.standing, Standing::Holding(_, Tenure::Spare | Tenure::Reserved) | Standing::Leaving)
+    matches!(job.standing, Standing::Holding(_, Tenure::Spare | Tenure::Reserved))
 }

@@ -102,7 +102,8 @@ fn configure(site: &Site) -> anyhow::Result<()> {
 /// Slurm can listen on every address or on the host name's, and on no other. MUNGE guards it either way.
 fn host_name_is_loopback() -> bool {
     let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let first_address = (name, 0).to_socket_addrs().ok().and_then(|mut addresses| addresses.find(SocketAddr::is_ipv4));
+    let first_address =
+        (name, 0).to_socket_addrs().ok().and_then(|mut addresses| addresses.find(SocketAddr::is_ipv4));
     first_address.is_some_and(|address| address.ip() == Ipv4Addr::LOCALHOST)
 }
 
@@ -113,7 +114,8 @@ fn slurm_conf(site: &Site) -> anyhow::Result<String> {
     // A kept directory has the records of earlier runs' jobs.
     let first_job =
         Store::open(&site.state_dir).and_then(|store| store.last_job(10_000_000)).unwrap_or(0) + 1;
-    let bind = if host_name_is_loopback() { "CommunicationParameters=NoCtldInAddrAny,NoInAddrAny\n" } else { "" };
+    let bind =
+        if host_name_is_loopback() { "CommunicationParameters=NoCtldInAddrAny,NoInAddrAny\n" } else { "" };
     let mut conf = format!(
         "ClusterName=warren
 SlurmctldHost=localhost(127.0.0.1)

@@ -71,6 +71,20 @@ fn a_job_that_holds_nodes_on_a_closed_rabbit_gives_them_up_at_prolog_timeout() {
 }
 
 #[test]
+fn a_destroy_does_not_hold_its_nodes_for_a_user_whose_workflow_will_not_go() {
+    World::play("", |world| {
+        world.create_volume(1);
+        let user = world.submit(Script::user(1).held());
+        world.until_phase(user, Phase::Proposed);
+        world.befall(user, State::Teardown, Mishap::Hang);
+        world.cancel(user);
+        let destroyer = world.submit(Script::destroyer());
+        world.queue.grant(destroyer, NodeSet::first(1), world.now);
+        assert_says!(world.fails(destroyer).1, "prolog_timeout", "until its users are done");
+    });
+}
+
+#[test]
 fn an_overdue_teardown_frees_the_nodes_with_a_note_and_goes_on() {
     World::play("", |world| {
         let id = world.strike(Script::scratch(2), State::Teardown, Mishap::Hang);

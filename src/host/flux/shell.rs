@@ -97,7 +97,8 @@ impl Shell {
         let environment = fs::read(format!("/proc/{}/environ", parent_id())).unwrap_or_default();
         let environment = String::from_utf8_lossy(&environment);
         let variables = environment.split('\0').filter_map(|variable| variable.split_once('='));
-        let mut per_node = variables.filter(|(name, _)| names.split(' ').any(|listed| listed == *name) && self.has(name));
+        let mut per_node =
+            variables.filter(|(name, _)| names.split(' ').any(|listed| listed == *name) && self.has(name));
         per_node.try_for_each(|(name, value)| self.set(name, value))
     }
 

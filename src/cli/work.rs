@@ -1,9 +1,10 @@
-//! `warren work`: the local back end's own processes. Not for people, and not a stable interface.
+//! `warren work`: Warren's own processes. Not for people, and not a stable interface.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use crate::backend::local;
+use crate::host::slurm;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,12 +18,15 @@ enum Part {
     State { state_dir: PathBuf, workflow: String },
     /// Run the copies listed on standard input, as their owner.
     Copy,
+    /// Detach, and answer the request on standard input, which came through Slurm's bbstat.
+    Answer,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     match args.part {
         Part::State { state_dir, workflow } => local::work(&state_dir, &workflow)?,
         Part::Copy => local::copy_as_user()?,
+        Part::Answer => slurm::answer()?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -1,12 +1,14 @@
 //! Slurm: `job_submit/lua`, `burst_buffer/lua` and `warren reconcile`.
 //!
-//! Submission and `paths` run inside slurmctld, and only read files. Every other hook is a process of
-//! its own, which asks Slurm where the job stands rather than trust that it was called in order.
+//! Submission, `paths` and `get_status` hold up slurmctld, and never call Slurm. Every other hook is a
+//! process of its own, which asks Slurm where the job stands rather than trust that it was called in order.
 
 mod checkup;
 mod command;
+mod desk;
 mod enforce;
 mod hooks;
+mod listing;
 mod marker;
 mod nodes;
 mod queue;
@@ -17,7 +19,7 @@ mod status;
 mod submit;
 
 pub use session::reconcile;
-pub use status::{ask, is_present};
+pub use status::{answer, ask, is_present};
 
 use crate::model::JobId;
 

@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::enforce::{Change, order_nodes};
 use super::queue::{self, Row};
 use super::snapshot::Snapshot;
-use super::{nodes, settings};
+use super::{listing, nodes, settings};
 use crate::directive::Command;
 use crate::engine::{Engine, Focus, Input, Notify, Query, Question, Runtime, Setting, Store, now};
 use crate::lifecycle::{Job, Phase, Ruling, Stage, State};
@@ -205,7 +205,10 @@ impl Session {
             self.wait(Some(PASS), is_quiet)?;
             self.look(None)?;
         }
-        self.wait(Some(PASS), |engine| !engine.is_applying()).map(drop)
+        self.wait(Some(PASS), |engine| !engine.is_applying())?;
+        listing::write(self.engine())
+            .unwrap_or_else(|error| tracing::warn!("cannot list the jobs for bbstat: {error}"));
+        Ok(())
     }
 
     pub fn ask(&mut self, caller: u32, query: Query) -> Result<Result<Value, String>, String> {

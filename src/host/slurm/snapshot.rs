@@ -46,7 +46,7 @@ impl Snapshot {
             abilities: outlook.abilities.clone(),
             policy: outlook.policy.clone(),
         })?;
-        if !fs::read(self.0.join("snapshot.json")).is_ok_and(|old| old == text) {
+        if !self.contents("snapshot.json").is_ok_and(|old| old == text) {
             self.replace("snapshot.json", &text)?;
         }
         for note in fs::read_dir(self.0.join("announced")).into_iter().flatten().flatten() {
@@ -90,7 +90,11 @@ impl Snapshot {
         read_moment(&self.0.join(name))
     }
 
-    fn replace(&self, name: &str, contents: &[u8]) -> io::Result<()> {
+    pub fn contents(&self, name: &str) -> io::Result<Vec<u8>> {
+        fs::read(self.0.join(name))
+    }
+
+    pub fn replace(&self, name: &str, contents: &[u8]) -> io::Result<()> {
         let mut draft = tempfile::NamedTempFile::new_in(&self.0)?;
         io::Write::write_all(&mut draft, contents)?;
         Ok(draft.persist(self.0.join(name)).map(drop)?)

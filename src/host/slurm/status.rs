@@ -1,23 +1,43 @@
 //! `scontrol show bbstat`: the way from a user's command to a process with SlurmUser's rights.
 
-use std::fmt::Write;
+use std::io::{self, Write};
 use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::command::{field, run, run_with};
+use super::desk::Desk;
 use super::marker::{decode, encode};
 use super::session::Session;
-use super::{checkup, number};
-use crate::directive::printable;
+use super::{checkup, listing, number, settings};
 use crate::engine::{Focus, Query};
 use crate::host::wire::Response;
-use crate::lifecycle::Job;
-use crate::model::JobId;
+use crate::model::{JobId, Span};
 
 /// Followed by a MUNGE credential that holds the query.
 const SIGNED: &str = "warren-signed";
 /// Followed by the query, for a cluster without MUNGE, where Slurm itself must vouch for the caller.
 const PLAIN: &str = "warren-plain";
+/// Followed by a ticket.
+const COLLECT: &str = "warren-collect";
 const ANSWER: &str = "warren-answer ";
+const WHO_IS_ASKING: &str = "this Slurm does not say who is asking, so a MUNGE credential is needed";
+/// Less than a MUNGE credential lasts, and more than a back end takes to answer or to give up.
+const PATIENCE: Duration = Duration::from_secs(240);
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Reply {
+    Ticket(String),
+    /// Send the same words again.
+    Again,
+    /// What Warren is waiting for, without which it cannot even take the request.
+    Outage(String),
+    Done(Response),
+}
 
 /// Whether this machine is part of a Slurm cluster. Without a configuration, Slurm's commands search DNS.
 pub fn is_present() -> bool {
@@ -42,28 +62,70 @@ fn munge(program: &str, options: &[String], input: &str) -> Result<String, Strin
 
 /// The caller's side.
 pub fn ask(query: &Query) -> Result<Response, String> {
-    let words = match munge_options()? {
+    let mut words = match munge_options()? {
         Some(options) => format!("{SIGNED} {}", munge("munge", &options, &encode(query))?.trim()),
         None => format!("{PLAIN} {}", encode(query)),
     };
-    // On standard input, where no other user can see the credential and spend it first.
-    let shown = run_with("scontrol", &[], &format!("show bbstat {words}\n"))?;
-    let answer = shown.lines().find_map(|line| line.split_once(ANSWER)).map(|(_, answer)| answer);
-    answer
-        .and_then(|answer| serde_json::from_str(answer).ok())
-        .ok_or_else(|| "Slurm's burst buffer plugin is not Warren".into())
+    let began = Instant::now();
+    while began.elapsed() < PATIENCE {
+        // On standard input, where no other user can see the credential or the ticket and spend it first.
+        let shown = run_with("scontrol", &[], &format!("show bbstat {words}\n"))?;
+        let reply = shown.lines().find_map(|line| serde_json::from_str(line.split_once(ANSWER)?.1).ok());
+        match reply.ok_or("Slurm's burst buffer plugin is not Warren")? {
+            Reply::Ticket(ticket) => words = format!("{COLLECT} {ticket}"),
+            Reply::Again => {}
+            Reply::Outage(reason) => return Ok(Response::in_outage(query, &reason)),
+            Reply::Done(response) => return Ok(response),
+        }
+        std::thread::sleep((began.elapsed() / 4).clamp(Duration::from_millis(25), Duration::from_secs(1)));
+    }
+    Err(format!("Warren on Slurm's controller did not answer in {}", Span(PATIENCE)))
 }
 
-/// The hook's side. From 23.02, Slurm puts the caller's uid and gid before the caller's words.
+/// The hook's side, which must not call Slurm or wait for anything: see [`Desk`].
 pub(super) fn serve(words: &[&str]) -> String {
-    let request = match words {
+    let reply = match words {
+        [.., SIGNED | PLAIN, _] => at_desk(|desk| {
+            let program = std::env::var_os("WARREN_COMMAND").unwrap_or_else(|| "warren".into());
+            let ticket =
+                desk.take(Command::new(program).args(["work", "answer"]), &json!(words).to_string())?;
+            Ok(ticket.map_or(Reply::Again, |ticket| Reply::Ticket(ticket.to_string())))
+        }),
+        [.., COLLECT, ticket] => at_desk(|desk| {
+            let answer = desk.collect(ticket.parse().map_err(io::Error::other)?)?;
+            let died = |_| Response::Unready("the process that was answering ended without an answer".into());
+            Ok(answer.map_or(Reply::Again, |answer| {
+                Reply::Done(serde_json::from_str(&answer).unwrap_or_else(died))
+            }))
+        }),
+        [.., "workflow", job] => return listing::show(number(job).map(|id| JobId(id.into()))),
+        _ => return listing::show(None),
+    };
+    format!("{ANSWER}{}\n", json!(reply))
+}
+
+fn at_desk(work: impl FnOnce(Desk) -> io::Result<Reply>) -> Reply {
+    let desk = settings::load()
+        .and_then(|setting| Desk::open(&setting.config.state_dir).map_err(|error| error.to_string()));
+    match desk.map(work) {
+        Ok(Ok(reply)) => reply,
+        Ok(Err(error)) => Reply::Done(Response::Unready(format!("Warren cannot answer: {error}"))),
+        Err(reason) => Reply::Outage(reason),
+    }
+}
+
+/// The side of the process that the hook starts. From 23.02, Slurm puts the caller's uid and gid before
+/// the caller's words.
+pub fn answer() -> io::Result<()> {
+    crate::sys::daemon::detach()?;
+    let words: Vec<String> = serde_json::from_reader(io::stdin().lock())?;
+    let request = match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [.., SIGNED, credential] => verified(credential),
         [uid, _, PLAIN, query] => vouched_for(uid, query),
-        [.., "workflow", job] => return public_listing(number(job)),
-        _ => return public_listing(None),
+        _ => Err(WHO_IS_ASKING.into()),
     };
     let response = request.map_or_else(Response::Error, |(caller, query)| respond(caller, query));
-    format!("{ANSWER}{}\n", serde_json::to_string(&response).unwrap_or_default())
+    io::stdout().write_all(&serde_json::to_vec(&response)?)
 }
 
 fn query(word: &str) -> Result<Query, String> {
@@ -85,7 +147,7 @@ fn vouched_for(uid: &str, word: &str) -> Result<(u32, Query), String> {
     let version = run("scontrol", &["--version"])?;
     let year = version.split([' ', '.']).find_map(number);
     let uid = number(uid).filter(|_| year.is_some_and(|year| year >= 23));
-    Ok((uid.ok_or("this Slurm does not say who is asking, so a MUNGE credential is needed")?, query(word)?))
+    Ok((uid.ok_or(WHO_IS_ASKING)?, query(word)?))
 }
 
 fn respond(caller: u32, query: Query) -> Response {
@@ -106,19 +168,4 @@ fn respond(caller: u32, query: Query) -> Response {
         Ok(response)
     };
     answered().unwrap_or_else(|reason: String| Response::in_outage(&query, &reason))
-}
-
-/// For a caller who is not known: no more than `squeue` shows to anyone.
-fn public_listing(only: Option<u32>) -> String {
-    let listed = Session::open(Focus::Everything).and_then(|mut session| {
-        session.look(None)?;
-        let mut listing = format!("{:<14}{:<10}REASON\n", "JOBID", "STATE");
-        let is_wanted = |job: &&Job| only.is_none_or(|id| job.ask().id == JobId(id.into()));
-        for job in session.engine().jobs().filter(is_wanted) {
-            let reason = session.engine().ruling(job.ask().id).waiting.unwrap_or_default();
-            let _ = writeln!(listing, "{:<13} {:<9} {}", job.ask().label, job.state(), printable(&reason));
-        }
-        Ok(listing)
-    });
-    listed.unwrap_or_else(|reason| format!("Jobs with #DW directives are waiting for {reason}\n"))
 }

@@ -91,12 +91,13 @@ fn configure(site: &Site) -> anyhow::Result<()> {
     let task_prolog = include_str!("../../etc/slurm/task-prolog")
         .replace("PATH=/usr/bin", &format!("PATH='{}':/usr/bin", site.path("bin").display()));
     write("task-prolog", task_prolog.as_bytes(), 0o755)?;
+    write("slurm.conf", slurm_conf(site)?.as_bytes(), 0o644)?;
+    // Slurm 24.11 waits a minute for a missing slurm.conf, even to print its version.
     if site.output("sinfo", &["--version"]).is_ok_and(|version| !version.contains(" 22.")) {
         write("cgroup.conf", b"CgroupPlugin=disabled\n", 0o644)?;
     }
     let _ = fs::remove_dir_all(site.path("slurm/state"));
-    fs::create_dir(site.path("slurm/state"))?;
-    Ok(write("slurm.conf", slurm_conf(site)?.as_bytes(), 0o644)?)
+    Ok(fs::create_dir(site.path("slurm/state"))?)
 }
 
 /// Slurm can listen on every address or on the host name's, and on no other. MUNGE guards it either way.

@@ -120,11 +120,13 @@ pub fn main() -> ExitCode {
 }
 
 /// Run as `flux-getrabbit`, which is how Flux finds its subcommands, it means `warren getrabbit`.
+/// Flux leaves the `flux-` off the name that it passes.
 fn arguments() -> Vec<OsString> {
     let mut arguments: Vec<_> = std::env::args_os().collect();
     let program = arguments.first().and_then(|program| Path::new(program).file_name()?.to_str());
-    if let Some(subcommand) = program.and_then(|program| program.strip_prefix("flux-")).map(OsString::from) {
-        arguments.splice(..1, ["warren".into(), subcommand]);
+    let name = program.map(|program| program.trim_start_matches("flux-"));
+    if let Some(subcommand) = ["getrabbit", "rabbitmapping"].into_iter().find(|known| name == Some(known)) {
+        arguments.splice(..1, ["warren".into(), subcommand.into()]);
     }
     arguments
 }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use super::enforce::Change;
 use super::marker::Marker;
 use super::session::{Session, hold_all};
-use super::{queue, settings};
+use super::settings;
 use crate::backend::local;
 use crate::config::BackendKind;
 use crate::engine::{Engine, Focus};

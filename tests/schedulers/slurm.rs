@@ -1,0 +1,126 @@
+//! What is particular to Slurm.
+
+use crate::cluster::skip;
+use crate::job::per_rabbit;
+use crate::sandbox::{Setup, is_root};
+
+on!([slurm]:
+    the_owner_cannot_undo_the_affinity,
+    a_requeued_job_gets_new_storage_after_its_copy_out,
+    waiters_take_no_hook_slots,
+    one_user_cannot_touch_what_is_anothers,
+);
+
+fn the_owner_cannot_undo_the_affinity(setup: Setup) {
+    let Some(sandbox) = setup.start() else { return };
+    sandbox.create("data", "xfs", "compute4");
+    sandbox.job("").on("compute[4-7]").until("gate").submit().starts();
+    let [first, second] = [(); 2].map(|()| sandbox.job("persistentdw name=data").submit());
+    second.waits_for("behind job");
+    for change in ["ExcNodeList=", "ReqNodeList=compute0", "StartTime=now", "AdminComment=x", "BurstBuffer=x"]
+    {
+        sandbox.refusal(&format!("scontrol update JobId={} {change}", second.id));
+    }
+    sandbox.sh(&format!("scontrol update JobId={} TimeLimit=5", second.id));
+
+    // An administrator can, and then the granted nodes are checked.
+    sandbox.admin(&format!("scontrol update JobId={} ExcNodeList=compute7", first.id));
+    sandbox.until("it is requeued", || {
+        sandbox.sh(&format!("scontrol show job {}", first.id)).contains("Restarts=1")
+    });
+    assert_eq!(first.output(), "");
+    sandbox.open("gate");
+    sandbox.until("it runs", || {
+        sandbox
+            .try_as(None, &format!("scontrol update JobId={0} StartTime=now; false", first.id))
+            .text
+            .contains("no longer pending")
+            || first.is_in("Done")
+    });
+    assert_eq!([first, second].map(|job| per_rabbit(&job.succeeds().nodes())), [[0, 1]; 2]);
+
+    let script = "#!/bin/sh\n#DW persistentdw name=data\n#SBATCH -N1\n#SBATCH hetjob\n#SBATCH -N1\ntrue\n";
+    assert!(sandbox.refusal(&format!("printf '{script}' | sbatch")).contains("heterogeneous"));
+    assert!(
+        sandbox
+            .refusal("printf '#!/bin/sh\n#WARREN e30\ntrue\n' | sbatch")
+            .contains("remove the #WARREN line")
+    );
+    assert!(
+        sandbox
+            .sh("salloc --bb='#DW persistentdw name=data' sh -c 'ls -d \"${DW_PERSISTENT_data:?}/\"'")
+            .contains("/first/")
+    );
+    sandbox.finish();
+}
+
+fn a_requeued_job_gets_new_storage_after_its_copy_out(setup: Setup) {
+    let Some(sandbox) = setup.start() else { return };
+    let directives = format!(
+        "jobdw type=xfs capacity=1GiB name=work; copy_out source=$DW_JOB_work/ destination={}",
+        sandbox.path("out").display()
+    );
+    let script = r#"ls "${DW_JOB_work:?}"; touch "$DW_JOB_work/run-${SLURM_RESTART_COUNT:-0}" begun; [ -n "$SLURM_RESTART_COUNT" ] || sleep 300"#;
+    let job = sandbox.job(&directives).on("compute0").script(script).submit();
+    sandbox.until("it has begun", || sandbox.path("begun").exists());
+    sandbox.sh(&format!("scontrol requeue {}", job.id));
+    sandbox.until("it runs again", || {
+        sandbox.try_as(None, &format!("scontrol update JobId={} StartTime=now", job.id));
+        sandbox.path("out/rabbit0-0/run-1").exists()
+    });
+    assert!(sandbox.path("out/rabbit0-0/run-0").exists());
+    assert_eq!(job.succeeds().output(), "");
+    sandbox.finish();
+}
+
+/// Slurm runs at most 128 hooks of a stage at once.
+fn waiters_take_no_hook_slots(setup: Setup) {
+    let Some(sandbox) = setup.start() else { return };
+    let creator = sandbox.job("create_persistent type=xfs capacity=1GiB name=data").held().submit();
+    let waiters = sandbox.job("persistentdw name=data").until("never").submit_many(140);
+    waiters[139].waits_for("to create volume data");
+    assert!(
+        sandbox.sh("scontrol show bbstat").contains(&format!("waiting for job {} to create", creator.id))
+    );
+    creator.hold(false);
+    waiters[0].starts();
+    sandbox.sh("scancel --me");
+    sandbox.finish();
+}
+
+fn one_user_cannot_touch_what_is_anothers(setup: Setup) {
+    if !is_root() {
+        return skip("only root can be two users");
+    }
+    let Some(sandbox) = setup.start() else { return };
+    sandbox.create("data", "xfs", "compute0");
+    let job = sandbox.job("persistentdw name=data").until("gate").submit();
+    let id = &job.starts().id;
+    // `daemon`, which every system has.
+    let refusal = |script: &str| {
+        let outcome = sandbox.try_as(Some(1), script);
+        assert!(!outcome.ok, "`{script}` gave {}", outcome.text);
+        outcome.text
+    };
+    for directive in ["persistentdw", "destroy_persistent"] {
+        assert!(
+            refusal(&sandbox.job(&format!("{directive} name=data")).command()).contains("belongs to uid")
+        );
+    }
+    for command in [
+        format!("why {id}"),
+        format!("task-environment --job {id} --node compute0"),
+        format!("copy-out abandon {id}"),
+    ] {
+        assert!(refusal(&format!("warren {command}")).contains("belongs to another user"));
+    }
+    for command in ["destroy data", "disable rabbit0 --reason x", &format!("release {id}")] {
+        assert!(refusal(&format!("warren {command}")).contains("only an administrator"));
+    }
+    assert_eq!(sandbox.try_as(Some(1), "warren jobs --json").text, "[]");
+    refusal(&format!("ls state/local/jobs/bb{id}/0/first/"));
+    let claims_to_be_root = r#"scontrol show bbstat 0 0 warren-plain "$(printf '{"query":"jobs","finished":true}' | base64 | tr -d =)""#;
+    assert!(!sandbox.try_as(Some(1), claims_to_be_root).text.contains("Running"));
+    sandbox.open("gate");
+    sandbox.finish();
+}

@@ -20,6 +20,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         .generate()?
         .write_to_file(PathBuf::from(env::var("OUT_DIR")?).join("flux_api.rs"))?;
     cc::Build::new().file(LUA_SHIM).include("include").warnings_into_errors(true).try_compile("lua_shim")?;
+    // For the tests that compile C.
+    println!("cargo::rustc-env=WARREN_TARGET={}", env::var("TARGET")?);
     // A thread that is finishing a request may outlive the host's dlclose.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
     Ok(())

@@ -1,0 +1,96 @@
+//! The one library file, in each kind of host.
+
+#![allow(clippy::unwrap_used)]
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+fn library() -> PathBuf {
+    std::env::current_exe().unwrap().with_file_name("libwarren.so")
+}
+
+#[track_caller]
+fn output(command: &mut Command) -> String {
+    let output = command.current_dir(env!("CARGO_MANIFEST_DIR")).output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn skip(why: &str) {
+    writeln!(std::io::stderr(), "SKIPPED: {} ({why})", std::thread::current().name().unwrap()).unwrap();
+}
+
+fn compiler() -> Command {
+    let mut build = cc::Build::new();
+    build.target(env!("WARREN_TARGET")).host(env!("WARREN_TARGET")).opt_level(0).cargo_metadata(false);
+    build.std("c99").warnings(true).extra_warnings(true).warnings_into_errors(true).get_compiler().to_command()
+}
+
+fn symbols(which: &str) -> BTreeSet<String> {
+    let listing = output(Command::new("nm").args(["--dynamic", which]).arg(library()));
+    listing.lines().map(|line| line.split_whitespace().rev().take(2).collect::<Vec<_>>().join(" ")).collect()
+}
+
+#[test]
+fn a_plain_c_program_uses_the_header() {
+    let scratch = tempfile::tempdir().unwrap();
+    let client = scratch.path().join("client");
+    output(compiler().args(["-Iinclude", "tests/abi/client.c"]).arg(library()).arg("-o").arg(&client));
+    assert_eq!(output(Command::new(client).arg(env!("CARGO_PKG_VERSION"))), "ok\n");
+}
+
+#[test]
+fn the_library_exports_its_entry_points_and_nothing_else() {
+    let entry_points = ["flux_plugin_init", "luaopen_warren", "warren_call", "warren_free", "warren_version"];
+    assert_eq!(symbols("--defined-only"), entry_points.map(|name| format!("{name} T")).into());
+}
+
+#[test]
+fn the_library_needs_no_scheduler_lua_or_sqlite() {
+    let is_foreign = |symbol: &&String| ["flux_", "json_", "slurm", "sqlite3_", "lua"].iter().any(|prefix| symbol.starts_with(prefix));
+    let undefined = symbols("--undefined-only");
+    let foreign: Vec<_> = undefined.iter().filter(is_foreign).collect();
+    assert!(!foreign.is_empty() && foreign.iter().all(|symbol| symbol.starts_with("lua_") && symbol.ends_with(" w")), "{foreign:?}");
+}
+
+#[test]
+fn our_declarations_match_fluxs_headers() {
+    let prefix = which::which("flux").ok().and_then(|flux| Some(flux.parent()?.parent()?.to_owned()));
+    let Some(include) = prefix.map(|prefix| prefix.join("include")).filter(|include| include.join("flux/jobtap.h").exists()) else {
+        return skip("Flux's headers are not installed");
+    };
+    let check = ["-std=gnu11", "-fsyntax-only", "-DWARREN_CHECK_AGAINST_FLUX", "-xc", "src/host/flux/api.h"];
+    output(compiler().arg("-isystem").arg(include).args(check));
+}
+
+fn play_slurm(lua: &str) {
+    if which::which(lua).is_err() {
+        assert!(std::env::var_os("CI").is_none(), "{lua} is not installed");
+        return skip("it is not installed");
+    }
+    let scratch = tempfile::tempdir().unwrap();
+    let config = scratch.path().join("warren.toml");
+    std::fs::write(&config, format!("[rabbit]\nstate_dir = {:?}\n", scratch.path())).unwrap();
+    for (library, argument) in [(library(), scratch.path()), ("/no/library".into(), Path::new("without the library"))] {
+        let mut command = Command::new(lua);
+        command.arg("tests/abi/scripts.lua").arg(argument).env("WARREN_LIBRARY", library).env("WARREN_CONFIG", &config);
+        assert_eq!(output(&mut command), "ok\n");
+    }
+}
+
+#[test]
+fn the_scripts_work_in_lua_5_1() {
+    play_slurm("lua5.1");
+}
+
+#[test]
+fn the_scripts_work_in_lua_5_3() {
+    play_slurm("lua5.3");
+}
+
+#[test]
+fn the_scripts_work_in_lua_5_4() {
+    play_slurm("lua5.4");
+}

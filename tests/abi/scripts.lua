@@ -1,0 +1,44 @@
+-- Plays Slurm to the two shipped scripts, under whichever Lua runs it. It prints "ok" if they behave.
+
+local told = {}
+_G.slurm = {
+    SUCCESS = 0,
+    ERROR = -1,
+    log_info = function() end,
+    log_user = function(...) told[#told + 1] = string.format(...) end,
+}
+
+local function submit(script)
+    -- Slurm gives every number as a float, and "unset" as 0xfffffffe.
+    local job = { script = script, user_id = 1000.0, het_job_offset = 4294967294.0, min_nodes = 2.0 }
+    return _G.slurm_job_submit(job, {}, 1000), job.burst_buffer
+end
+
+local warren = dofile("lua/job_submit.lua")
+assert(warren.submit == _G.slurm_job_submit)
+
+local status, marker = submit("#!/bin/sh\ntrue\n")
+assert(status == 0 and marker == nil and #told == 0)
+
+status, marker = submit("#!/bin/sh\n#DW jobdw type=xfs capacity=1GiB name=work\n")
+if arg[1] == "without the library" then
+    assert(status == -1 and told[1]:find("cannot be loaded"))
+    return print("ok")
+end
+assert(status == 0 and marker:find("^#WARREN "), told[1])
+assert(warren.modify({ exc_nodes = "" }, { burst_buffer = marker }, {}, 1000.0) == -1)
+assert(warren.modify({ begin_time = 0 }, { burst_buffer = marker }, {}, 1000.0) == 0)
+
+assert(submit("#!/bin/sh\n#DW jobdw type=xfs capacity=1GiB name=50%d\n") == -1)
+assert(told[#told]:find("`50%d`", 1, true), told[#told])
+
+dofile("lua/burst_buffer.lua")
+local hooks = "job_process pools setup data_in test_data_in real_size paths pre_run post_run data_out "
+    .. "test_data_out job_teardown get_status"
+for hook in hooks:gmatch("%S+") do
+    assert(_G["slurm_bb_" .. hook], hook)
+end
+-- With the arguments of 23.02 and later, and a directory that 24.11 does not make.
+assert(_G.slurm_bb_paths("7", "/no/script", arg[1] .. "/job.7/path", "1000", "1000", {}) == 0)
+assert(io.open(arg[1] .. "/job.7/path"):read("*a") == "WARREN_JOB=7\n")
+print("ok")

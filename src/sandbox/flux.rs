@@ -45,6 +45,10 @@ fn configure(site: &Site, hosts: &str) -> anyhow::Result<()> {
         [resource]
         noverify = true
         config = [{ hosts = hosts, cores = cores }]
+
+        // The default policy denies a constrained job whose nodes are held by jobs with no time limit.
+        [sched-fluxion-qmanager]
+        queue-policy = "easy"
     };
     merge(&mut settings, site.settings.clone());
     site.write("flux/conf.d/sandbox.toml", toml::to_string(&settings)?)?;

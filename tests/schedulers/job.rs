@@ -131,7 +131,10 @@ impl<'a> Draft<'a> {
     pub fn submit_many(self, count: usize) -> Vec<Job<'a>> {
         let sandbox = self.sandbox;
         let command = if sandbox.setup.flux {
-            self.option(&format!("--cc=1-{count}"), "").command()
+            // With `--cc`, Flux substitutes for braces in the command, so the script goes in a file.
+            let file = format!("script-{}", fastrand::u64(..));
+            std::fs::write(sandbox.path(&file), &self.script).unwrap();
+            self.script(&format!(". ./{file}")).option(&format!("--cc=1-{count}"), "").command()
         } else {
             format!("for _ in $(seq {count}); do {} 2>/dev/null; done", self.command())
         };

@@ -120,6 +120,7 @@ fn configure(reactor: &Reactor, args: Args) -> Result<(), String> {
         _ => Err("there is no [rabbit] table in Flux's configuration".into()),
     };
     let mut tracker = reactor.tracker.borrow_mut();
+    tracker.site_problem = fluxion_problem(args.get(c"conf"));
     match (&config, &tracker.config) {
         (Err(error), Some(_)) => return Err(format!("warren: {error}")),
         (Ok(config), None) => {
@@ -134,6 +135,20 @@ fn configure(reactor: &Reactor, args: Args) -> Result<(), String> {
         .worker
         .send(Request::Configure(config.map_err(|error| format!("a valid configuration: {error}"))));
     Ok(())
+}
+
+/// Under its `fcfs` policy, Fluxion takes nodes that a job with no time limit holds to be gone for good.
+fn fluxion_problem(conf: Json) -> Option<String> {
+    let (queues, graph) = (conf.get(c"sched-fluxion-qmanager").value(), conf.get(c"sched-fluxion-resource").value());
+    let policy = conf.get(c"policy").value();
+    let backfills = queues["queue-policy"].as_str().is_some_and(|policy| policy != "fcfs") || queues["queue-policy-per-queue"].is_string();
+    let has_limits = !policy["jobspec"]["defaults"]["system"]["duration"].is_null() || !policy["limits"]["duration"].is_null();
+    let uses_fluxion = !queues.is_null() || !graph.is_null();
+    (uses_fluxion && !backfills && !has_limits).then(|| {
+        "Fluxion will deny a job whose rabbit's nodes are held by jobs with no time limit; set \
+         sched-fluxion-qmanager.queue-policy to \"easy\", or policy.jobspec.defaults.system.duration"
+            .into()
+    })
 }
 
 fn describe(reactor: &Reactor, args: Args) -> Result<(), String> {

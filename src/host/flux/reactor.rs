@@ -161,7 +161,7 @@ impl Reactor {
                 self.node_orders.replace(nodes);
             }
             Notice::Answer(ticket, mut response) => {
-                response.add_problems(tracker.deferred.clone());
+                response.add_problems(tracker.deferred.iter().chain(&tracker.site_problem).cloned());
                 drop(tracker);
                 let message = self.questions.borrow_mut().remove(&ticket);
                 message.into_iter().for_each(|message| self.respond(message, &response));

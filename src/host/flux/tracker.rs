@@ -85,7 +85,9 @@ pub(super) struct Tracker {
     /// Volumes that a job is to create or destroy, until the engine has ruled on that job.
     unsure: BTreeMap<VolumeName, JobId>,
     pub outage: Option<(String, Moment)>,
+    /// For `warren doctor`: why the latest configuration is not in force, and a fault in Flux's own.
     pub deferred: Option<String>,
+    pub site_problem: Option<String>,
 }
 
 impl Tracker {

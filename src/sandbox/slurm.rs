@@ -16,6 +16,7 @@ use nix::unistd::{Uid, User};
 use super::family::Family;
 use super::site::{CORES, Site};
 use crate::engine::Store;
+use crate::model::NodeName;
 
 const START_UP: Duration = Duration::from_secs(180);
 /// `nobody`, and its group.
@@ -55,14 +56,16 @@ fn launch(site: &Site, family: &mut Family) -> anyhow::Result<()> {
     family.start_daemon(&mut munged, &path("munged.log"))?;
     family.wait_until(Some(START_UP), || path("munge.socket").exists())?;
 
-    family.start_daemon(site.command(daemon("slurmctld")?).arg("-D"), &path("slurmctld.log"))?;
-    family.wait_until(Some(START_UP), || path("state/clustername").exists())?;
+    // A node that misses the controller's first ping stays unresponsive for minutes.
     for node in &site.nodes {
-        family.start_daemon(
-            site.command(daemon("slurmd")?).args(["-D", "-N", node]),
-            &path(&format!("{node}.log")),
-        )?;
+        let mut slurmd = site.command(daemon("slurmd")?);
+        family.start_daemon(slurmd.args(["-D", "-N", node]), &path(&format!("{node}.log")))?;
     }
+    let is_listening = |node: &NodeName| {
+        fs::read_to_string(path(&format!("{node}.log"))).is_ok_and(|log| log.contains("slurmd started on"))
+    };
+    family.wait_until(Some(START_UP), || site.nodes.iter().all(is_listening))?;
+    family.start_daemon(site.command(daemon("slurmctld")?).arg("-D"), &path("slurmctld.log"))?;
     let idle = || site.output("sinfo", &["--noheader", "--Node", "--format=%T"]).unwrap_or_default();
     family.wait_until(Some(START_UP), || {
         idle().lines().filter(|state| *state == "idle").count() == site.nodes.len()

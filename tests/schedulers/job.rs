@@ -199,10 +199,12 @@ impl Job<'_> {
 
     /// What the scheduler gave it.
     pub fn nodes(&self) -> String {
-        let id = &self.id;
-        self.sandbox.sh(&self
-            .sandbox
-            .either(format!("flux jobs -no '{{nodelist}}' {id}"), format!("squeue -t all -ho %N -j {id}")))
+        if !self.sandbox.setup.flux {
+            return self.sandbox.sh(&format!("squeue -t all -ho %N -j {}", self.id));
+        }
+        let granted = self.sandbox.attempt(&format!("flux job info {} R", self.id)).text;
+        let granted: Value = serde_json::from_str(&granted).unwrap_or_default();
+        granted["execution"]["nodelist"][0].as_str().unwrap_or_default().into()
     }
 
     /// Waits until the scheduler is done with it, and says whether it succeeded.

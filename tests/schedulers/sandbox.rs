@@ -257,7 +257,7 @@ impl Sandbox {
         while !holds() {
             assert!(began.elapsed() < Duration::from_secs(patience()), "gave up waiting until {what}");
             std::thread::sleep(
-                (began.elapsed() / 8).clamp(Duration::from_millis(50), Duration::from_secs(2)),
+                (began.elapsed() / 8).clamp(Duration::from_millis(200), Duration::from_secs(2)),
             );
         }
     }
@@ -265,7 +265,7 @@ impl Sandbox {
     /// Waits until neither the scheduler nor Warren has a job left.
     #[track_caller]
     pub fn drain(&self) {
-        let listing = self.either("flux jobs --no-header", "squeue --noheader");
+        let listing = self.either("flux job list", "squeue --noheader");
         self.until("the queue is empty", || self.try_as(None, listing).text.is_empty());
         self.until("Warren has no job", || self.json("jobs").as_array().is_some_and(Vec::is_empty));
     }

@@ -19,11 +19,13 @@ mod statement;
 mod text;
 mod volumes;
 
-pub use diagnostic::{Diagnostic, Excerpt, Refusal, Severity};
+pub use diagnostic::{Diagnostic, Excerpt, Severity};
 pub use header::script_warnings;
 pub use judge::Review;
 pub use meaning::{Command, Directive, Location};
 pub use pattern::Pattern;
 pub use rules::{ArgumentRule, CommandRule, Rules, ValueRule};
-pub use source::{MOST_BYTES, MOST_DIRECTIVES, Source};
+pub use source::Source;
+#[cfg(feature = "internals")]
+pub use source::{MOST_BYTES, MOST_DIRECTIVES};
 pub use text::{lines, printable};

@@ -13,7 +13,7 @@ use crate::config::BackendKind;
 use crate::directive::Command;
 use crate::lifecycle::{Cause, Job, NoteKind, Phase, State};
 use crate::model::{Bytes, FsType, Health, Machine, Moment, VolumeName, hostlist};
-use crate::placement::{Ledger, Standing, Verdict};
+use crate::placement::{Ledger, Outlook, Pick, Standing, Verdict};
 
 /// How many finished jobs `warren jobs --all` adds.
 const RECENT: u32 = 1000;
@@ -45,7 +45,29 @@ impl Engine {
         let mut jobs: Vec<_> =
             finished.iter().chain(self.roster.active()).filter(|job| self.may_see(caller, job)).collect();
         jobs.sort_by_key(|job| job.ask().seniority);
-        Ok(jobs.into_iter().map(|job| summarize(job, now)).collect())
+        Ok(jobs.into_iter().map(|job| self.summarize(job, now)).collect())
+    }
+
+    fn summarize(&self, job: &Job, now: Moment) -> JobSummary {
+        let mut reason = job.reason();
+        if let (
+            Verdict::Go(Pick { nodes: Some(nodes), .. }),
+            Some(Outlook { terrain, .. }),
+            Standing::Queued(_),
+            None,
+        ) = (&job.applicant.verdict, &self.outlook, &job.applicant.standing, &self.blind)
+            && job.ask().uses().next().is_some()
+        {
+            let rabbits = terrain.cluster.names(nodes).filter_map(|node| terrain.topology.rabbit_for(node));
+            reason += &format!(" of {}", hostlist::encode(rabbits.map(|rabbit| &rabbit.name)));
+        }
+        JobSummary {
+            id: job.ask().label.clone(),
+            uid: job.ask().owner.uid,
+            state: job.state(),
+            seconds_in_state: now.since(job.since).as_secs_f64(),
+            reason,
+        }
     }
 
     pub(super) fn describe(&self, job: &Job, now: Moment) -> JobDetail {
@@ -61,7 +83,7 @@ impl Engine {
             seconds: took.as_secs_f64(),
         };
         JobDetail {
-            summary: summarize(job, now),
+            summary: self.summarize(job, now),
             workflow: job.ask().workflow.to_string(),
             directives: job.ask().directives.iter().map(|directive| directive.text().into()).collect(),
             nodes,
@@ -184,16 +206,6 @@ impl Engine {
             state_millis: self.tallies(STATE_MILLIS)?,
             rabbits: self.list_rabbits().unwrap_or_default(),
         })
-    }
-}
-
-fn summarize(job: &Job, now: Moment) -> JobSummary {
-    JobSummary {
-        id: job.ask().label.clone(),
-        uid: job.ask().owner.uid,
-        state: job.state(),
-        seconds_in_state: now.since(job.since).as_secs_f64(),
-        reason: job.reason(),
     }
 }
 

@@ -32,7 +32,9 @@ pub use demand::estimate;
 pub use ledger::Ledger;
 pub use outlook::Outlook;
 pub use picker::Footing;
-pub use plan::{Decision, Plan, World, explain, plan};
+#[cfg(feature = "internals")]
+pub use plan::Plan;
+pub use plan::{Decision, World, explain, plan};
 pub use policy::Policy;
 pub use registry::Registry;
 pub use sieve::Exclusion;

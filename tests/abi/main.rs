@@ -25,7 +25,13 @@ fn skip(why: &str) {
 fn compiler() -> Command {
     let mut build = cc::Build::new();
     build.target(env!("WARREN_TARGET")).host(env!("WARREN_TARGET")).opt_level(0).cargo_metadata(false);
-    build.std("c99").warnings(true).extra_warnings(true).warnings_into_errors(true).get_compiler().to_command()
+    build
+        .std("c99")
+        .warnings(true)
+        .extra_warnings(true)
+        .warnings_into_errors(true)
+        .get_compiler()
+        .to_command()
 }
 
 fn symbols(which: &str) -> BTreeSet<String> {
@@ -49,16 +55,24 @@ fn the_library_exports_its_entry_points_and_nothing_else() {
 
 #[test]
 fn the_library_needs_no_scheduler_lua_or_sqlite() {
-    let is_foreign = |symbol: &&String| ["flux_", "json_", "slurm", "sqlite3_", "lua"].iter().any(|prefix| symbol.starts_with(prefix));
+    let is_foreign = |symbol: &&String| {
+        ["flux_", "json_", "slurm", "sqlite3_", "lua"].iter().any(|prefix| symbol.starts_with(prefix))
+    };
     let undefined = symbols("--undefined-only");
     let foreign: Vec<_> = undefined.iter().filter(is_foreign).collect();
-    assert!(!foreign.is_empty() && foreign.iter().all(|symbol| symbol.starts_with("lua_") && symbol.ends_with(" w")), "{foreign:?}");
+    assert!(
+        !foreign.is_empty()
+            && foreign.iter().all(|symbol| symbol.starts_with("lua_") && symbol.ends_with(" w")),
+        "{foreign:?}"
+    );
 }
 
 #[test]
 fn our_declarations_match_fluxs_headers() {
     let prefix = which::which("flux").ok().and_then(|flux| Some(flux.parent()?.parent()?.to_owned()));
-    let Some(include) = prefix.map(|prefix| prefix.join("include")).filter(|include| include.join("flux/jobtap.h").exists()) else {
+    let Some(include) =
+        prefix.map(|prefix| prefix.join("include")).filter(|include| include.join("flux/jobtap.h").exists())
+    else {
         return skip("Flux's headers are not installed");
     };
     let check = ["-std=gnu11", "-fsyntax-only", "-DWARREN_CHECK_AGAINST_FLUX", "-xc", "src/host/flux/api.h"];
@@ -73,9 +87,15 @@ fn play_slurm(lua: &str) {
     let scratch = tempfile::tempdir().unwrap();
     let config = scratch.path().join("warren.toml");
     std::fs::write(&config, format!("[rabbit]\nstate_dir = {:?}\n", scratch.path())).unwrap();
-    for (library, argument) in [(library(), scratch.path()), ("/no/library".into(), Path::new("without the library"))] {
+    for (library, argument) in
+        [(library(), scratch.path()), ("/no/library".into(), Path::new("without the library"))]
+    {
         let mut command = Command::new(lua);
-        command.arg("tests/abi/scripts.lua").arg(argument).env("WARREN_LIBRARY", library).env("WARREN_CONFIG", &config);
+        command
+            .arg("tests/abi/scripts.lua")
+            .arg(argument)
+            .env("WARREN_LIBRARY", library)
+            .env("WARREN_CONFIG", &config);
         assert_eq!(output(&mut command), "ok\n");
     }
 }

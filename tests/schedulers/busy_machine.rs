@@ -128,7 +128,10 @@ fn a_held_user_blocks_nobody_even_from_the_front(setup: Setup) {
     sandbox.job("").on("compute[0-3]").until("gate").submit().starts();
     let [first, second] = ["first", "second"]
         .map(|name| sandbox.job("persistentdw name=data").script(&format!("echo {name} >>order")).submit());
-    first.reaches("Queued");
+    assert_eq!(
+        first.reaches("Queued").why()["reason"],
+        "waiting for the scheduler to give it nodes of rabbit0"
+    );
     second.waits_for(&format!("behind job {}", first.id));
     first.hold(true);
     second.reaches("Queued");

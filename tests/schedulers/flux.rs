@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use serde_json::{Value, json};
+
 use crate::cluster::skip;
 use crate::job::per_rabbit;
 use crate::sandbox::Setup;
@@ -10,6 +12,8 @@ on!([fluxion, sched_simple]: a_queues_constraints_and_the_pick_both_hold);
 on!([fluxion]:
     jobs_have_flux_coral2s_names,
     getrabbit_reads_real_mapping_files,
+    chassis_jobs_run_on_a_graph_whose_ssds_are_down,
+    a_starting_shell_waits_for_its_variables,
     jobs_carry_on_after_the_broker_is_killed,
     jobs_carry_on_after_a_time_without_the_plugin,
 );
@@ -159,5 +163,71 @@ fn jobs_carry_on_after_a_time_without_the_plugin(setup: Setup) {
     assert_eq!(per_rabbit(&unseen.succeeds().nodes()), [1, 0]);
     writer.reaches("Done");
     assert_eq!(sandbox.read("out/rabbit1-0/result"), "saved\n");
+    sandbox.finish();
+}
+
+fn a_starting_shell_waits_for_its_variables(setup: Setup) {
+    let Some(sandbox) = setup.options("--rabbits=1 --nodes-per-rabbit=1").start() else { return };
+    let slow_start = "os.execute('touch in-rc; until [ -e gate ]; do sleep 0.1; done; touch past-rc')";
+    std::fs::write(sandbox.path("slow.lua"), slow_start).unwrap();
+    let job = sandbox.job(SCRATCH).option("-o userrc=$PWD/slow.lua", "").script("echo $DW_JOB_work").submit();
+    sandbox.until("its shell has begun", || sandbox.path("in-rc").exists());
+    sandbox.admin("flux jobtap remove libwarren.so");
+    sandbox.open("gate");
+    sandbox.until("its shell goes on", || sandbox.path("past-rc").exists());
+    sandbox.admin("flux jobtap load \"$WARREN_LIBRARY\"");
+    assert!(job.succeeds().output().ends_with("/compute0\n"));
+    sandbox.finish();
+}
+
+/// The shape that flux-coral2 gives Fluxion: a cluster of chassis, each with nodes and `ssd` vertices that start down.
+fn chassis_graph() -> Value {
+    let (mut vertices, mut edges) = (Vec::<Value>::new(), Vec::new());
+    let mut add = |parent: Option<usize>, kind: &str, name: String, id: usize, rank: i64| {
+        let above = parent
+            .map_or("", |parent| vertices[parent]["metadata"]["paths"]["containment"].as_str().unwrap());
+        let (number, path, status) = (vertices.len(), format!("{above}/{name}"), u8::from(kind == "ssd"));
+        let metadata = json!({ "type": kind, "name": name, "id": id, "rank": rank, "status": status, "paths": { "containment": path } });
+        vertices.push(json!({ "id": number.to_string(), "metadata": metadata }));
+        edges.extend(
+            parent.map(|parent| json!({ "source": parent.to_string(), "target": number.to_string() })),
+        );
+        Some(number)
+    };
+    let cluster = add(None, "cluster", "cluster0".into(), 0, -1);
+    for number in 0..2 {
+        let chassis = add(cluster, "chassis", format!("chassis{number}"), number, -1);
+        add(chassis, "ssd", "ssd0".into(), 0, -1);
+        for rank in number * 4..number * 4 + 4 {
+            let node = add(chassis, "node", format!("compute{rank}"), rank, rank as i64);
+            (0..4).for_each(|core| _ = add(node, "core", format!("core{core}"), core, rank as i64));
+        }
+    }
+    json!({ "graph": { "nodes": vertices, "edges": edges } })
+}
+
+fn chassis_jobs_run_on_a_graph_whose_ssds_are_down(setup: Setup) {
+    let graph = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&graph, chassis_graph().to_string()).unwrap();
+    let tables = format!(
+        "[resource]\nscheduling = {:?}\n[sched-fluxion-resource]\nmatch-format = 'rv1'\n[ingest.validator]\ndisable = true",
+        graph.path()
+    );
+    let Some(sandbox) = setup.tables(&tables).start() else { return };
+    if !sandbox.sh("flux module list").contains("sched-fluxion") {
+        return skip("Fluxion is not installed");
+    }
+    let in_chassis = |directives: &str, chassis: u32, nodes: u32| {
+        let jobspec = sandbox.job(directives).nodes(nodes).option("--dry-run", "").command();
+        format!(
+            "{jobspec} | jq '.resources = [{{type: \"chassis\", count: {chassis}, with: .resources}}]' | flux job submit"
+        )
+    };
+    let shape = |command: String| per_rabbit(&sandbox.known_job(&sandbox.sh(&command)).succeeds().nodes());
+    assert_eq!(shape(in_chassis(SCRATCH, 2, 3)), [3, 3]);
+    assert_eq!(shape(in_chassis("create_persistent type=gfs2 capacity=1GiB name=data", 2, 2)), [2, 2]);
+    assert_eq!(shape(in_chassis("persistentdw name=data", 2, 2)), [2, 2]);
+    assert_eq!(shape(in_chassis("persistentdw name=data", 1, 2)), [2, 0]);
+    assert!(sandbox.refusal(&in_chassis("persistentdw name=data", 1, 3)).contains("chassis"));
     sandbox.finish();
 }

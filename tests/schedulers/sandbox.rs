@@ -209,7 +209,9 @@ impl Sandbox {
     pub fn try_as(&self, uid: Option<u32>, script: &str) -> Outcome {
         let t0 = Instant::now();
         let output = self.command(uid, script).output().unwrap();
-        if t0.elapsed().as_secs() > 3 { eprintln!("SLOW {:?} {script}", t0.elapsed()); }
+        if t0.elapsed().as_secs() > 3 {
+            eprintln!("SLOW {:?} {script}", t0.elapsed());
+        }
         let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).trim().to_owned();
         Outcome { ok: output.status.success(), text }
     }

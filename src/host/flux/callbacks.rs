@@ -139,10 +139,13 @@ fn configure(reactor: &Reactor, args: Args) -> Result<(), String> {
 
 /// Under its `fcfs` policy, Fluxion takes nodes that a job with no time limit holds to be gone for good.
 fn fluxion_problem(conf: Json) -> Option<String> {
-    let (queues, graph) = (conf.get(c"sched-fluxion-qmanager").value(), conf.get(c"sched-fluxion-resource").value());
+    let (queues, graph) =
+        (conf.get(c"sched-fluxion-qmanager").value(), conf.get(c"sched-fluxion-resource").value());
     let policy = conf.get(c"policy").value();
-    let backfills = queues["queue-policy"].as_str().is_some_and(|policy| policy != "fcfs") || queues["queue-policy-per-queue"].is_string();
-    let has_limits = !policy["jobspec"]["defaults"]["system"]["duration"].is_null() || !policy["limits"]["duration"].is_null();
+    let backfills = queues["queue-policy"].as_str().is_some_and(|policy| policy != "fcfs")
+        || queues["queue-policy-per-queue"].is_string();
+    let has_limits = !policy["jobspec"]["defaults"]["system"]["duration"].is_null()
+        || !policy["limits"]["duration"].is_null();
     let uses_fluxion = !queues.is_null() || !graph.is_null();
     (uses_fluxion && !backfills && !has_limits).then(|| {
         "Fluxion will deny a job whose rabbit's nodes are held by jobs with no time limit; set \

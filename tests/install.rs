@@ -114,9 +114,9 @@ impl Elsewhere {
 
     fn run_the_demo(&self, prefix: &Path) {
         let mut sandbox = self.cut_off(&prefix.join("bin/warren"));
-        let job = r##"flux run -S dw="#DW jobdw type=xfs capacity=1GiB name=sc" sh -c 'echo stored >${DW_JOB_sc:?}/f; cat $DW_JOB_sc/f'"##;
-        let said = stdout(sandbox.args(["sandbox", "--", "sh", "-c", job]));
-        assert!(said.contains("stored"), "{said}");
+        sandbox.args(["sandbox", "--"]).arg(prefix.join("share/warren/examples/demo"));
+        let said = stdout(&mut sandbox);
+        assert!(said.contains("Hello from the second rabbit"), "{said}");
     }
 }
 

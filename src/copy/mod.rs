@@ -72,6 +72,7 @@ pub fn run(tasks: &[Task], meter: &Meter) -> Result<(), Failure> {
 }
 
 /// One copy between absolute paths, unflushed like `cp -a`'s.
+#[cfg(feature = "internals")]
 pub fn once(source: &str, destination: &str) -> Result<Progress, Failure> {
     let anywhere = |path: &str| End::Global { path: path.into(), roots: None };
     let (source, destination) = (anywhere(source), anywhere(destination));

@@ -1,0 +1,74 @@
+"""What every row is given: the programs under test, and how much work to do."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+PROGRAMS = ("warren", "libwarren.so", "placement", "fixtures")
+XFS = "#DW jobdw type=xfs capacity=10GiB name=scratch"
+NODES_PER_RABBIT = 16
+
+
+@dataclass(frozen=True)
+class Bench:
+    programs: Path
+    most_runs: int | None
+    scale: float
+
+    def runs(self, usual: int) -> range:
+        return range(min(usual, self.most_runs or usual))
+
+    def sized(self, full: int) -> int:
+        return max(1, round(full * self.scale))
+
+    def alternate(self, usual: int, *trials: Callable[[], T]) -> list[list[T]]:
+        """Each trial's results. They take turns, in changing order, so that a passing load favours none."""
+        results: list[list[T]] = [[] for _ in trials]
+        for run in self.runs(usual):
+            for position in sorted(range(len(trials)), reverse=run % 2 == 1):
+                results[position].append(trials[position]())
+        return results
+
+
+def build(into: Path) -> None:
+    """Copies the programs, so that a later build cannot change them in the middle of a run."""
+    command = "cargo build --release --lib --bins --bench placement --bench fixtures"
+    command += " --message-format=json-render-diagnostics"
+    for line in subprocess.run(command.split(), check=True, stdout=subprocess.PIPE).stdout.splitlines():
+        for path in map(Path, json.loads(line).get("filenames", [])):
+            if (name := path.name.partition("-")[0]) in PROGRAMS and path.is_file():
+                shutil.copy(path, into / name)
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="warren-bench-") as directory:
+        yield Path(directory)
+
+
+def timed(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def wait_until(what: str, holds: Callable[[], object], pause: float = 0.05, patience: float = 900) -> None:
+    deadline = time.monotonic() + patience
+    while not holds():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"gave up waiting for {what}")
+        time.sleep(pause)
+
+
+def is_root() -> bool:
+    return os.geteuid() == 0

@@ -1,0 +1,168 @@
+"""The `dws` back end against the floor, on HPE's controllers and on the tests' stand-in for them."""
+
+import json
+import math
+import os
+import shutil
+import statistics
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from bench import NODES_PER_RABBIT, XFS, Bench, scratch, wait_until
+from instance import Instance, instance, jobspec, moment
+from table import Figure, NotRun, at_least_times, at_most, at_most_times, under
+
+# Gives Fluxion the rabbits, as flux-coral2's own tests do. The arguments are a directory and a kubeconfig.
+CORAL2_SET_UP = """
+printf '[rabbit]\\nkubeconfig = "%s"\\nmapping = "%s"\\n' "$1" "$0/mapping" | flux config load
+flux rabbitmapping --kubeconfig "$1" >"$0/mapping"
+flux kvs get resource.R | flux dws2jgf --no-validate "$0/mapping" | flux kvs put --raw resource.R=-
+for module in qmanager feasibility resource; do flux module remove -f "sched-fluxion-$module"; done
+flux module reload resource monitor-force-up noverify
+for module in resource qmanager; do flux module load "sched-fluxion-$module"; done
+flux jobtap load dws-jobtap.so
+"""
+
+
+class Burst(NamedTuple):
+    """Seconds from the first submission to the median start, and to the last job's being clean."""
+
+    start: float
+    clean: float
+
+
+class Cluster:
+    """Speaks to `fixtures cluster`."""
+
+    def __init__(self, fixture: "subprocess.Popen[str]") -> None:
+        assert fixture.stdin and fixture.stdout
+        self.requests, self.answers = fixture.stdin, fixture.stdout
+        greeting = json.loads(self.answers.readline())
+        if "missing" in greeting:
+            raise NotRun(greeting["missing"])
+        self.table = {"backend": "dws", "kubeconfig": greeting["kubeconfig"]}
+
+    def ask(self, request: str) -> Any:
+        print(request, file=self.requests, flush=True)
+        return json.loads(self.answers.readline())
+
+    def calls(self) -> int:
+        """How many requests there have been, other than watches."""
+        return sum(verb != "watch" for verb in self.ask("requests"))
+
+    def floor(self, jobs: int) -> Burst:
+        times = self.ask(f"walk {jobs}")
+        self.ask("empty")
+        return Burst(statistics.median(times["starts"]), max(times["cleans"]))
+
+    def through(self, flux: Instance, jobs: int) -> Burst:
+        began = time.time()
+        eventlogs = flux.eventlogs(flux.complete(jobspec(XFS), jobs))
+        self.ask("empty")
+        start = statistics.median(moment(eventlog, "start") for eventlog in eventlogs)
+        return Burst(start - began, max(moment(eventlog, "clean") for eventlog in eventlogs) - began)
+
+
+@contextmanager
+def cluster(bench: Bench, rabbits: int, real: bool) -> Iterator[Cluster]:
+    if real and "DWS_KUBECONFIG" not in os.environ:
+        raise NotRun("it needs real controllers, in DWS_KUBECONFIG")
+    environment = {name: value for name, value in os.environ.items() if real or name != "DWS_KUBECONFIG"}
+    command, pipe = [str(bench.programs / "fixtures"), "cluster", str(rabbits)], subprocess.PIPE
+    with subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, text=True) as fixture:
+        yield Cluster(fixture)
+
+
+def race(bench: Bench, jobs: int, runs: int) -> tuple[list[Burst], list[Burst]]:
+    with cluster(bench, 4, real=True) as dws, instance(bench, 4 * NODES_PER_RABBIT, dws.table) as flux:
+        ours, floor = bench.alternate(runs, lambda: dws.through(flux, jobs), lambda: dws.floor(jobs))
+    return ours, floor
+
+
+def one_job(bench: Bench) -> Iterator[Figure]:
+    """one job on real controllers"""
+    ours, floor = race(bench, 1, runs=9)
+    for event, warren, baseline in zip(Burst._fields, zip(*ours), zip(*floor)):
+        yield Figure(f"One job, real controllers: to {event}", "s", warren, at_most_times(1.1), ("floor", baseline))
+
+
+def fifty_jobs(bench: Bench) -> Iterator[Figure]:
+    """50 jobs at once on real controllers"""
+    jobs = min(50, bench.sized(50))
+    ours, floor = race(bench, jobs, runs=3)
+    (starts, cleans), (floor_starts, floor_cleans) = zip(*ours), zip(*floor)
+    what = f"{jobs} jobs, real controllers"
+    yield Figure(f"{what}: to the last clean", "s", cleans, at_most_times(1.05), ("floor", floor_cleans))
+    yield Figure(f"{what}: to the median start", "s", starts, None, ("floor", floor_starts))
+
+
+def flux_coral2(bench: Bench) -> Iterator[Figure]:
+    """the two rows above for flux-coral2, with Fluxion and its default settings"""
+    if not (daemon := shutil.which("coral2_dws.py")):
+        raise NotRun("it is not installed")
+    with cluster(bench, 4, real=True) as dws, instance(bench, 4 * NODES_PER_RABBIT) as flux, scratch() as home:
+        flux.run("sh", "-ec", CORAL2_SET_UP, home, dws.table["kubeconfig"])
+        with subprocess.Popen(["flux", "python", daemon], env=os.environ | {"FLUX_URI": flux.uri}) as service:
+            try:
+                wait_until("flux-coral2's daemon", lambda: flux.serves("dws.status"))
+                for jobs, runs in [(1, 9), (min(50, bench.sized(50)), 3)]:
+                    theirs, floor = bench.alternate(runs, lambda: dws.through(flux, jobs), lambda: dws.floor(jobs))
+                    for event, times, baseline in zip(Burst._fields, zip(*theirs), zip(*floor)):
+                        yield Figure(f"flux-coral2, {jobs} at once: to {event}", "s", times, None, ("floor", baseline))
+            finally:
+                service.terminate()
+
+
+def burst(bench: Bench) -> Iterator[Figure]:
+    """2,000 jobs at once on stand-in controllers: rate, requests, CPU and the job manager's thread"""
+    jobs = bench.sized(2000)
+    rabbits = math.ceil(jobs / NODES_PER_RABBIT)
+    nodes, requests, cpu = rabbits * NODES_PER_RABBIT, [], []
+    with instance(bench, nodes) as bare:
+        bare_rates = [bare.rate(jobspec(), jobs) for _ in bench.runs(1)]
+    with cluster(bench, rabbits, real=False) as dws:
+
+        def with_warren() -> tuple[float, float]:
+            # A new instance each time, so that its watches cost the floor nothing.
+            with instance(bench, nodes, dws.table) as flux:
+                calls, spent = dws.calls(), flux.warren_cpu()
+                rate = jobs / dws.through(flux, jobs).clean
+                cpu.append((flux.warren_cpu() - spent) / jobs * 1e3)
+                requests.append((dws.calls() - calls) / jobs)
+                return rate, flux.plugin()["call_microseconds"]["p99"] / 1e3
+
+        ours, floor = bench.alternate(3, with_warren, lambda: (jobs / dws.floor(jobs).clean, 0.0))
+    rates, holds = zip(*ours)
+    baselines = [("floor", [rate for rate, _ in floor]), ("bare Flux", bare_rates)]
+    slower = min(baselines, key=lambda baseline: statistics.median(baseline[1]))
+    what = f"{jobs:,} jobs, stand-in controllers"
+    yield Figure(f"{what}: rate, with none failed", "jobs/s", rates, at_least_times(0.9), slower)
+    yield Figure(f"{what}: API requests per job", "", requests, at_most(11))
+    yield Figure(f"{what}: Warren's CPU per job", "ms", cpu, at_most(5, "ms"))
+    yield Figure(f"{what}: job manager held, p99", "ms", holds, under(2, "ms"))
+
+
+def idle(bench: Bench) -> Iterator[Figure]:
+    """requests and memory with no jobs, on stand-in controllers"""
+    seconds, nodes = bench.sized(30), 4 * NODES_PER_RABBIT
+    with cluster(bench, 4, real=False) as dws, instance(bench, nodes, dws.table) as flux, instance(bench, nodes) as bare:
+        calls = dws.calls()
+        time.sleep(seconds)
+        yield Figure(f"Idle for {seconds} s: API requests other than watches", "", [dws.calls() - calls], at_most(0))
+        added = flux.megabytes() - bare.megabytes()
+        yield Figure(f"Idle, dws, {nodes} nodes: memory added", "MB", [added], at_most(20, "MB"))
+
+
+def backlog(bench: Bench) -> Iterator[Figure]:
+    """memory and reload with 10,000 jobs queued, on stand-in controllers"""
+    jobs, nodes = bench.sized(10_000), 4 * NODES_PER_RABBIT
+    with cluster(bench, 4, real=False) as dws, instance(bench, nodes, dws.table) as flux, instance(bench, nodes) as bare:
+        for each in (bare, flux):
+            each.block(nodes)
+            each.enqueue(jobspec(XFS), jobs)
+        what = f"{jobs:,} queued, dws, {nodes} nodes"
+        yield Figure(f"{what}: memory added", "MB", [flux.megabytes() - bare.megabytes()], at_most(100, "MB"))
+        yield Figure(f"{what}: reload", "s", [flux.reload(jobs) for _ in bench.runs(3)], under(2, "s"))

@@ -1,0 +1,172 @@
+"""Large machines and long queues, on the local back end. No storage job here runs unless it says so."""
+
+import json
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import flux.job
+from flux.hostlist import Hostlist
+
+from bench import NODES_PER_RABBIT, XFS, Bench
+from instance import URGENT, Instance, instance, jobspec, moment
+from table import Figure, at_least_times, at_most, under
+
+TUOLUMNE, EL_CAPITAN = 1152, 11_136
+TUOLUMNE_MAPPING = Path("../shared/data/tuolumne_rabbitmapping")
+CONSTRAINTS = "attributes.system.constraints"
+
+
+def mapping(nodes: int) -> dict[str, object]:
+    """Tuolumne's own wiring and capacities where they are to be had, under the names that Flux's nodes have here."""
+    shapes = [(NODES_PER_RABBIT, 30 << 40)] * (nodes // NODES_PER_RABBIT)
+    if nodes == TUOLUMNE and TUOLUMNE_MAPPING.exists():
+        real = json.loads(TUOLUMNE_MAPPING.read_text())["rabbits"].values()
+        shapes = [(len(Hostlist(rabbit["hostlist"])), rabbit["capacity"]) for rabbit in real]
+    computes: dict[str, str] = {}
+    rabbits = {}
+    for number, (size, capacity) in enumerate(shapes):
+        names = [f"compute{len(computes) + port}" for port in range(size)]
+        computes |= dict.fromkeys(names, f"rabbit{number}")
+        rabbits[f"rabbit{number}"] = {"capacity": capacity, "hostlist": ",".join(names)}
+    return {"computes": computes, "rabbits": rabbits}
+
+
+@contextmanager
+def machine(bench: Bench, nodes: int) -> Iterator[Instance]:
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        json.dump(mapping(nodes), file)
+        file.flush()
+        with instance(bench, nodes, {"backend": "local", "mapping": file.name}) as started:
+            yield started
+
+
+def placement(bench: Bench) -> Iterator[Figure]:
+    """one placement on 11,136 nodes, and planning a whole queue, without Flux"""
+    output = subprocess.run(bench.programs / "placement", check=True, stdout=subprocess.PIPE, text=True).stdout
+    figures = {name: float(value) for name, value, _ in map(str.split, output.splitlines())}
+
+    def slowest(prefix: str, *suffixes: str) -> list[float]:
+        return [max(value for name, value in figures.items() if name.startswith(prefix) and name.endswith(suffixes))]
+
+    what = "One placement, slowest kind of job"
+    few, all_nodes = slowest("placement.one", ".1_nodes", ".1000_nodes"), slowest("placement.one", ".11136_nodes")
+    yield Figure(f"{what}: up to 1,000 nodes", "ms", few, under(1, "ms"))
+    yield Figure(f"{what}: 11,136 nodes", "ms", all_nodes, under(20, "ms"))
+    small, large = (slowest("placement.per_job", size) for size in (".1152_nodes.1000_jobs", ".11136_nodes.10000_jobs"))
+    yield Figure("Planning 10,000 jobs on 11,136 nodes, per job", "us", large, None, ("a tenth of each", small))
+
+
+def plain_jobs(bench: Bench) -> Iterator[Figure]:
+    """the rate of jobs without directives, alone and with 10,000 storage jobs queued"""
+    nodes, count, queued, spec = 64, bench.sized(500), bench.sized(10_000), jobspec(whole=False)
+    with machine(bench, nodes) as ours, instance(bench, nodes) as bare:
+
+        def compare(what: str) -> Iterator[Figure]:
+            spent = ours.warren_cpu()
+            rates, baseline = bench.alternate(
+                11, lambda: ours.rate(spec, count, URGENT), lambda: bare.rate(spec, count, URGENT)
+            )
+            each = (ours.warren_cpu() - spent) / (count * len(rates)) * 1e6
+            yield Figure(f"{what}: rate", "jobs/s", rates, at_least_times(0.97), ("bare Flux", baseline))
+            yield Figure(f"{what}: Warren's CPU per job", "us", [each])
+
+        ours.block(nodes)
+        bare.block(nodes)
+        yield from compare("Jobs without directives")
+        ours.enqueue(jobspec(XFS), queued)
+        bare.enqueue(jobspec(XFS), queued)
+        yield from compare(f"The same, {queued:,} storage jobs queued")
+
+
+class Upheaval(NamedTuple):
+    rewritten: int
+    seconds: float
+    cpu: float
+    megabytes: float
+
+
+def upheaval(ours: Instance, jobs: list[int], event: Callable[[], object]) -> Upheaval:
+    """How many queued jobs got a new constraint, when the last did, and all the CPU that the broker spent."""
+    began, spent, size = time.time(), ours.cpu(), ours.megabytes()
+    event()
+    ours.settle()
+    cpu, growth = ours.cpu() - spent, ours.megabytes() - size
+    updates = [
+        [event["timestamp"] for event in eventlog if event["name"] == "jobspec-update" and event["timestamp"] > began]
+        for eventlog in ours.eventlogs(jobs)
+    ]
+    latest = [times[-1] for times in updates if times]
+    return Upheaval(len(latest), max(latest, default=began) - began, cpu, growth)
+
+
+def long_queue(bench: Bench) -> Iterator[Figure]:
+    """memory, time, reloads and a rabbit going down, with 1,000 and 10,000 jobs on 1,152 and 11,136 nodes"""
+    for nodes in (TUOLUMNE, EL_CAPITAN):
+        with machine(bench, nodes) as ours, instance(bench, nodes) as bare:
+            idle = ours.megabytes() - bare.megabytes()
+            yield Figure(f"Idle, {nodes:,} nodes: memory added", "MB", [idle], at_most(20, "MB"))
+            ours.block(nodes)
+            bare.block(nodes)
+            jobs: list[int] = []
+            for total in (bench.sized(1000), bench.sized(10_000)):
+                more, spent, what = total - len(jobs), ours.warren_cpu(), f"{total:,} queued, {nodes:,} nodes"
+                jobs += ours.enqueue(jobspec(XFS), more)
+                each = (ours.warren_cpu() - spent) / more * 1e3
+                bare.enqueue(jobspec(XFS), more)
+                yield Figure(f"{what}: Warren's CPU to queue a job", "ms", [each])
+                yield Figure(f"{what}: memory added", "MB", [ours.megabytes() - bare.megabytes()], at_most(100, "MB"))
+            if nodes == EL_CAPITAN:
+                yield from disturb(bench, ours, jobs, what)
+
+
+def disturb(bench: Bench, ours: Instance, jobs: list[int], what: str) -> Iterator[Figure]:
+    def make_and_free_a_volume() -> None:
+        for directive in ("create_persistent type=xfs capacity=1GiB name=data", "destroy_persistent name=data"):
+            ours.complete(jobspec(f"#DW {directive}", whole=False), urgency=URGENT)
+
+    freed = upheaval(ours, jobs, make_and_free_a_volume)
+    yield Figure(f"{what}: jobs rewritten when space is freed", "", [freed.rewritten], at_most(0))
+    down = upheaval(ours, jobs, lambda: ours.warren("disable", "rabbit7", "--reason=benchmark"))
+    yield Figure(f"{what}: jobs rewritten when a rabbit goes down", "", [down.rewritten], at_most(len(jobs) - 1))
+    yield Figure(f"{what}: until the last is rewritten", "s", [down.seconds])
+    yield Figure(f"{what}: the whole broker's CPU for that", "s", [down.cpu])
+    yield Figure(f"{what}: the whole broker's growth for that", "MB", [down.megabytes])
+    held = ours.plugin()["call_microseconds"]
+    yield Figure(f"{what}: job manager held, p99", "ms", [held["p99"] / 1e3], under(2, "ms"))
+    yield Figure(f"{what}: job manager held, longest", "ms", [held["longest"] / 1e3])
+    yield Figure(f"{what}: reload", "s", [ours.reload(len(jobs)) for _ in bench.runs(3)], under(2, "s"))
+
+
+def constraints(bench: Bench) -> Iterator[Figure]:
+    """Fluxion's time on 11,136 nodes, with the constraints that Warren writes and without"""
+    with machine(bench, EL_CAPITAN) as ours:
+
+        def written_for(nodes: int, capacity: str) -> object:
+            ours.run("flux", "queue", "stop", "--quiet")
+            (job,) = ours.submit(jobspec(f"#DW jobdw type=xfs capacity={capacity} name=scratch", nodes))
+            update = ours.await_event(job, "jobspec-update")
+            flux.job.cancel(ours.handle, job)
+            ours.failures([job])
+            ours.run("flux", "queue", "start", "--quiet")
+            return update[CONSTRAINTS]
+
+        def to_allocate(spec: str) -> float:
+            (eventlog,) = ours.eventlogs(ours.complete(spec))
+            return (moment(eventlog, "alloc") - moment(eventlog, "priority")) * 1e3
+
+        ours.warren("disable", "rabbit7", "--reason=benchmark")
+        for nodes, capacity, why in [
+            (16, "10GiB", "a rabbit down"),
+            (1000, "10GiB", "a rabbit down"),
+            (500, "20TiB", "one to a rabbit"),
+        ]:
+            constraint = written_for(nodes, capacity)
+            narrowed, free = jobspec(nodes=nodes, constraints=constraint), jobspec(nodes=nodes)
+            times, baseline = bench.alternate(7, lambda: to_allocate(narrowed), lambda: to_allocate(free))
+            what = f"Fluxion places {nodes:,} nodes, {why} ({len(json.dumps(constraint)):,} bytes)"
+            yield Figure(what, "ms", times, None, ("no constraint", baseline))

@@ -42,7 +42,7 @@ const PROMISED: [&str; 20] = [
 ];
 
 fn skip(what: &str) {
-    writeln!(std::io::stderr(), "SKIPPED: {}: {what}", std::thread::current().name().unwrap()).unwrap();
+    let _ = writeln!(std::io::stderr(), "SKIPPED: {}: {what}", std::thread::current().name().unwrap());
 }
 
 /// CI has every tool, so there a missing one fails the test.

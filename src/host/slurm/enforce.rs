@@ -28,6 +28,11 @@ pub(super) fn shows_unstarted(comment: &str) -> bool {
     shows_waiting(comment) || comment.starts_with(MAY_RUN)
 }
 
+/// Whether an earlier look has parked the job or kept it to a pick.
+pub(super) fn is_placed(row: &Row) -> bool {
+    row.is_parked() || row.admin_comment.starts_with(MAY_RUN)
+}
+
 /// Arguments for `scontrol update`, and whether to cancel the job afterwards.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Change {
@@ -73,6 +78,10 @@ impl Change {
             }
             (Some(Stage::Granted(_)), None, Gate::Occupy) => {
                 ruling.waiting.iter().for_each(|reason| change.comment(row, reason))
+            }
+            // This also ends the claim that its node lists are in order.
+            (Some(Stage::Granted(_)), None, Gate::Misplaced(reason)) => {
+                change.comment(row, &format!("waiting to be requeued: {reason}"));
             }
             _ => {}
         }

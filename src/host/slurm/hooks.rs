@@ -4,17 +4,17 @@
 //! leaves undone, `warren reconcile` finishes.
 
 use std::fmt::Write;
-use std::fs;
+use std::fs::{self, File};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::enforce::Change;
+use super::enforce::{Change, is_placed};
 use super::marker::Marker;
 use super::session::{Session, hold_all};
-use super::settings;
+use super::{queue, settings};
 use crate::backend::local;
 use crate::config::BackendKind;
-use crate::engine::{Engine, Focus};
+use crate::engine::{Engine, Focus, Store};
 use crate::lifecycle::{Gate, Job, NODE_PLACEHOLDER, Phase, State, Variables};
 use crate::model::{JobId, Scheduler};
 
@@ -23,20 +23,29 @@ const PROPOSAL: Duration = Duration::from_secs(10);
 /// How long a hook waits for the configuration, the records or slurmctld.
 const OUTAGE: Duration = Duration::from_secs(900);
 
+/// Makes sure that the job is either parked or kept to its pick before Slurm can start it.
+///
 /// Never fails, since Slurm would hold the job for an administrator. `pre_run` checks the nodes again.
 pub(super) fn setup(id: JobId) -> Result<(), String> {
-    let is_proposing =
-        |engine: &Engine| engine.job(id).is_some_and(|job| job.phase == Phase::Entering(State::Proposal));
-    let placed = Session::open(Focus::Placing(id)).and_then(|mut session| {
-        session.look(None)?;
-        let is_placed = matches!(session.engine().ruling(id).gate, Gate::Schedule(_));
-        if !is_placed {
-            session.wait(Some(PROPOSAL), |engine| !(engine.can_see() && is_proposing(engine)))?;
-            session.look(Some(id))?;
-        }
-        Ok(())
-    });
-    placed.unwrap_or_else(|reason| hold_all(&reason, Some(id)));
+    if !queue::read(Some(id)).is_ok_and(|rows| rows.iter().any(is_placed)) {
+        place(id).unwrap_or_else(|reason| hold_all(&reason, Some(id)));
+    }
+    Ok(())
+}
+
+/// Spares one job the wait for the timer. In a burst, the others are left to it: each would read the whole queue.
+fn place(id: JobId) -> Result<(), String> {
+    let state_dir = settings::load()?.config.state_dir.clone();
+    let path = Store::directory(&state_dir).map_err(|error| error.to_string())?.join("setup.lock");
+    let _alone = File::create(path).ok().filter(|lock| lock.try_lock().is_ok()).ok_or("its turn")?;
+
+    let mut session = Session::open(Focus::Placing(id))?;
+    session.look(None)?;
+    if !matches!(session.engine().ruling(id).gate, Gate::Schedule(_)) {
+        let is_proposing = |job: Job| job.phase == Phase::Entering(State::Proposal);
+        session.wait(Some(PROPOSAL), |engine| !(engine.can_see() && engine.job(id).is_some_and(is_proposing)))?;
+        session.look(Some(id))?;
+    }
     Ok(())
 }
 

@@ -21,19 +21,37 @@ local loaded
 ---@param wants_storage fun(): boolean
 ---@param operation string
 ---@param ... any
----@return string? reply
+---@return boolean ok
+---@return string reply
 local function call(wants_storage, operation, ...)
     local ran, ok, reply = pcall(function(...)
         loaded = loaded or assert(package.loadlib(library, "luaopen_warren"))()
         return loaded.call(...)
     end, operation, ...)
-    if ran and ok then
-        return reply
-    elseif not ran and not wants_storage() then
-        return ""
+    if ran then
+        return ok, reply
+    elseif wants_storage() then
+        return false, "Warren cannot be loaded: " .. tostring(ok)
     end
-    slurm.log_user("%s", ran and reply or "Warren cannot be loaded: " .. tostring(ok))
-    return nil
+    return true, ""
+end
+
+---@param reason string
+---@return integer status
+local function refuse(reason)
+    slurm.log_user("%s", reason)
+    return slurm.ERROR
+end
+
+---@return string ids
+local function ended_jobs()
+    local ids, suspended = {}, 2
+    for id, job in pairs(slurm.jobs or {}) do
+        if job.job_state % 256 > suspended then
+            ids[#ids + 1] = id
+        end
+    end
+    return table.concat(ids, " ")
 end
 
 local warren = {}
@@ -41,12 +59,20 @@ local warren = {}
 ---@param job table
 ---@return integer status
 function warren.submit(job)
-    local reply = call(
-        function() return job.burst_buffer ~= nil or (job.script or ""):find("#DW", 1, true) ~= nil end,
-        "slurm.submit", job.script, job.burst_buffer, job.user_id, job.het_job_offset, job.min_nodes,
-        job.max_nodes, job.req_nodes, job.exc_nodes, job.partition, job.features)
-    if not reply then
-        return slurm.ERROR
+    ---@param ended string
+    local function judge(ended)
+        return call(
+            function() return job.burst_buffer ~= nil or (job.script or ""):find("#DW", 1, true) ~= nil end,
+            "slurm.submit", job.script, job.burst_buffer, job.user_id, job.het_job_offset, job.min_nodes,
+            job.max_nodes, job.req_nodes, job.exc_nodes, job.partition, job.features, ended)
+    end
+    local ok, reply = judge("")
+    if not ok then
+        -- The refusal may rest on a job that has just ended. Listing those is too slow to do for every job.
+        ok, reply = judge(select(2, pcall(ended_jobs)))
+    end
+    if not ok then
+        return refuse(reply)
     end
     local marker, warnings = reply:match("^([^\n]*)\n?(.*)$")
     if marker ~= "" then
@@ -63,11 +89,11 @@ end
 ---@param uid integer
 ---@return integer status
 function warren.modify(change, job, _, uid)
-    local reply = call(
+    local ok, reason = call(
         function() return job.burst_buffer ~= nil and uid ~= 0 end,
         "slurm.modify", uid, job.burst_buffer, job.admin_comment,
         tostring(change.exc_nodes ~= nil or change.req_nodes ~= nil), change.begin_time)
-    return reply and slurm.SUCCESS or slurm.ERROR
+    return ok and slurm.SUCCESS or refuse(reason)
 end
 
 slurm_job_submit = slurm_job_submit or warren.submit

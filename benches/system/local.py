@@ -68,7 +68,7 @@ def flux_start(bench: Bench) -> Iterator[Figure]:
 def submit_times(bench: Bench, environment: Environment, script: str) -> list[float]:
     """The 99th percentile of each run's calls of `slurm.submit`, made as job_submit.lua makes them."""
     library = ctypes.CDLL(environment["WARREN_LIBRARY"])
-    words = [script, "", str(NOBODY), "", "1", "1", "", "", "", ""]
+    words = [script, "", str(NOBODY), "", "1", "1", "", "", "", "", ""]
     arguments, reply = (ctypes.c_char_p * len(words))(*map(str.encode, words)), ctypes.c_char_p()
 
     def call() -> None:

@@ -6,7 +6,7 @@ use super::demand::Demand;
 use super::pick::View;
 use super::wish::node_count;
 use super::{Ask, Ledger, Policy, Registry, Terrain};
-use crate::model::{Abilities, Volume, VolumeName, counted};
+use crate::model::{Abilities, JobId, Volume, VolumeName, counted};
 
 /// What was true at the last plan, less everything that can only say "not yet".
 #[derive(Clone, Debug)]
@@ -40,6 +40,11 @@ impl Outlook {
     /// Whether the volume exists, or a queued job is to create it.
     pub fn knows(&self, name: &VolumeName) -> bool {
         self.registry.knows(name)
+    }
+
+    /// The jobs that are creating or destroying the volume.
+    pub fn changers(&self, name: &VolumeName) -> impl Iterator<Item = JobId> {
+        self.registry.changers(name)
     }
 
     /// What the owner of a job on so many `nodes` should be told, though it will run.

@@ -138,6 +138,11 @@ impl Registry {
         }
     }
 
+    pub(super) fn changers(&self, name: &VolumeName) -> impl Iterator<Item = JobId> {
+        let creator = self.creators.get(name).map(|creator| creator.id);
+        creator.into_iter().chain(self.destroyers.get(name).map(|destroyer| destroyer.id))
+    }
+
     pub(super) fn knows(&self, name: &VolumeName) -> bool {
         self.volumes.contains_key(name) || self.creators.contains_key(name)
     }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::sandbox::Setup;
 
@@ -13,7 +13,10 @@ fn the_commands_explain_the_machine(setup: Setup) {
     let Some(sandbox) = setup.start() else { return };
     assert!(sandbox.sh("warren doctor").starts_with("ok"));
     sandbox.create("data", "gfs2", "compute[4-5]");
-    let plan = |nodes| sandbox.json(&format!("plan -N{nodes} --dw 'persistentdw name=data'"));
+    let plan = |nodes| {
+        let shown = sandbox.attempt(&format!("warren plan --json -N{nodes} --dw 'persistentdw name=data'"));
+        serde_json::from_str::<Value>(&shown.text).unwrap()
+    };
     assert_eq!(
         (&plan(2)["verdict"], &plan(2)["nodes"]),
         (&json!("run"), &json!(["compute4", "compute5", "compute6", "compute7"]))

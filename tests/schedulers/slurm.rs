@@ -26,16 +26,20 @@ fn the_owner_cannot_undo_the_affinity(setup: Setup) {
     // An administrator can, and then the granted nodes are checked.
     sandbox.admin(&format!("scontrol update JobId={} ExcNodeList=compute7", first.id));
     sandbox.until("it is requeued", || {
-        sandbox.sh(&format!("scontrol show job {}", first.id)).contains("Restarts=1")
+        sandbox.sh(&format!("scontrol show job {}", first.id)).contains("waiting to be requeued")
     });
     assert_eq!(first.output(), "");
     sandbox.open("gate");
+    // Slurm delays a requeued job by two minutes.
     sandbox.until("it runs", || {
-        sandbox
-            .try_as(None, &format!("scontrol update JobId={0} StartTime=now; false", first.id))
-            .text
-            .contains("no longer pending")
-            || first.is_in("Done")
+        sandbox.try_as(
+            None,
+            &format!(
+                "squeue -ho %k -j {0} | grep -q requeued && scontrol update JobId={0} StartTime=now",
+                first.id
+            ),
+        );
+        first.is_in("Done")
     });
     assert_eq!([first, second].map(|job| per_rabbit(&job.succeeds().nodes())), [[0, 1]; 2]);
 

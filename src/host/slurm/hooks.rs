@@ -43,7 +43,8 @@ fn place(id: JobId) -> Result<(), String> {
     session.look(None)?;
     if !matches!(session.engine().ruling(id).gate, Gate::Schedule(_)) {
         let is_proposing = |job: Job| job.phase == Phase::Entering(State::Proposal);
-        session.wait(Some(PROPOSAL), |engine| !(engine.can_see() && engine.job(id).is_some_and(is_proposing)))?;
+        session
+            .wait(Some(PROPOSAL), |engine| !(engine.can_see() && engine.job(id).is_some_and(is_proposing)))?;
         session.look(Some(id))?;
     }
     Ok(())

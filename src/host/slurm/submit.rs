@@ -8,7 +8,7 @@ use super::{number, settings};
 use crate::directive::{Source, script_warnings};
 use crate::engine::{Submission, now};
 use crate::host::operator;
-use crate::model::{Scheduler, Size, VolumeName};
+use crate::model::{JobId, Scheduler, Size, VolumeName};
 
 /// Slurm's "unset" for a 32-bit field; one more is "unlimited".
 const NO_VALUE: u32 = 0xffff_fffe;
@@ -19,12 +19,25 @@ pub(super) struct Description<'a> {
     uid: u32,
     heterogeneous: bool,
     wanted: Wanted,
+    /// The ids of the jobs that have ended, with spaces between. Given only on a second try, after a refusal.
+    ended: &'a str,
 }
 
 impl<'a> Description<'a> {
     pub fn read(arguments: &[&'a str]) -> Option<Self> {
-        let &[script, burst_buffer, uid, component, least, most, required, excluded, partitions, features] =
-            arguments
+        let &[
+            script,
+            burst_buffer,
+            uid,
+            component,
+            least,
+            most,
+            required,
+            excluded,
+            partitions,
+            features,
+            ended,
+        ] = arguments
         else {
             return None;
         };
@@ -44,7 +57,13 @@ impl<'a> Description<'a> {
             uid: number(uid)?,
             heterogeneous: set(component).is_some(),
             wanted,
+            ended,
         })
+    }
+
+    /// Whether `other` has ended, though the snapshot may not show it yet.
+    fn has_seen_end(&self, other: JobId) -> bool {
+        self.ended.split(' ').any(|id| id.parse() == Ok(other.0))
     }
 }
 
@@ -101,7 +120,9 @@ fn judge(job: &Description, source: &Source) -> Result<Vec<String>, String> {
         let made_elsewhere =
             |name: &VolumeName| outlook.abilities.shared_with_other_tools && !outlook.knows(name);
         let unsure = |name: &VolumeName| {
-            snapshot.was_announced_since(name, looked) || (ask.creates().is_none() && made_elsewhere(name))
+            snapshot.was_announced_since(name, looked)
+                || outlook.changers(name).any(|changer| job.has_seen_end(changer))
+                || (ask.creates().is_none() && made_elsewhere(name))
         };
         outlook.judge(&ask, unsure)?;
         if let Size::Nodes(nodes) = ask.request.size {

@@ -19,7 +19,7 @@ fn output(command: &mut Command) -> String {
 }
 
 fn skip(why: &str) {
-    writeln!(std::io::stderr(), "SKIPPED: {} ({why})", std::thread::current().name().unwrap()).unwrap();
+    let _ = writeln!(std::io::stderr(), "SKIPPED: {} ({why})", std::thread::current().name().unwrap());
 }
 
 fn compiler() -> Command {

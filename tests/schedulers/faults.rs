@@ -88,7 +88,7 @@ fn jobs_avoid_an_offline_rabbit_and_an_unlinked_node(sandbox: &Sandbox) {
 fn jobs_wait_out_the_api_server_and_others_run(sandbox: &Sandbox) {
     sandbox.cluster().stop_api();
     let job = sandbox.job(SCRATCH).submit();
-    job.waits_for("API server");
+    job.waits_for("the Kubernetes API");
     assert!(sandbox.job("").submit().ends());
     sandbox.cluster().restart_api();
     job.succeeds();

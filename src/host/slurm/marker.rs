@@ -37,7 +37,8 @@ impl Marker {
     /// From a BurstBuffer field or a script. Slurm puts the line that job_submit adds before any other.
     pub fn find(text: &str) -> Option<Self> {
         let line = text.lines().find_map(|line| line.strip_prefix(PREFIX))?;
-        let unreadable = || Self { source: Source::of_attribute("damaged-marker-line"), excluded: String::new() };
+        let unreadable =
+            || Self { source: Source::of_attribute("damaged-marker-line"), excluded: String::new() };
         Some(decode(line).unwrap_or_else(unreadable))
     }
 }

@@ -11,6 +11,7 @@ mod hooks;
 mod listing;
 mod marker;
 mod nodes;
+mod pipes;
 mod queue;
 mod session;
 mod settings;
@@ -37,14 +38,20 @@ pub(super) fn perform(hook: &str, arguments: &[&str]) -> Option<Result<String, S
         ),
         ("status", words) => return Some(Ok(status::serve(words))),
         ("paths", &[_, script, path_file]) => hooks::paths(job()?, script.as_ref(), path_file.as_ref()),
-        ("setup", [_]) => hooks::setup(job()?),
-        ("pre_run", [_]) => hooks::pre_run(job()?),
-        ("post_run", [_]) => hooks::post_run(job()?),
-        ("data_out", [_]) => hooks::data_out(job()?),
-        ("teardown", [_]) => hooks::teardown(job()?),
+        ("setup", [_]) => at_length(hooks::setup, job()?),
+        ("pre_run", [_]) => at_length(hooks::pre_run, job()?),
+        ("post_run", [_]) => at_length(hooks::post_run, job()?),
+        ("data_out", [_]) => at_length(hooks::data_out, job()?),
+        ("teardown", [_]) => at_length(hooks::teardown, job()?),
         _ => return None,
     };
     Some(outcome.map(|()| String::new()))
+}
+
+/// For a hook that may run for long, or call Slurm.
+fn at_length(hook: fn(JobId) -> Result<(), String>, job: JobId) -> Result<(), String> {
+    pipes::release_those_of_other_hooks();
+    hook(job)
 }
 
 /// Lua 5.3 and later write Slurm's numbers as `1000.0`.

@@ -63,7 +63,7 @@ impl Snapshot {
         let path = self.0.join("snapshot.json");
         let modified = fs::metadata(&path).ok()?.modified().ok()?;
         let mut parsed = PARSED.lock().unwrap_or_else(PoisonError::into_inner);
-        if !parsed.as_ref().is_some_and(|(known, at, _)| (known, *at) == (&path, modified)) {
+        if parsed.as_ref().is_none_or(|(known, at, _)| (known, *at) != (&path, modified)) {
             let Stored { topology, cluster, registry, abilities, policy } =
                 serde_json::from_slice(&fs::read(&path).ok()?).ok()?;
             let terrain = Arc::new(Terrain::new(topology, Arc::new(cluster)));

@@ -101,23 +101,50 @@ fn filter(constraint: &Value) -> Filter {
     Filter::All(constraint.as_object().into_iter().flatten().map(operator).collect())
 }
 
+/// Where a job may run, by whichever list is shorter: Fluxion pays for each rank that a constraint names.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Ranks {
+    Only(NodeSet),
+    AllBut(NodeSet),
+}
+
+impl Default for Ranks {
+    fn default() -> Self {
+        Self::AllBut(NodeSet::default())
+    }
+}
+
+impl Ranks {
+    pub fn of(allowed: &NodeSet, all: &NodeSet) -> Self {
+        if allowed.len() * 2 > all.len() && allowed.is_subset(all) {
+            Self::AllBut(all - allowed)
+        } else {
+            Self::Only(allowed.clone())
+        }
+    }
+}
+
 /// The jobspec update that keeps a job within `ranks` and within the user's and the queue's `base`.
-pub(super) fn narrowing(base: &Value, ranks: &NodeSet) -> Value {
-    let ranks = json!({ "ranks": [ranks] });
+pub(super) fn narrowing(base: &Value, ranks: &Ranks) -> Value {
+    let ranks = match ranks {
+        Ranks::Only(ranks) => json!({ "ranks": [ranks] }),
+        Ranks::AllBut(ranks) => json!({ "not": [{ "ranks": [ranks] }] }),
+    };
     let unconstrained = base.as_object().is_none_or(serde_json::Map::is_empty);
     json!({ CONSTRAINTS: { "and": if unconstrained { json!([ranks]) } else { json!([base, ranks]) } } })
 }
 
 /// Undoes [`narrowing`]. A user cannot update constraints, and a change of queue updates other keys too,
 /// so no one else's update has this form.
-pub(super) fn narrowed(update: &Value) -> Option<(Value, NodeSet)> {
+pub(super) fn narrowed(update: &Value) -> Option<(Value, Ranks)> {
     let only_key = update.as_object().filter(|keys| keys.len() == 1)?.get(CONSTRAINTS)?;
     let (base, ours) = match only_key["and"].as_array()?.as_slice() {
         [ours] => (Value::Null, ours),
         [base, ours] => (base.clone(), ours),
         _ => return None,
     };
-    Some((base, ours["ranks"][0].as_str()?.parse().ok()?))
+    let listed = |term: &Value| term["ranks"][0].as_str()?.parse().ok();
+    Some((base, listed(ours).map(Ranks::Only).or_else(|| listed(&ours["not"][0]).map(Ranks::AllBut))?))
 }
 
 #[cfg(test)]
@@ -167,12 +194,26 @@ mod tests {
 
     #[test]
     fn a_narrowing_gives_back_its_base_and_a_queue_change_is_not_one() {
-        let (base, ranks) = (json!({ "ranks": ["0-5"] }), "4-5".parse().unwrap());
+        let (base, ranks) = (json!({ "ranks": ["0-5"] }), Ranks::Only("4-5".parse().unwrap()));
         assert_eq!(narrowed(&narrowing(&base, &ranks)), Some((base, ranks.clone())));
         assert_eq!(narrowed(&narrowing(&json!({}), &ranks)), Some((Value::Null, ranks.clone())));
         let mut queue_change = narrowing(&Value::Null, &ranks);
         queue_change["attributes.system.queue"] = "debug".into();
         assert_eq!(narrowed(&queue_change), None);
+    }
+
+    #[test]
+    fn the_shorter_list_of_ranks_is_written() {
+        let written = |allowed: &str, all| {
+            let ranks = Ranks::of(&allowed.parse().unwrap(), &NodeSet::first(all));
+            let update = narrowing(&Value::Null, &ranks);
+            assert_eq!(narrowed(&update), Some((Value::Null, ranks)));
+            update[CONSTRAINTS]["and"][0].clone()
+        };
+        assert_eq!(written("0-1", 8), json!({ "ranks": ["0-1"] }));
+        assert_eq!(written("0-1,4-7", 8), json!({ "not": [{ "ranks": ["2-3"] }] }));
+        assert_eq!(written("0-7", 8), json!({ "not": [{ "ranks": [""] }] }));
+        assert_eq!(written("0-5", 0), json!({ "ranks": ["0-5"] }), "the machine is not known yet");
     }
 
     #[test]

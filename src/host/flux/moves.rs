@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
 
+use super::jobspec::Ranks;
 use super::story::{BANNER, DEPENDENCY, ENVIRONMENT_EVENT, EPILOG_TIMEOUT, Hold, Story};
 use crate::directive::printable;
 use crate::lifecycle::{Cause, Gate, NoteKind, Ruling, State};
@@ -30,8 +31,8 @@ pub(super) enum Move {
     RemoveDependency(String),
     /// Give it priority 0, at which the scheduler is not asked about it.
     Park,
-    /// Also unparks it. `None` is every rank.
-    Narrow(Option<NodeSet>),
+    /// Also unparks it.
+    Narrow(Ranks),
     FinishProlog {
         status: i32,
     },
@@ -110,9 +111,9 @@ fn memo(story: &Story, ruling: &Ruling, workflow: &WorkflowName) -> Option<Move>
 
 fn queue(story: &Story, flags: Flags, ruling: &Ruling, all: &NodeSet) -> Option<Move> {
     if let Gate::Schedule(nodes) = &ruling.gate {
-        let narrowed = story.ranks.as_ref().unwrap_or(all) == nodes.as_ref().unwrap_or(all);
-        if flags.parked || !narrowed {
-            return Some(Move::Narrow(nodes.clone()));
+        let ranks = nodes.as_ref().map(|nodes| Ranks::of(nodes, all)).unwrap_or_default();
+        if flags.parked || story.ranks != ranks {
+            return Some(Move::Narrow(ranks));
         }
         let ours = story
             .banners
@@ -185,7 +186,7 @@ mod tests {
         let ranks: NodeSet = "4-7".parse().unwrap();
         let gate = || Gate::Schedule(Some(ranks.clone()));
         let mut events = vec!["dependency-add dws-create"];
-        assert_eq!(next_after(&events, false, gate()), Some(Move::Narrow(Some(ranks.clone()))));
+        assert_eq!(next_after(&events, false, gate()), Some(Move::Narrow(Ranks::Only(ranks.clone()))));
         events.push(r#"jobspec-update {"attributes.system.constraints": {"and": [{"ranks": ["4-7"]}]}}"#);
         assert_eq!(next_after(&events, false, gate()), Some(Move::RemoveDependency(DEPENDENCY.into())));
     }
@@ -200,7 +201,10 @@ mod tests {
     fn a_job_past_its_dependency_is_parked_and_unparked() {
         assert_eq!(next_after(&IN_PROLOG[..3], false, Gate::Hold), Some(Move::Park));
         assert_eq!(next_after(&IN_PROLOG[..3], true, Gate::Hold), None);
-        assert_eq!(next_after(&IN_PROLOG[..3], true, Gate::Schedule(None)), Some(Move::Narrow(None)));
+        assert_eq!(
+            next_after(&IN_PROLOG[..3], true, Gate::Schedule(None)),
+            Some(Move::Narrow(Ranks::default()))
+        );
     }
 
     #[test]

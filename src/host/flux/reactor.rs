@@ -25,7 +25,7 @@ use super::worker::{Notice, Request, Worker};
 use crate::engine::{Input, NodeOrder, Output, Query, Question, now, reachable};
 use crate::host::log;
 use crate::host::wire::Response;
-use crate::model::{JobId, NodeSet, Scheduler, hostlist};
+use crate::model::{JobId, Scheduler, hostlist};
 
 const SLICE: Duration = Duration::from_micros(700);
 /// How many requests may be in flight before eventlogs wait their turn.
@@ -151,7 +151,7 @@ impl Reactor {
             Notice::Outage(reason) => tracker.lose_engine(reason, now()),
             Notice::Started(recorded) => tracker.restart(recorded),
             Notice::Rules(rules) => tracker.rules = rules,
-            Notice::Cluster(cluster) => tracker.all_ranks = cluster.all(),
+            Notice::Cluster(cluster) => tracker.resize(cluster.all()),
             Notice::Deferred(objection) => tracker.deferred = objection,
             Notice::Turn { output, can_see } => {
                 let Output { rulings, nodes, outlook, follows_idle_nodes, .. } = *output;
@@ -199,10 +199,9 @@ impl Reactor {
                 jobtap.set_priority(id, 0)
             }
             Move::Narrow(ranks) => {
-                let all: NodeSet = self.tracker.borrow().all_ranks.clone();
                 let update = self.tracker.borrow_mut().change(id, |job| {
                     job.flags.parked = false;
-                    jobspec::narrowing(&job.constraints, ranks.as_ref().unwrap_or(&all))
+                    jobspec::narrowing(&job.constraints, ranks)
                 });
                 update.map_or(Ok(()), |update| jobtap.update_jobspec(id, &update))
             }

@@ -8,9 +8,9 @@ use std::collections::BTreeSet;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::jobspec;
+use super::jobspec::{self, Ranks};
 use crate::lifecycle::{Ending, Stage};
-use crate::model::{NodeName, NodeSet};
+use crate::model::NodeName;
 use crate::placement::Readiness;
 
 /// flux-coral2's names, which site scripts wait on.
@@ -54,7 +54,7 @@ pub(super) struct Story {
     /// The user's and the queue's constraints, if an update has replaced those in the jobspec.
     pub base: Option<Value>,
     /// The ranks that Warren has narrowed it to.
-    pub ranks: Option<NodeSet>,
+    pub ranks: Ranks,
     pub allocated: bool,
     prologs: u32,
     /// The execution system has been asked to start it.
@@ -94,8 +94,8 @@ impl Story {
             }
             ("depend", _) => self.left_depend = true,
             ("jobspec-update", _) => match (jobspec::narrowed(context), context.get(jobspec::CONSTRAINTS)) {
-                (Some((base, ranks)), _) => (self.base, self.ranks) = (Some(base), Some(ranks)),
-                (None, Some(base)) => (self.base, self.ranks) = (Some(base.clone()), None),
+                (Some((base, ranks)), _) => (self.base, self.ranks) = (Some(base), ranks),
+                (None, Some(base)) => (self.base, self.ranks) = (Some(base.clone()), Ranks::default()),
                 (None, None) => {}
             },
             ("alloc", _) => self.allocated = true,

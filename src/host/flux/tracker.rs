@@ -178,6 +178,14 @@ impl Tracker {
         }
     }
 
+    /// A constraint that lists the ranks to avoid means something else on a machine of another size.
+    pub fn resize(&mut self, all_ranks: NodeSet) {
+        if self.all_ranks != all_ranks {
+            self.all_ranks = all_ranks;
+            self.stirred.extend(self.jobs.keys());
+        }
+    }
+
     pub fn lose_engine(&mut self, reason: String, now: Moment) {
         let since = self.outage.take().map_or(now, |(_, since)| since);
         (self.outage, self.outlook) = (Some((reason, since)), None);

@@ -8,7 +8,7 @@ use crate::backend::{Fault, Order};
 use crate::lifecycle::Reply;
 use crate::model::{JobId, Moment, WorkflowName};
 
-const MOST_IN_FLIGHT: usize = 16;
+pub const MOST_IN_FLIGHT: usize = 16;
 const FIRST_DELAY: Duration = Duration::from_millis(100);
 const LONGEST_DELAY: Duration = Duration::from_secs(10);
 /// For a request that is refused but still wanted, such as one that the site's role does not allow.

@@ -23,7 +23,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use dispatch::Dispatcher;
-pub use dispatch::Task;
+pub use dispatch::{MOST_IN_FLIGHT, Task};
 pub use fence::NodeOrder;
 use intake::Unread;
 pub use intake::{Submission, reachable};

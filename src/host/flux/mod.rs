@@ -10,6 +10,7 @@ mod ffi;
 mod jobspec;
 mod jobtap;
 mod moves;
+mod pace;
 mod reactor;
 mod resources;
 mod shell;

@@ -5,16 +5,17 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use rustix::event::{EventfdFlags, eventfd};
 use serde_json::Value;
 
+use super::pace::Pace;
 use super::resources;
 use crate::config::Config;
 use crate::directive::Rules;
-use crate::engine::{Input, Notify, Output, Runtime, Setting, Store, now};
+use crate::engine::{Input, MOST_IN_FLIGHT, Notify, Output, Runtime, Setting, Store, now};
 use crate::host::wire::Response;
 use crate::host::{guard, operator};
 use crate::lifecycle::Phase;
@@ -142,20 +143,22 @@ impl Service {
     }
 
     fn run(mut self, inbox: &Receiver<Request>) {
-        let mut patience = Duration::MAX;
+        let (mut patience, mut pace) = (Duration::MAX, Pace::new(Instant::now()));
         loop {
             let first = match inbox.recv_timeout(patience) {
                 Err(RecvTimeoutError::Disconnected) => return,
                 received => received.ok(),
             };
-            let requests: Vec<_> = first.into_iter().chain(inbox.try_iter()).collect();
+            let requests = gather(first, inbox, &pace);
             if requests.iter().any(|request| matches!(request, Request::Stop)) {
                 return drop(guard(|| drop(self.running.take())));
             }
+            let began = Instant::now();
             patience = guard(|| self.serve(requests)).flatten().unwrap_or_else(|reason| {
                 self.fail(reason);
                 RETRY
             });
+            pace.note_turn(began, Instant::now());
         }
     }
 
@@ -259,6 +262,22 @@ impl Service {
             self.post.tell(Notice::Outage(self.outage.insert(reason).clone()));
         }
     }
+}
+
+/// All that arrives until the engine has rested, or until the back end would run short of work.
+fn gather(first: Option<Request>, inbox: &Receiver<Request>, pace: &Pace) -> Vec<Request> {
+    let later = std::iter::from_fn(|| inbox.recv_timeout(pace.rest(Instant::now())).ok());
+    let (mut requests, mut finished) = (Vec::new(), 0);
+    for request in first.into_iter().chain(later) {
+        finished += usize::from(matches!(request, Request::Wake(_, Some(Input::Finished(..)))));
+        let is_pressing = finished * 2 >= MOST_IN_FLIGHT || matches!(request, Request::Stop);
+        requests.push(request);
+        if is_pressing {
+            break;
+        }
+    }
+    requests.extend(inbox.try_iter());
+    requests
 }
 
 /// Why a running engine must keep its configuration for now.

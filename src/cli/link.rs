@@ -1,8 +1,6 @@
 //! Finding the scheduler that has Warren loaded, and putting a query to it.
 
 use std::env;
-use std::io::Write;
-use std::process::{Command, Stdio};
 
 use anyhow::{Context, anyhow};
 use serde::de::DeserializeOwned;
@@ -12,49 +10,12 @@ use crate::host::wire::Response;
 use crate::host::{flux, slurm};
 use crate::model::Scheduler;
 
-/// Flux has no command for a plain RPC, but always has its Python. Inside a batch job or an
-/// allocation, the plugin is in an enclosing instance.
-const FLUX_CLIENT: &str = r#"
-import errno, sys
-import flux
-
-request: str = sys.stdin.read()
-try:
-    handle: flux.Flux = flux.Flux()
-    while True:
-        try:
-            sys.exit(print(handle.rpc(sys.argv[1], request).get_str()))
-        except OSError as error:
-            if error.errno != errno.ENOSYS:
-                raise
-            if handle.attr_get("instance-level") == "0":
-                sys.exit("Warren is not loaded in this Flux instance")
-            handle = flux.Flux(handle.attr_get("parent-uri"))
-except OSError as error:
-    sys.exit(f"Flux does not answer: {error.strerror}")
-"#;
-
-fn ask_flux(query: &Query) -> anyhow::Result<Response> {
-    let mut client = Command::new("flux");
-    client.args(["python", "-c", FLUX_CLIENT]).arg(&*flux::QUERY_TOPIC.to_string_lossy());
-    let mut client = client
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-        .context("cannot run flux")?;
-    // If it has already failed, its status says why.
-    let _ = client.stdin.take().map(|mut stdin| stdin.write_all(&serde_json::to_vec(query)?));
-    let output = client.wait_with_output()?;
-    anyhow::ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
-    Ok(serde_json::from_slice(&output.stdout)?)
-}
-
 pub fn ask_scheduler(scheduler: Scheduler, query: &Query) -> anyhow::Result<Response> {
-    match scheduler {
-        Scheduler::Flux => ask_flux(query),
-        Scheduler::Slurm => slurm::ask(query).map_err(|error| anyhow!(error)),
-    }
+    let response = match scheduler {
+        Scheduler::Flux => flux::ask(query),
+        Scheduler::Slurm => slurm::ask(query),
+    };
+    response.map_err(|error| anyhow!(error))
 }
 
 /// A Flux instance that we are inside comes first, and a system one last.

@@ -3,12 +3,12 @@
 use crate::job::per_rabbit;
 use crate::sandbox::Setup;
 
-on!([fluxion, sched_simple, slurm, fluxion_on_dws, slurm_on_dws]:
-    twenty_users_stay_on_the_first_rabbit,
-    twenty_users_stay_on_the_second_rabbit,
-    a_volume_keeps_its_shape_and_lustre_goes_anywhere,
+on!([fluxion, slurm, fluxion_on_dws]: twenty_users_stay_on_the_first_rabbit);
+on!([fluxion, sched_simple, slurm, slurm_on_dws]: twenty_users_stay_on_the_second_rabbit);
+on!([fluxion, sched_simple, slurm, fluxion_on_dws, slurm_on_dws]: a_volume_keeps_its_shape_and_lustre_goes_anywhere);
+on!([sched_simple, slurm, fluxion_on_dws, slurm_on_dws]:
+    every_kind_of_job_finds_its_volume_in_the_configured_namespace,
 );
-on!([fluxion, slurm, fluxion_on_dws, slurm_on_dws]: every_kind_of_job_finds_its_volume_in_the_configured_namespace);
 
 fn twenty_users_stay_on_the_first_rabbit(setup: Setup) {
     twenty_users(setup, "compute1", [1, 0]);

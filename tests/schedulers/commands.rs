@@ -7,11 +7,17 @@ use serde_json::{Value, json};
 
 use crate::sandbox::Setup;
 
-on!([fluxion, slurm]: the_commands_explain_the_machine, the_demo_runs, the_users_guide_runs);
+on!([fluxion, slurm]: the_commands_explain_the_machine, the_users_guide_runs);
+// tests/install.rs runs it on Flux.
+on!([slurm]: the_demo_runs);
 
 fn the_commands_explain_the_machine(setup: Setup) {
     let Some(sandbox) = setup.start() else { return };
-    assert!(sandbox.sh("warren doctor").starts_with("ok"));
+    assert!(
+        sandbox
+            .sh(sandbox.either("flux alloc -N1 warren doctor", "srun warren doctor"))
+            .contains("ok: Warren")
+    );
     sandbox.create("data", "gfs2", "compute[4-5]");
     let plan = |nodes| {
         let shown = sandbox.attempt(&format!("warren plan --json -N{nodes} --dw 'persistentdw name=data'"));

@@ -207,11 +207,7 @@ impl Sandbox {
     }
 
     pub fn try_as(&self, uid: Option<u32>, script: &str) -> Outcome {
-        let t0 = Instant::now();
         let output = self.command(uid, script).output().unwrap();
-        if t0.elapsed().as_secs() > 3 {
-            eprintln!("SLOW {:?} {script}", t0.elapsed());
-        }
         let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).trim().to_owned();
         Outcome { ok: output.status.success(), text }
     }
@@ -257,7 +253,7 @@ impl Sandbox {
     pub fn until(&self, what: &str, mut holds: impl FnMut() -> bool) {
         let began = Instant::now();
         while !holds() {
-            assert!(began.elapsed() < Duration::from_secs(patience()), "gave up waiting until {what}");
+            assert!(began.elapsed() < Duration::from_secs(300), "gave up waiting until {what}");
             std::thread::sleep(
                 (began.elapsed() / 8).clamp(Duration::from_millis(200), Duration::from_secs(2)),
             );
@@ -328,8 +324,4 @@ impl Drop for Sandbox {
         }
         self.stop();
     }
-}
-
-fn patience() -> u64 {
-    std::env::var("P").map_or(300, |p| p.parse().unwrap())
 }

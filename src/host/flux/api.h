@@ -45,6 +45,9 @@ typedef void (*flux_watcher_f)(flux_reactor_t *, flux_watcher_t *, int, void *);
     F(int, flux_plugin_arg_unpack, flux_plugin_arg_t *, int, const char *, ...) \
     F(int, flux_plugin_arg_set, flux_plugin_arg_t *, int, const char *) \
     F(void, flux_plugin_arg_destroy, flux_plugin_arg_t *) \
+    F(flux_t *, flux_open, const char *, int) \
+    F(void, flux_close, flux_t *) \
+    F(const char *, flux_attr_get, flux_t *, const char *) \
     F(int, flux_log, flux_t *, int, const char *, ...) \
     F(flux_reactor_t *, flux_get_reactor, flux_t *) \
     F(flux_watcher_t *, flux_fd_watcher_create, flux_reactor_t *, int, int, flux_watcher_f, void *) \

@@ -6,6 +6,7 @@
 //! plugin can be reloaded at any moment.
 
 mod callbacks;
+mod client;
 mod ffi;
 mod jobspec;
 mod jobtap;
@@ -23,11 +24,13 @@ mod worker;
 use std::ffi::{CStr, c_int};
 use std::io::Write;
 
+pub use client::ask;
+
 use super::guard;
 use table::{Program, flux_plugin_t};
 
 /// Where the job manager answers queries.
-pub const QUERY_TOPIC: &CStr = c"job-manager.warren.query";
+const QUERY_TOPIC: &CStr = c"job-manager.warren.query";
 
 /// # Safety
 /// `plugin` is the live plugin that Flux is loading.
@@ -36,6 +39,7 @@ unsafe extern "C" fn flux_plugin_init(plugin: *mut flux_plugin_t) -> c_int {
     let loaded = guard(|| match table::load()? {
         // SAFETY: the plugin is live, and belongs to the program that the table was filled from.
         Program::JobManager => unsafe { jobtap::install(plugin) }.map_err(|error| error.to_string()),
+        Program::Client => Err("Warren is a plugin for the job manager and the job shell only".into()),
         // SAFETY: likewise.
         Program::Shell => unsafe { shell::install(plugin) }.map_err(|error| error.to_string()),
     });

@@ -18,6 +18,8 @@ const SLOTS: usize = size_of::<warren_flux_table>() / size_of::<*mut c_void>();
 pub(super) enum Program {
     JobManager,
     Shell,
+    /// The command, once it has loaded Flux's library.
+    Client,
 }
 
 static TABLE: OnceCell<(Program, warren_flux_table)> = OnceCell::new();
@@ -30,14 +32,18 @@ pub(super) fn load() -> Result<Program, String> {
 fn look_up() -> Result<(Program, warren_flux_table), String> {
     // SAFETY: the name is a C string, and the result is only stored.
     let find = |name: &str| unsafe { libc::dlsym(libc::RTLD_DEFAULT, c_string(name).as_ptr()) };
-    let (program, foreign) = if find("flux_plugin_get_shell").is_null() {
-        (Program::JobManager, "shell")
-    } else {
-        (Program::Shell, "jobtap")
+    let (program, foreign): (_, &[&str]) = match () {
+        () if !find("flux_plugin_get_shell").is_null() => (Program::Shell, &["jobtap"]),
+        () if !find("flux_jobtap_get_flux").is_null() => (Program::JobManager, &["shell"]),
+        () => (Program::Client, &["jobtap", "shell"]),
     };
     let names = String::from_utf8_lossy(WARREN_FLUX_NAMES);
     let mut slots = [std::ptr::null_mut(); SLOTS];
-    for (slot, name) in slots.iter_mut().zip(names.split(' ')).filter(|(_, name)| !name.contains(foreign)) {
+    for (slot, name) in slots
+        .iter_mut()
+        .zip(names.split(' '))
+        .filter(|(_, name)| !foreign.iter().any(|part| name.contains(part)))
+    {
         *slot = find(name);
         if slot.is_null() {
             return Err(format!("this Flux has no {name}; Warren needs flux-core 0.70 or later"));

@@ -264,7 +264,11 @@ impl Sandbox {
     #[track_caller]
     pub fn drain(&self) {
         let listing = self.either("flux job list", "squeue --noheader");
-        self.until("the queue is empty", || self.try_as(None, listing).text.is_empty());
+        // A long queue on a slow machine may take its time, as long as it shrinks.
+        let length = || self.try_as(None, listing).text.lines().count();
+        while let before @ 1.. = length() {
+            self.until("the queue is shorter", || length() < before);
+        }
         self.until("Warren has no job", || self.json("jobs").as_array().is_some_and(Vec::is_empty));
     }
 

@@ -52,6 +52,8 @@ fn a_destroy_waits_for_earlier_users_and_turns_later_ones_away(setup: Setup) {
 
     // No ending but success destroys anything.
     assert!(!destroy().script("exit 1").submit().ends());
+    // Slurm tells how a job ended only once it has staged out; until then the destroy still stands.
+    sandbox.drain();
     let cancelled = destroy().script("trap 'exit 0' TERM; sleep 300 & wait").submit();
     cancelled.starts().cancel();
     assert!(cancelled.reaches("Done").why()["reason"].as_str().unwrap().contains("was not destroyed"));

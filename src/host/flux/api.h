@@ -6,6 +6,7 @@
  * Flux's own, so that a compiler reports any that differ. */
 
 #ifdef WARREN_CHECK_AGAINST_FLUX
+#define FLUX_SHELL_PLUGIN_NAME "warren"
 #include <flux/core.h>
 #include <flux/jobtap.h>
 #include <flux/shell.h>

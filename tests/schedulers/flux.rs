@@ -50,10 +50,11 @@ fn jobs_have_flux_coral2s_names(setup: Setup) {
     sandbox.known_job(&id).succeeds();
     let eventlog = sandbox.sh(&format!("flux job eventlog {id}"));
     let decimal = sandbox.sh(&format!("flux job id {id}"));
+    // This memo may come before the dependency or after it.
+    assert!(eventlog.contains(&format!(r#"memo rabbit_workflow="fluxjob-{decimal}""#)), "{eventlog}");
     let mut rest = eventlog.as_str();
     for event in [
         r#"dependency-add description="dws-create""#,
-        &format!(r#"memo rabbit_workflow="fluxjob-{decimal}""#),
         r#"dependency-remove description="dws-create""#,
         r#"prolog-start description="dws-setup""#,
         r#"memo rabbits="rabbit[0-1]""#,

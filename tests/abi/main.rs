@@ -2,6 +2,9 @@
 
 #![allow(clippy::unwrap_used)]
 
+#[path = "../support/manual.rs"]
+mod manual;
+
 use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -45,6 +48,18 @@ fn a_plain_c_program_uses_the_header() {
     let client = scratch.path().join("client");
     output(compiler().args(["-Iinclude", "tests/abi/client.c"]).arg(library()).arg("-o").arg(&client));
     assert_eq!(output(Command::new(client).arg(env!("CARGO_PKG_VERSION"))), "ok\n");
+}
+
+#[test]
+fn the_manuals_program_prints_a_scripts_directives_or_its_faults() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (source, program) = (scratch.path().join("check.c"), scratch.path().join("check"));
+    std::fs::write(&source, manual::examples("docs/c-abi.md", "c").concat()).unwrap();
+    output(compiler().arg("-Iinclude").arg(source).arg(library()).arg("-o").arg(&program));
+    let directive = "#DW persistentdw name=mesh";
+    assert_eq!(output(Command::new(&program).arg(directive)).trim_end(), directive);
+    let refused = Command::new(&program).arg("#DW persistentdw nmae=mesh").output().unwrap();
+    assert!(refused.status.code() == Some(1) && String::from_utf8_lossy(&refused.stderr).contains("nmae"));
 }
 
 #[test]

@@ -1,10 +1,10 @@
 //! The reporting commands, inside each scheduler, and the manual's examples.
 
-use std::fs;
 use std::path::Path;
 
 use serde_json::{Value, json};
 
+use crate::manual::examples;
 use crate::sandbox::Setup;
 
 on!([fluxion, slurm]: the_commands_explain_the_machine, the_users_guide_runs);
@@ -79,10 +79,8 @@ fn the_demo_runs(setup: Setup) {
 /// Its `sh` blocks, in order, but for those of the other scheduler.
 fn the_users_guide_runs(setup: Setup) {
     let Some(sandbox) = setup.start() else { return };
-    let guide = fs::read_to_string(repository("docs/users.md")).unwrap();
-    let blocks = guide.split("```sh\n").skip(1).map(|block| block.split_once("```").unwrap().0);
-    let ours: Vec<_> =
-        blocks.filter(|block| !block.starts_with(sandbox.either("# Slurm", "# Flux"))).collect();
+    let mut ours = examples("docs/users.md", "sh");
+    ours.retain(|block| !block.starts_with(sandbox.either("# Slurm", "# Flux")));
     assert!(ours.len() > 3);
     sandbox.sh(&ours.concat());
     sandbox.drain();

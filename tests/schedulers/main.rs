@@ -4,6 +4,8 @@
 
 #[path = "../support/dws/mod.rs"]
 pub mod cluster;
+#[path = "../support/manual.rs"]
+mod manual;
 
 /// Makes a test of each scenario for each of these set-ups.
 macro_rules! on {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{Failure, Job, Note, NoteKind, Phase, State, Variables};
+use super::{Ending, Failure, Job, Note, NoteKind, Phase, State, Variables};
 use crate::model::{NodeSet, Span, Topology, hostlist};
 use crate::placement::{Readiness, Standing, Verdict};
 
@@ -61,7 +61,7 @@ impl Job {
         }
         let blind = self.watch.blind.is_some();
         let (standing, verdict) = (&self.applicant.standing, &self.applicant.verdict);
-        let let_go = self.released || self.phase == Phase::Done || (blind && *standing == Standing::Leaving);
+        let let_go = self.released || self.is_clean() || (blind && *standing == Standing::Leaving);
         let gate = match (standing, verdict) {
             _ if let_go && self.undrained.is_none() => Gate::Release(self.keepsakes_with_timings()),
             (Standing::Queued(_), Verdict::Go(pick)) if !blind && self.is_placeable() => {
@@ -85,6 +85,13 @@ impl Job {
             notes: self.notes.clone(),
             rabbits: rabbits.filter(|rabbits| !rabbits.is_empty()),
         }
+    }
+
+    /// Its storage is gone, and its workflow will go with no further request. A job that changes a volume
+    /// waits even for that, so that whoever sees it end also sees the change.
+    fn is_clean(&self) -> bool {
+        let is_going = self.watch.deleted && self.timings.contains_key(&State::Teardown);
+        self.phase == Phase::Done || (is_going && !self.ask().changes_a_volume())
     }
 
     /// Timings are Go durations under flux-coral2's names.
@@ -151,7 +158,11 @@ impl Job {
 
     fn epitaph(&self) -> String {
         let last_word = self.notes.iter().rfind(|note| note.kind == NoteKind::Remark);
-        let outcome = if self.ran { "finished" } else { "ended before it ran" };
+        let outcome = match self.ended {
+            _ if !self.ran => "ended before it ran",
+            Some((Ending::Otherwise, _)) => "was cancelled or did not exit 0",
+            _ => "finished",
+        };
         let outcome = self.failure.as_ref().map_or(outcome, |failure| &failure.message);
         match (last_word, self.ended) {
             (Some(note), _) => format!("{outcome}; {}", note.text),

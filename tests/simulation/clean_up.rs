@@ -2,7 +2,7 @@
 
 use warren::internals::engine::Query;
 use warren::internals::lifecycle::{Phase, State};
-use warren::internals::model::{Bytes, NodeSet, NodeState};
+use warren::internals::model::{Bytes, NodeSet, NodeState, Scheduler};
 
 use crate::model::{Fate, Life, Mishap, OPERATOR, Script, World};
 
@@ -105,6 +105,17 @@ fn a_node_that_loses_its_link_is_drained_only_if_the_site_asks_and_comes_back_by
             world.storage.alter_rabbits(|rabbit| rabbit.unlinked.clear());
             world.run_for(5);
             assert_eq!(world.drained(), ["compute7: a fan"]);
+        });
+    }
+}
+
+#[test]
+fn nodes_are_freed_as_soon_as_the_storage_is_gone_unless_the_job_changes_a_volume() {
+    for (script, waits_for_its_workflow) in [(Script::scratch(2), false), (Script::creator(2), true)] {
+        World::play_on(Scheduler::Flux, "", |world| {
+            let id = world.strike(script.clone(), State::Teardown, Mishap::Slow(100));
+            assert!(world.until_life(id, Life::Gone) >= 100);
+            assert_eq!(world.storage.flow_of(id).is_none(), waits_for_its_workflow);
         });
     }
 }

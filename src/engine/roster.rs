@@ -117,6 +117,7 @@ impl Roster {
             let (old, new) = (&before.applicant, &job.applicant);
             self.needs_plan |= (&old.standing, &old.needs, &old.ask) != (&new.standing, &new.needs, &new.ask);
             self.needs_plan |= job.is_over() || job.is_placeable() != before.is_placeable();
+            self.needs_plan |= old.in_doubt != new.in_doubt;
             // To forget that a job ran would be to skip its copy-out.
             self.must_flush |= job.owes_copy_out() && !before.ran;
             if job.phase != before.phase {

@@ -247,7 +247,8 @@ impl Job {
             (Stage::Ended(Ending::Undisclosed), _)
                 if self.phase == Phase::Running && self.ask().changes_a_volume() =>
             {
-                self.released = true
+                self.released = true;
+                self.update_standing();
             }
             (Stage::Ended(ending), _) => self.end(*ending, now),
             (Stage::Queued(readiness), Standing::Granted(_)) => {
@@ -274,7 +275,7 @@ impl Job {
         }
         self.ended = Some((ending, now));
         self.ran &= ending != Ending::Unstarted;
-        self.leave_the_line();
+        self.update_standing();
     }
 
     /// Takes in placement's decision.
@@ -301,13 +302,15 @@ impl Job {
     /// The first failure is the one that counts.
     pub fn fail(&mut self, cause: Cause, message: String) {
         self.failure.get_or_insert(Failure { cause, message });
-        self.leave_the_line();
+        self.update_standing();
     }
 
-    fn leave_the_line(&mut self) {
+    /// Tells placement that the job has stopped.
+    fn update_standing(&mut self) {
         if self.claim().is_none() {
             self.applicant.standing = Standing::Leaving;
         }
+        self.applicant.in_doubt = self.ask().changes_a_volume() && !self.took_effect();
     }
 
     pub(super) fn remark(&mut self, text: String) {

@@ -78,12 +78,15 @@ pub struct Applicant {
     pub memory: Memory,
     /// The latest answer.
     pub verdict: Verdict,
+    /// Its create or destroy is over, and is not known to count.
+    #[serde(default)]
+    pub in_doubt: bool,
 }
 
 impl Applicant {
     pub fn new(ask: Ask, readiness: Readiness) -> Self {
         let (standing, verdict) = (Standing::Queued(readiness), Verdict::Unheard);
-        Self { ask, standing, needs: None, memory: Memory::default(), verdict }
+        Self { ask, standing, needs: None, memory: Memory::default(), verdict, in_doubt: false }
     }
 
     /// Whether its verdict can stand for as long as the terrain and the [`Footing`](super::Footing) do.

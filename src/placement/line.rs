@@ -43,7 +43,19 @@ impl<'a> Entry<'a> {
         matches!(self.verdict, Some(Verdict::Never(_)))
     }
 
+    /// A job that is new to a name waits while it is in doubt, so that a failed create or destroy can be
+    /// submitted again at once. True if it must.
+    fn awaits_outcome(&mut self, registry: &Registry, name: &VolumeName) -> bool {
+        let doubt = registry.in_doubt.get(name).filter(|_| !self.memory().pins.contains_key(name));
+        let reason = doubt.map(|job| format!("waiting to see what job {job} has left of volume {name}"));
+        self.verdict = self.verdict.take().or(reason.map(Verdict::Early));
+        doubt.is_some()
+    }
+
     fn resolve(&mut self, registry: &Registry, name: &VolumeName, failures: Failures) {
+        if self.awaits_outcome(registry, name) {
+            return;
+        }
         match registry.find(&self.job.ask, name, self.memory().pins.get(name), failures) {
             Err(reason) if !self.is_refused() => self.verdict = Some(Verdict::Never(reason)),
             Err(_) => {}
@@ -92,6 +104,7 @@ impl<'a> Line<'a> {
         let newest = entries.iter().rfind(|entry| entry.job.ask.volumes().next().is_some());
         if let Some(newest) = newest.map(|entry| entry.seniority) {
             let mut changers: Vec<_> = entries.iter_mut().filter(|entry| entry.changes_a_volume).collect();
+            changers.iter().for_each(|entry| line.enter_doubt(entry.job));
             line.enter_creators(&mut changers, policy, node_count);
             line.enter_destroyers(changers, newest, failures);
         }
@@ -107,6 +120,14 @@ impl<'a> Line<'a> {
         line
     }
 
+    fn enter_doubt(&mut self, job: &Applicant) {
+        let named = job.ask.creates().filter(|_| !job.memory.pins.is_empty());
+        let begun = job.ask.destroys().filter(|_| matches!(job.standing, Standing::Holding(..)));
+        if let Some(name) = named.or(begun).filter(|_| job.in_doubt) {
+            self.registry.in_doubt.insert(name.clone(), job.ask.label.clone());
+        }
+    }
+
     fn enter_creators(
         &mut self,
         entries: &mut [&mut Entry],
@@ -116,14 +137,16 @@ impl<'a> Line<'a> {
         // A creator that has been let in keeps the name: the volume that now exists is its own.
         let owns_name = |entry: &Entry| !entry.job.memory.pins.is_empty();
         for entry in entries.iter().filter(|entry| entry.job.ask.creates().is_some() && owns_name(entry)) {
-            self.registry.enter_creator(&entry.job.ask, node_count(&entry.job.ask));
+            self.registry.enter_creator(entry.job, node_count(&entry.job.ask));
         }
         for entry in entries.iter_mut().filter(|entry| entry.is_waiting() && !owns_name(entry)) {
             let ask = &entry.job.ask;
-            let Some(name) = ask.creates() else { continue };
+            let Some(name) = ask.creates().filter(|name| !entry.awaits_outcome(&self.registry, name)) else {
+                continue;
+            };
             match self.registry.check_creation(ask, name, node_count(ask), policy) {
                 Ok(()) => {
-                    self.registry.enter_creator(ask, node_count(ask));
+                    self.registry.enter_creator(entry.job, node_count(ask));
                     entry.remember().pins.insert(name.clone(), Pin::MadeBy(ask.id));
                 }
                 Err(reason) => entry.verdict = Some(Verdict::Never(reason)),
@@ -139,6 +162,9 @@ impl<'a> Line<'a> {
             let (job, ask) = (entry.job, &entry.job.ask);
             let Some(name) = ask.destroys() else { continue };
             match job.standing {
+                Standing::Queued(_) | Standing::Granted(_) if entry.awaits_outcome(&self.registry, name) => {
+                    continue;
+                }
                 Standing::Queued(_) | Standing::Granted(_) => entry.resolve(&self.registry, name, failures),
                 Standing::Holding(..) => drop(self.doomed.insert(name, job)),
                 Standing::Leaving => {}

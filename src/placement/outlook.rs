@@ -21,6 +21,7 @@ impl Outlook {
     /// Refuses only what is certain. `unsure` says which volumes may have been created or destroyed
     /// since this outlook was taken.
     pub fn judge(&self, ask: &Ask, unsure: impl Fn(&VolumeName) -> bool) -> Result<(), String> {
+        let unsure = |name: &VolumeName| unsure(name) || self.registry.in_doubt.contains_key(name);
         let ideal = Ledger::ideal(&self.terrain.topology, self.abilities.smallest_allocation);
         let at_best = View { terrain: &self.terrain, ledger: &ideal, busy: None };
         let mut demand = Demand::of(ask, None, &self.registry.volumes);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::applicant::Pin;
-use super::{Ask, Policy, Seniority, policy};
+use super::{Applicant, Ask, Policy, Readiness, Seniority, Standing, policy};
 use crate::directive::Command;
 use crate::model::{Bytes, FsType, JobId, Volume, VolumeName, VolumeState, nearest};
 
@@ -16,6 +16,8 @@ pub struct Registry {
     pub(super) volumes: Arc<BTreeMap<VolumeName, Volume>>,
     creators: BTreeMap<VolumeName, Creator>,
     pub(super) destroyers: BTreeMap<VolumeName, Destroyer>,
+    /// The names that a stopped job may or may not have created or destroyed, with that job's label.
+    pub(super) in_doubt: BTreeMap<VolumeName, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +27,8 @@ struct Creator {
     owner: u32,
     kind: FsType,
     bytes: Bytes,
+    /// Its seniority, while it depends on another job, which could be any that is older.
+    dependent: Option<Seniority>,
 }
 
 /// A destroy job that nothing but the volume's users holds back.
@@ -80,13 +84,14 @@ impl Registry {
         policy.check_quota(made.map(|(_, volume)| volume.bytes).chain(coming).sum(), total_bytes(ask, nodes))
     }
 
-    pub(super) fn enter_creator(&mut self, ask: &Ask, nodes: u32) {
+    pub(super) fn enter_creator(&mut self, Applicant { ask, standing, .. }: &Applicant, nodes: u32) {
+        let dependent = (*standing == Standing::Queued(Readiness::Dependent)).then_some(ask.seniority);
         for command in ask.commands() {
             let Command::CreatePersistent { name, kind, .. } = command else { continue };
             let (id, label, owner) = (ask.id, ask.label.clone(), ask.owner.uid);
             self.creators.insert(
                 name.clone(),
-                Creator { id, label, owner, kind: *kind, bytes: total_bytes(ask, nodes) },
+                Creator { id, label, owner, kind: *kind, bytes: total_bytes(ask, nodes), dependent },
             );
         }
     }
@@ -113,6 +118,13 @@ impl Registry {
             _ => {}
         }
         let (found, owner, shared, kind) = match (creator, volume) {
+            (Some(Creator { label, dependent: Some(creator), .. }), _)
+                if pin.is_none() && ask.seniority < *creator =>
+            {
+                return Err(format!(
+                    "job {label} creates persistent volume {name}, and could be waiting for this job; submit the creator first"
+                ));
+            }
             (Some(creator), _) => {
                 let unborn = Some(format!("waiting for job {} to create volume {name}", creator.label));
                 (Found { pin: Pin::MadeBy(creator.id), unborn }, creator.owner, false, creator.kind)

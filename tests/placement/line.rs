@@ -237,3 +237,52 @@ fn a_volume_destroyed_while_a_job_waited_is_noticed_even_if_it_is_made_again() {
         site.expect(1, expected);
     }
 }
+
+#[test]
+fn newcomers_wait_to_see_whether_a_destroy_that_has_ended_counts() {
+    for (counts, user, destroyer) in
+        [(false, "go n[0-3]", "wait: … done: job 2"), (true, "never: there is no …", "never: there is no …")]
+    {
+        let mut site = queue(&[DESTROY]);
+        site.start(1, "n0");
+        site.job(1).in_doubt = true;
+        for (id, directives) in [(2, USE), (3, DESTROY)] {
+            let ask = site.submit(id, 1, directives).ask.clone();
+            assert_eq!(site.outlook().judge(&ask, |_| false), Ok(()));
+            site.expect(id, "early: waiting to see what job 1 has left of volume data");
+        }
+        site.finish(1);
+        if counts {
+            site.remove_volume("data");
+        }
+        site.expect(2, user);
+        site.expect(3, destroyer);
+    }
+}
+
+#[test]
+fn a_chain_whose_creator_failed_can_be_submitted_again_at_once() {
+    let mut site = queue(&[CREATE, USE]);
+    site.remove_volume("data");
+    site.start(1, "n0");
+    site.job(1).in_doubt = true;
+    for (id, directives) in [(3, CREATE), (4, USE), (5, DESTROY)] {
+        site.submit(id, 1, directives);
+        site.expect(id, "early: waiting to see what job 1 has left of volume data");
+    }
+    site.finish(1);
+    site.failures.insert(1, "it failed".into());
+    site.expect(2, "never: persistent volume data was not created: it failed");
+    site.expect(3, "go …");
+    site.expect(4, "early: waiting for job 3 to create volume data");
+    site.expect(5, "early: waiting for job 3 to create volume data");
+}
+
+#[test]
+fn a_user_does_not_wait_for_a_later_creator_that_may_depend_on_it() {
+    let mut site = queue(&[USE, CREATE, USE]);
+    site.remove_volume("data");
+    site.set(2, Readiness::Dependent);
+    site.expect(1, "never: job 2 creates persistent volume data, … submit the creator first");
+    site.expect(3, "early: waiting for job 2 to create volume data");
+}

@@ -40,6 +40,9 @@ fn eight_chains_submitted_at_once_all_complete(setup: Setup) {
 
 fn a_destroy_waits_for_earlier_users_and_turns_later_ones_away(setup: Setup) {
     let Some(sandbox) = setup.start() else { return };
+    assert!(
+        !sandbox.job("create_persistent type=xfs capacity=1GiB name=data").script("exit 1").submit().ends()
+    );
     sandbox.create("data", "gfs2", "compute4");
     assert!(
         sandbox
@@ -52,8 +55,6 @@ fn a_destroy_waits_for_earlier_users_and_turns_later_ones_away(setup: Setup) {
 
     // No ending but success destroys anything.
     assert!(!destroy().script("exit 1").submit().ends());
-    // Slurm tells how a job ended only once it has staged out; until then the destroy still stands.
-    sandbox.drain();
     let cancelled = destroy().script("trap 'exit 0' TERM; sleep 300 & wait").submit();
     cancelled.starts().cancel();
     assert!(cancelled.reaches("Done").why()["reason"].as_str().unwrap().contains("was not destroyed"));

@@ -84,9 +84,7 @@ fn workload(rng: &mut Rng, weather: Weather) -> Vec<Script> {
     }
     for (position, script) in scripts.iter_mut().enumerate() {
         script.runtime = one_of(rng, &[0, 1, 5, 20]);
-        // A creator that depends on a user of its own volume would wait for good, with no fault in it.
-        let may_depend = position > 0 && !script.directives[0].contains("create_persistent");
-        script.after = (may_depend && rng.u8(0..8) == 0).then(|| JobId(rng.u64(1..=position as u64)));
+        script.after = (position > 0 && rng.u8(0..8) == 0).then(|| JobId(rng.u64(1..=position as u64)));
         if weather == Weather::Storm {
             (script.linger, script.tolerance) = (one_of(rng, &[0, 0, 3, 90]), rng.u32(0..=2));
             (script.exits_0, script.held, script.vanishes) =

@@ -402,6 +402,12 @@ job.sh: refused, with 1 fault
 }
 
 #[test]
+fn the_fix_for_a_misspelt_key_mends_its_value_too() {
+    let output = check("", &["--dw", "jobdw type=xfs capcity=10G name=work"], b"");
+    assert!(String::from_utf8_lossy(&output.stderr).contains("write capacity=10GB;"), "{output:?}");
+}
+
+#[test]
 fn check_lists_directives_variables_and_the_configurations_warnings() {
     let text = check("", &["-"], WORK.as_bytes());
     assert!(String::from_utf8_lossy(&text.stdout).contains("gives $DW_JOB_work: 10GiB of xfs for each node"));

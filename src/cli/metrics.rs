@@ -52,21 +52,21 @@ pub fn run() -> anyhow::Result<ExitCode> {
     }
     let registry = &mut Registry::with_prefix("warren");
     gauges(registry, "jobs", "Jobs with directives", "state", jobs.into_iter());
-    let scaled = |scale: f64| move |(key, count): (String, u64)| (key, count as f64 * scale);
-    counters(registry, "failures", "Jobs that Warren failed", "cause", failures.into_iter().map(scaled(1.0)));
+    let over = |divisor: f64| move |(key, count): (String, u64)| (key, count as f64 / divisor);
+    counters(registry, "failures", "Jobs that Warren failed", "cause", failures.into_iter().map(over(1.0)));
     counters(
         registry,
         "state_passes",
         "Times that a finished job completed a state",
         "state",
-        state_count.into_iter().map(scaled(1.0)),
+        state_count.into_iter().map(over(1.0)),
     );
     counters(
         registry,
         "state_seconds",
         "Time that finished jobs spent in a state",
         "state",
-        state_millis.into_iter().map(scaled(1e-3)),
+        state_millis.into_iter().map(over(1e3)),
     );
     let mut per_rabbit = |name, help, value: fn(&RabbitSummary) -> u64| {
         gauges(

@@ -159,7 +159,9 @@ impl<'a, 'job> Checker<'a, 'job> {
         let help = match (advice::meant_key(key.text, self.rule), self.rule.command.as_str()) {
             (Some(meant), _) => {
                 self.account_for(&meant);
-                format!("write {meant}={}; {keys}", value.text)
+                let rule = self.rule.position(&meant).map(|position| &self.rule.arguments[position].value);
+                let mended = rule.and_then(|rule| advice::corrected(value.text, rule));
+                format!("write {meant}={}; {keys}", mended.as_deref().unwrap_or(value.text))
             }
             (None, "persistentdw") if advice::is_any_key(key.text) => {
                 format!("remove it, since create_persistent settles that; {keys}")

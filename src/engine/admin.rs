@@ -6,7 +6,7 @@ use super::intake::primary_group;
 use super::report::Deed;
 use super::{Answer, Engine, FollowUp};
 use crate::backend::Order;
-use crate::lifecycle::{Job, Phase, Stage, State};
+use crate::lifecycle::{Job, Stage};
 use crate::model::{Claim, JobId, Moment, Owner, RabbitName, Request, VolumeName, hostlist, nearest};
 use crate::placement::{Ask, Readiness, Seniority};
 
@@ -42,27 +42,25 @@ impl Engine {
         };
         let running =
             self.roster.active().filter(|job| reason.is_some() && job.claim().is_some_and(is_on_it));
-        affects.extend(
-            running.map(|job| format!("job {}: in {}, and left to finish", job.ask().label, job.state())),
-        );
+        affects
+            .extend(running.map(|job| format!("job {} ({}): left to finish", job.ask().label, job.state())));
         let deed = Deed { dry_run, action: format!("{verb} {name}"), affects, job: None };
         Ok(Answer::of(deed)?
             .then((!dry_run).then(|| FollowUp::Apply(Order::Disable(name.clone(), reason.cloned())))))
     }
 
     pub(super) fn release(&mut self, job: Job, dry_run: bool, now: Moment) -> Result<Answer, String> {
-        let mut affects = vec![format!("job {}: in {}, {}", job.ask().label, job.state(), job.reason())];
+        let mut affects = vec![format!("job {} ({}): {}", job.ask().label, job.state(), job.reason())];
         if !job.nodes.is_empty() {
             affects.push(format!(
                 "{}: freed, except any that still has the storage mounted, which is drained",
                 job.nodes
             ));
         }
-        affects.push(match job.phase {
-            Phase::Entering(State::PostRun | State::DataOut) if job.owes_copy_out() => {
-                "its data: kept until the copy-out is finished, retried or abandoned".into()
-            }
-            _ => "its space: counted as used until the clean-up, which goes on, has freed it".into(),
+        affects.push(if job.is_copying_out() {
+            "its data: kept until the copy-out is finished, retried or abandoned".into()
+        } else {
+            "its space: counted as used until the clean-up, which goes on, has freed it".into()
         });
         self.change(job, "release", affects, dry_run, |job| job.release(now))
     }
@@ -111,8 +109,7 @@ impl Engine {
         let mut affects =
             vec![format!("{} of {} on {rabbits}, owned by uid {uid}: deleted", volume.bytes, volume.kind)];
         let users = self.roster.active().filter(|job| job.ask().volumes().any(|volume| volume == name));
-        affects
-            .extend(users.map(|job| format!("job {}: in {}, and goes first", job.ask().label, job.state())));
+        affects.extend(users.map(|job| format!("job {} ({}): goes first", job.ask().label, job.state())));
         let mut deed =
             Deed { dry_run, action: format!("destroy persistent volume {name}"), affects, job: None };
         if !dry_run {

@@ -93,7 +93,7 @@ impl Engine {
                 .next_deadline(&self.setting.limits)
                 .filter(|_| !job.is_stuck())
                 .map(|due| due.to_string()),
-            error: job.failure.as_ref().map(|failure| failure.message.clone()),
+            error: job.failure.as_ref().map(|failure| job.still_true(&failure.message).into()),
             advice: advice(job),
             notes: notes(job).collect(),
             at_rest: matches!(job.phase, Phase::Done | Phase::Kept(_)),
@@ -119,8 +119,9 @@ impl Engine {
         let (machine, last_use) = (self.machine()?, self.tallies(LAST_USE)?);
         let mut concerned: HashMap<(&VolumeName, bool), Vec<String>> = HashMap::new();
         for job in self.roster.active() {
+            let holds_it = job.claim().is_some() || job.ask().creates().is_some();
             for name in job.ask().volumes() {
-                concerned.entry((name, job.claim().is_some())).or_default().push(job.ask().label.clone());
+                concerned.entry((name, holds_it)).or_default().push(job.ask().label.clone());
             }
         }
         let persistent = machine.volumes.iter().map(|(name, volume)| VolumeSummary {
@@ -214,7 +215,7 @@ fn notes(job: &Job) -> impl Iterator<Item = String> {
         NoteKind::LostNodes => {
             format!("{} had no storage and were left out (dw_failure_tolerance)", note.text)
         }
-        NoteKind::Remark => note.text.clone(),
+        NoteKind::Remark => job.still_true(&note.text).into(),
     });
     job.notices.iter().cloned().chain(notes)
 }

@@ -231,6 +231,10 @@ impl Job {
         self.ran && self.ask().commands().any(|command| matches!(command, Command::CopyOut { .. }))
     }
 
+    pub fn is_copying_out(&self) -> bool {
+        self.owes_copy_out() && matches!(self.phase, Phase::Entering(State::PostRun | State::DataOut))
+    }
+
     /// Whether its `create_persistent` or `destroy_persistent` counts.
     pub fn took_effect(&self) -> bool {
         matches!(self.ended, Some((Ending::Succeeded, _))) && self.ran && self.failure.is_none()
@@ -341,8 +345,15 @@ impl Job {
 
     /// The owner asks for a failed copy-out to be tried again.
     pub fn retry_copy_out(&mut self, now: Moment) -> Result<(), String> {
-        let Phase::Kept(state) = self.phase else {
-            return Err(format!("job {} has no failed copy-out to retry", self.ask().label));
+        let label = &self.ask().label;
+        let state = match self.phase {
+            Phase::Kept(state) => state,
+            _ if self.is_copying_out() => {
+                return Err(format!(
+                    "job {label} is copying out now; `warren why --watch {label}` follows it"
+                ));
+            }
+            _ => return Err(format!("job {label} has no failed copy-out to retry")),
         };
         self.enter(Phase::Entering(state), now);
         self.prod(Errand::Retry, now);
@@ -351,8 +362,7 @@ impl Job {
 
     /// The owner gives up a copy-out, failed or still running, and the data with it.
     pub fn abandon_copy_out(&mut self, now: Moment) -> Result<(), String> {
-        let copying = matches!(self.phase, Phase::Kept(_) | Phase::Entering(State::PostRun | State::DataOut));
-        if !(copying && self.owes_copy_out()) {
+        if !(self.is_copying_out() || matches!(self.phase, Phase::Kept(_))) {
             return Err(format!("job {} has no copy-out under way or kept", self.ask().label));
         }
         self.remark("the copy-out was abandoned on request, and what it had not copied is deleted".into());

@@ -43,7 +43,7 @@ impl Job {
             let remarks = self.notes.iter().filter(|note| note.kind == NoteKind::Remark);
             let failure = self.failure.iter().map(|failure| &failure.message);
             for text in failure.chain(remarks.map(|note| &note.text)) {
-                next.remark(format!("{EARLIER}{}", text.trim_start_matches(EARLIER)));
+                next.remark(format!("{EARLIER}{}", self.still_true(text).trim_start_matches(EARLIER)));
             }
         }
         next.since = now;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
+use super::setback::KEPT;
 use super::{Ending, Failure, Job, Note, NoteKind, Phase, State, Variables};
 use crate::model::{NodeSet, Span, Topology, hostlist};
 use crate::placement::{Readiness, Standing, Verdict};
@@ -134,7 +135,7 @@ impl Job {
             (Phase::Kept(_), Some(failure)) => return failure.message.clone(),
             (Phase::Done, _) => return self.epitaph(),
             _ if self.claim().is_none() && !self.is_stopping() => return self.reason_in_line(),
-            (Phase::Running, _) => "running".into(),
+            (Phase::Running, _) => "its storage is ready".into(),
             (Phase::Entering(State::Setup), _) => "making its storage".into(),
             (Phase::Entering(State::DataIn), _) => "copying data in".into(),
             (Phase::Entering(State::PreRun), _) => "mounting its storage".into(),
@@ -150,22 +151,30 @@ impl Job {
     pub fn downfall(&self) -> String {
         let label = &self.ask().label;
         match &self.failure {
-            Some(failure) => format!("job {label} failed: {}", failure.message),
+            Some(failure) => format!("job {label} failed: {}", self.still_true(&failure.message)),
             None if self.ran => format!("job {label} was cancelled or did not exit 0"),
             None => format!("job {label} ended before it ran"),
         }
     }
 
+    /// A failure or a note, less its word that the data is kept if that no longer holds.
+    pub fn still_true<'a>(&self, message: &'a str) -> &'a str {
+        let outdated = message.rsplit_once(KEPT).filter(|_| !matches!(self.phase, Phase::Kept(_)));
+        outdated.map_or(message, |(cause, _)| cause)
+    }
+
     fn epitaph(&self) -> String {
         let last_word = self.notes.iter().rfind(|note| note.kind == NoteKind::Remark);
-        let outcome = match self.ended {
+        let outcome = match (&self.failure, self.ended) {
+            (Some(failure), _) if failure.message.contains(KEPT) => "its copy-out failed",
+            (Some(failure), _) => &failure.message,
             _ if !self.ran => "ended before it ran",
-            Some((Ending::Otherwise, _)) => "was cancelled or did not exit 0",
+            (_, Some((Ending::Otherwise, _))) => "was cancelled or did not exit 0",
+            (_, Some((Ending::Undisclosed, _))) => "ended (the scheduler has its exit status)",
             _ => "finished",
         };
-        let outcome = self.failure.as_ref().map_or(outcome, |failure| &failure.message);
         match (last_word, self.ended) {
-            (Some(note), _) => format!("{outcome}; {}", note.text),
+            (Some(note), _) => format!("{outcome}; {}", self.still_true(&note.text)),
             (None, Some((_, ended))) if self.owes_copy_out() && self.failure.is_none() => {
                 format!(
                     "{outcome}; its data was copied out and cleaned up in {}",

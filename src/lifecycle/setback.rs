@@ -9,6 +9,9 @@ use super::{Cause, Failure, Job, Laggards, Note, NoteKind, Phase, Scene, Sight, 
 use crate::model::{Moment, NodeName, Span, Spread, hostlist};
 use crate::placement::{Standing, Tenure};
 
+/// Begins the sentence that ends the message of a failed copy-out.
+pub(super) const KEPT: &str = ". The data is kept";
+
 impl Job {
     pub(super) fn expire(&mut self, deadline: Deadline, scene: Scene) {
         let Scene { limits, now, .. } = scene;
@@ -152,8 +155,7 @@ impl Job {
                 if keep {
                     let (job, place) = (&self.ask().label, &laggards.whereabouts);
                     let place = if place.is_empty() { String::new() } else { format!(" ({place})") };
-                    failure.message +=
-                        &format!(". The data is kept{place}: `warren copy-out retry {job}` or `abandon`");
+                    failure.message += &format!("{KEPT}{place}: `warren copy-out retry {job}` or `abandon`");
                 }
                 self.remark_or_fail(failure.cause, failure.message);
                 self.fence(laggards, scene);

@@ -72,6 +72,7 @@ fn inhabit(
     let program = words.next().unwrap_or_else(|| {
         let nodes = counted(site.nodes.len() as u64, "node");
         remark(&format!("this shell is in a {} sandbox of {nodes}; `exit` ends it", scheduler.name()));
+        slurm::demotion(site).filter(|_| scheduler == Scheduler::Slurm).inspect(|text| remark(text));
         std::env::var_os("SHELL").unwrap_or_else(|| "sh".into())
     });
     let mut command: Command = site.command(&program);
@@ -102,6 +103,11 @@ fn wind_down(site: &Site, family: &mut Family) {
         jobs.iter().all(|job| job.state == "Kept") || Instant::now() > deadline
     });
     for job in jobs {
-        remark(&format!("the sandbox ends with job {} in {}: {}", job.id, job.state, job.reason));
+        remark(&match job.state.as_str() {
+            "Kept" => {
+                format!("the sandbox ends, and the data that job {} could not copy out goes with it", job.id)
+            }
+            state => format!("the sandbox ends with job {} in {state}: {}", job.id, job.reason),
+        });
     }
 }

@@ -158,6 +158,18 @@ pub(super) fn drop_privileges(command: &mut Command) {
     }
 }
 
+/// What root needs to know about its shell, once that has been given to another user.
+pub(super) fn demotion(site: &Site) -> Option<String> {
+    Uid::effective().is_root().then(|| {
+        format!(
+            "Slurm refuses root's #DW jobs, so you are `nobody` here; `cd $(mktemp -d)` gives you room to write. \
+             To administer it, run `SLURM_CONF={} {} ...` as root",
+            site.path("slurm/slurm.conf").display(),
+            site.path("bin/warren").display()
+        )
+    })
+}
+
 pub(super) fn cancel_all(site: &Site) -> std::io::Result<()> {
     let jobs = site.output("squeue", &["--noheader", "--format=%F"]).unwrap_or_default();
     site.command("scancel").args(jobs.lines()).output().map(drop)

@@ -28,11 +28,7 @@ fn eight_chains_submitted_at_once_all_complete(setup: Setup) {
     }
     sandbox.drain();
     let jobs = sandbox.json("jobs --all");
-    assert_eq!(
-        jobs.as_array().unwrap().iter().filter(|job| job["reason"] == "finished").count(),
-        56,
-        "{jobs:#}"
-    );
+    assert_eq!(jobs.as_array().unwrap().iter().filter(|job| job["state"] == "Done").count(), 56, "{jobs:#}");
     assert_eq!(sandbox.sh("ls ran-* | wc -l"), "40");
     assert_eq!(sandbox.volumes(), [""; 0]);
     sandbox.assert_nothing_is_left();

@@ -47,9 +47,7 @@ fn the_commands_explain_the_machine(setup: Setup) {
     assert!(sandbox.sh("warren rabbits").contains("[##..................]  2TiB of 30TiB"));
     assert!(sandbox.sh("warren metrics").contains("warren_jobs{state=\"Running\"} 1"));
     assert!(sandbox.try_as(None, &format!("warren release {}", job.id)).text.contains("is running"));
-    assert!(
-        sandbox.admin("warren destroy data").contains(&format!("job {}: in Running, and goes first", job.id))
-    );
+    assert!(sandbox.admin("warren destroy data").contains(&format!("job {} (Running): goes first", job.id)));
     assert_eq!(
         sandbox.sh("warren jobs | true; warren why 0 2>&1 | grep -c \"$(printf '\\033')\" || true"),
         "0"

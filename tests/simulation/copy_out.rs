@@ -67,6 +67,7 @@ fn a_retry_keeps_the_data_if_it_fails_and_finishes_the_job_if_it_works() {
         let id = kept(world, Script::with_results(2));
         let retry = |world: &mut World| world.ask(OWNER, Query::RetryCopyOut { job: id.to_string() });
         retry(world).unwrap();
+        assert_says!(retry(world).unwrap_err(), "is copying out now");
         world.until_phase(id, Phase::Kept(State::DataOut));
         world.storage.mishaps.clear();
         world.run_for(600);
@@ -74,7 +75,9 @@ fn a_retry_keeps_the_data_if_it_fails_and_finishes_the_job_if_it_works() {
 
         retry(world).unwrap();
         world.until_over(id);
-        assert_says!(world.record(id).reason(), "the copy-out has since been completed");
+        assert_eq!(world.record(id).reason(), "its copy-out failed; the copy-out has since been completed");
+        assert_says!(world.why(id), "no space left on /lus/out");
+        assert!(!world.why(id).contains("is kept"));
         assert_says!(retry(world).unwrap_err(), "no failed copy-out");
     });
 }
@@ -91,6 +94,7 @@ fn the_owner_abandons_a_hung_or_a_failed_copy_out_with_one_command() {
             world.ask(OWNER, Query::AbandonCopyOut { job: id.to_string(), dry_run: false }).unwrap();
             assert!(world.until_over(id) < 5);
             assert_says!(world.why(id), "abandoned on request");
+            assert!(!world.why(id).contains("is kept"));
         }
     });
 }
@@ -104,6 +108,7 @@ fn kept_data_is_deleted_after_seven_days_and_the_record_says_so() {
         assert!(has_results(world, id));
         world.until_over(id);
         assert_says!(world.why(id), "deleted after 7d (keep_failed_copy_out)");
+        assert!(!world.why(id).contains("is kept"));
     });
 }
 

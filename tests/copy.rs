@@ -99,6 +99,17 @@ fn holes_stay_holes() {
 }
 
 #[test]
+fn a_file_that_several_threads_share_arrives_whole_with_its_holes() {
+    let scratch = Scratch::with(
+        "head -c 34000001 /dev/urandom >dense; cp dense holed; truncate -s 200M holed; cat dense >>holed",
+    );
+    for name in ["dense", "holed"] {
+        scratch.copy(name, "to/").unwrap();
+        scratch.sh(&format!("cmp {name} to/{name}; test $(du -m to/{name} | cut -f1) -lt 70"));
+    }
+}
+
+#[test]
 fn no_path_leads_out_of_a_volume() {
     let scratch = Scratch::with(
         "mkdir volume global; touch global/file; ln -s ../global volume/up; ln -s $PWD/global volume/abs",

@@ -8,13 +8,16 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustix::fs::{self, AtFlags, FileType, Mode, SeekFrom, Stat, Timespec, Timestamps};
+use rayon::iter::{ParallelBridge, ParallelIterator};
+use rustix::fs::{self, AtFlags, FallocateFlags, FileType, Mode, SeekFrom, Stat, Timespec, Timestamps};
 use rustix::io::Errno;
 
 use super::Meter;
 
 /// How much is copied at a time. Larger writes need larger runs of free memory, which can be slow to get.
 const STRIDE: u64 = 128 << 10;
+/// How much of one file a thread takes at a time.
+const SHARE: u64 = 16 << 20;
 
 pub fn kind(stat: &Stat) -> FileType {
     FileType::from_raw_mode(stat.st_mode)
@@ -55,7 +58,7 @@ pub fn fill(from: &File, stat: &Stat, to: &File, meter: &Meter) -> io::Result<()
         return Ok(());
     }
     if stat.st_blocks.saturating_mul(512) >= stat.st_size {
-        return pour(from, to, 0..size, meter);
+        return copy_extent(from, to, 0..size, meter);
     }
     let mut end = 0;
     while end < size {
@@ -64,9 +67,21 @@ pub fn fill(from: &File, stat: &Stat, to: &File, meter: &Meter) -> io::Result<()
             start => start?,
         };
         end = fs::seek(from, SeekFrom::Hole(start))?;
-        pour(from, to, start..end, meter)?;
+        copy_extent(from, to, start..end, meter)?;
     }
     to.set_len(size)
+}
+
+/// A long one is shared among the threads, so that one reads while another writes.
+fn copy_extent(from: &File, to: &File, extent: Range<u64>, meter: &Meter) -> io::Result<()> {
+    let length = extent.end - extent.start;
+    if length <= SHARE {
+        return pour(from, to, extent, meter);
+    }
+    // Only a hint, which saves each write finding its own blocks. The writes report a full disk.
+    let _ = fs::fallocate(to, FallocateFlags::KEEP_SIZE, extent.start, length);
+    let share = |start: u64| pour(from, to, start..extent.end.min(start + SHARE), meter);
+    extent.clone().step_by(SHARE as usize).par_bridge().try_for_each(share)
 }
 
 /// Between two file systems `io::copy` uses `sendfile`, whose small writes take a third longer.

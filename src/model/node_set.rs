@@ -35,6 +35,11 @@ impl NodeSet {
         self.0.contains(node as u32)
     }
 
+    /// How many nodes are in both.
+    pub fn overlap(&self, other: &Self) -> u64 {
+        self.0.intersection_len(&other.0)
+    }
+
     pub fn is_subset(&self, other: &Self) -> bool {
         self.0.is_subset(&other.0)
     }

@@ -98,7 +98,9 @@ impl View<'_> {
             sample(&lustre)?;
         }
         let is_roomy = self.roominess(demand, &lustre)?;
-        let permitted = &wish.sieve.permitted - &terrain.nodes_on(|rabbit| !is_roomy(rabbit));
+        let roomy = &wish.sieve.permitted - &terrain.nodes_on(|rabbit| !is_roomy(rabbit));
+        // What happens to nodes that the job could not have anyway must not change its pick.
+        let permitted = &roomy | &wish.sieve.unsuitable;
         let is_everywhere = (&terrain.cluster.all() - &permitted).is_subset(&terrain.excluded);
         Some(Pick {
             nodes: (!is_everywhere).then_some(permitted),

@@ -39,7 +39,7 @@ impl Pool<'_> {
                 }
                 let is_new = |node: &usize| tier.contains(*node) && !wish.required.contains(*node);
                 let mut fresh: Vec<_> = self.members(group).filter(is_new).collect();
-                fresh.sort_by_key(|&node| self.busy.contains(node));
+                fresh.sort_by_cached_key(|&node| self.busy.contains(node));
                 let vacancies = offer - shares.get(&group).unwrap_or(&0);
                 for node in fresh.into_iter().take(wanted.min(vacancies.into()) as usize) {
                     nodes.insert(node);
@@ -67,15 +67,20 @@ impl Pool<'_> {
             None => every_group.collect(),
         };
         let any_node_will_do = required.is_empty() && wish.tiers.0.len() == 1;
-        let mut offers = Vec::new();
+        let (mut offers, mut unbeatable) = (Vec::new(), 0);
         for group in groups {
             let offer = self.offer(wish, group);
-            let is_whole = || self.terrain.groups[group].iter().all(|node| self.nodes.contains(node));
+            let is_whole = || self.terrain.groups[group].is_subset(self.nodes);
             // Nothing beats one rabbit with all its nodes to give, so the rest of the machine goes unread.
             if any_node_will_do && offer >= wish.count && is_whole() {
                 return vec![(group, offer)];
             }
             offers.extend((offer > 0).then_some((group, offer)));
+            // Nor does anything beat enough of the largest offers that there can be.
+            unbeatable += if offer == self.terrain.largest_group { offer } else { 0 };
+            if any_node_will_do && unbeatable >= wish.count.max(1) {
+                break;
+            }
         }
         offers.sort_by_key(|(group, offer)| Reverse((required.contains_key(group), *offer)));
         offers
@@ -87,7 +92,7 @@ impl Pool<'_> {
         if room == 0 {
             return 0;
         }
-        let most = self.members(group).take(room as usize).count() as u32;
+        let most = room.min(self.terrain.groups[group].overlap(self.nodes) as u32);
         match (&wish.quota, wish.demand.request.size) {
             (Some(quota), _) => quota.get(&group).map_or(0, |&share| share.min(most)),
             (None, Size::Chassis { nodes, .. }) if is_rabbit && most >= nodes => nodes,

@@ -18,6 +18,8 @@ pub(super) struct Sieve {
     pub eligible: NodeSet,
     /// `eligible`, and the nodes that the scheduler rules out by itself: a set that seldom changes.
     pub permitted: NodeSet,
+    /// The nodes that the job's own constraints rule out.
+    pub unsuitable: NodeSet,
     /// Lasting causes first. No node is in two.
     pub exclusions: Vec<Exclusion>,
 }
@@ -26,11 +28,11 @@ impl Sieve {
     pub fn new(view: View, demand: &Demand, quota: Option<&Shares>) -> Self {
         let terrain = view.terrain;
         let all = terrain.cluster.all();
-        let mut sieve = Self { eligible: all.clone(), permitted: all.clone(), exclusions: Vec::new() };
+        let unsuitable = &all - &suitable(terrain, demand);
+        let (eligible, permitted) = (all.clone(), all.clone());
+        let mut sieve = Self { eligible, permitted, unsuitable: unsuitable.clone(), exclusions: Vec::new() };
         sieve.note(&terrain.excluded, || "not open to jobs".into());
-        sieve.note(&(&all - &suitable(terrain, demand)), || {
-            "outside the job's or its queue's constraints".into()
-        });
+        sieve.note(&unsuitable, || "outside the job's or its queue's constraints".into());
         if demand.needs_a_rabbit() {
             sieve.bar(&terrain.groups[terrain.rabbitless()], || "wired to no rabbit".into());
         }

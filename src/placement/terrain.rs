@@ -15,6 +15,7 @@ pub struct Terrain {
     pub cluster: Arc<Cluster>,
     pub(super) groups: Vec<NodeSet>,
     group_of: Vec<usize>,
+    pub(super) largest_group: u32,
     pub excluded: NodeSet,
     pub down: NodeSet,
     pub drained: NodeSet,
@@ -37,6 +38,7 @@ impl Terrain {
         }
         let unlinked = topology.rabbits().iter().flat_map(|rabbit| &rabbit.unlinked);
         Self {
+            largest_group: groups.iter().map(|group| group.len() as u32).max().unwrap_or(0),
             groups,
             group_of,
             excluded: cluster.those(|node| node.state == NodeState::Excluded),

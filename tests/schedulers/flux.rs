@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::cluster::skip;
-use crate::job::per_rabbit;
+use crate::job::{Job, per_rabbit};
 use crate::sandbox::Setup;
 
 on!([fluxion, sched_simple]: a_queues_constraints_and_the_pick_both_hold);
@@ -16,6 +16,7 @@ on!([fluxion]:
     a_starting_shell_waits_for_its_variables,
     jobs_carry_on_after_the_broker_is_killed,
     jobs_carry_on_after_a_time_without_the_plugin,
+    a_reload_and_a_disabled_rabbit_touch_only_the_queued_jobs_that_they_must,
 );
 
 const SCRATCH: &str = "jobdw type=xfs capacity=1GiB name=work";
@@ -37,6 +38,33 @@ fn a_queues_constraints_and_the_pick_both_hold(setup: Setup) {
     sandbox.sh(&format!("flux update {} queue=odd", moved.id));
     moved.hold(false);
     assert_eq!(moved.succeeds().nodes(), "compute[1,3,6-7]");
+    sandbox.finish();
+}
+
+fn a_reload_and_a_disabled_rabbit_touch_only_the_queued_jobs_that_they_must(setup: Setup) {
+    let Some(sandbox) = setup.start() else { return };
+    sandbox.create("data", "gfs2", "compute4");
+    sandbox.admin("flux queue stop");
+    // The last has the very form of Warren's own constraints.
+    let jobs = [
+        sandbox.job(SCRATCH).submit(),
+        sandbox.job("persistentdw name=data").submit(),
+        sandbox.job(SCRATCH).option("--requires=rank:5-6", "").submit(),
+        sandbox.job(SCRATCH).option(r#"-S 'constraints={"and":[{"ranks":["0,7"]}]}'"#, "").submit(),
+    ];
+    let updates =
+        |job: &Job| sandbox.sh(&format!("flux job eventlog {}", job.id)).matches("jobspec-update").count();
+    jobs.iter().for_each(|job| _ = sandbox.sh(&format!("flux job wait-event {} priority", job.id)));
+    assert_eq!(jobs.each_ref().map(updates), [0, 1, 0, 0]);
+
+    sandbox.admin(r#"flux jobtap load --remove=libwarren.so "$WARREN_LIBRARY""#);
+    sandbox.admin("warren disable rabbit0 --reason fan");
+    sandbox.until("the jobs that could go there are steered away", || {
+        updates(&jobs[0]) + updates(&jobs[3]) == 2
+    });
+    sandbox.admin("flux queue start");
+    assert_eq!(jobs.each_ref().map(|job| per_rabbit(&job.succeeds().nodes())), [[0, 1]; 4]);
+    assert_eq!((jobs.each_ref().map(updates), jobs[3].nodes()), ([1, 1, 0, 1], "compute7".into()));
     sandbox.finish();
 }
 

@@ -14,7 +14,7 @@ use super::moves::Flags;
 use super::reactor::Reactor;
 use super::resources::Execution;
 use super::story::{DEPENDENCY, EPILOG, PROLOG, Story};
-use super::tracker::Tracked;
+use super::tracked::{Recall, Tracked};
 use super::worker::Request;
 use crate::config::Config;
 use crate::directive::Source;
@@ -88,20 +88,24 @@ fn read_job(args: Args) -> Result<Option<Tracked>, String> {
     };
     let mut story = Story::default();
     story.held = args.integer(c"urgency") == 0;
-    Ok(Some(Tracked {
+    let mut job = Tracked {
         submission: Arc::new(submission),
         resources: resources.to_string().into(),
         constraints,
         nodes: Vec::new(),
         story,
-        recovering: (state != STATE_NEW).then(Vec::new),
+        recall: if state == STATE_NEW { Recall::Whole } else { Recall::Fetching(Vec::new()) },
         // Loading asks for every priority again, and a parked job must not slip out meanwhile.
         flags: Flags { parked: state == STATE_SCHED && args.integer(c"priority") == 0, ..Flags::default() },
         ruling: None,
         reported: None,
         refusal: None,
         has_parents: !parents(jobspec).is_empty(),
-    }))
+    };
+    if state == STATE_SCHED && !job.flags.parked {
+        job.presume();
+    }
+    Ok(Some(job))
 }
 
 /// A bad table is refused only if there is a good one to keep. Refusing the first would stop the instance.
@@ -191,7 +195,7 @@ fn create(reactor: &Reactor, args: Args) -> Result<(), String> {
     if let Ok(Some(mut job)) = read_job(args) {
         reactor.jobtap.subscribe(args.job());
         let mut tracker = reactor.tracker.borrow_mut();
-        job.refusal = if job.recovering.is_none() { tracker.judge(&job.submission).err() } else { None };
+        job.refusal = if job.recall == Recall::Whole { tracker.judge(&job.submission).err() } else { None };
         tracker.track(job);
         reactor.worker.bell.ring();
     }
@@ -200,7 +204,8 @@ fn create(reactor: &Reactor, args: Args) -> Result<(), String> {
 }
 
 fn depend(reactor: &Reactor, args: Args) -> Result<(), String> {
-    let is_new = reactor.tracker.borrow().jobs.get(&args.job()).is_some_and(|job| job.recovering.is_none());
+    let is_new =
+        reactor.tracker.borrow().jobs.get(&args.job()).is_some_and(|job| job.recall == Recall::Whole);
     if is_new {
         reactor.jobtap.add_dependency(args.job(), DEPENDENCY).map_err(|error| error.to_string())?;
     }
@@ -247,6 +252,7 @@ fn note_resources(reactor: &Reactor, args: Args) {
 fn hear(reactor: &Reactor, args: Args) -> Result<(), String> {
     let (id, event) = (args.job(), args.get(c"entry").read());
     let mut tracker = reactor.tracker.borrow_mut();
+    tracker.stop_presuming(id);
     if let Some((job, event)) = tracker.jobs.get_mut(&id).zip(event) {
         job.hear(event);
         if tracker.stirred.insert(id) {

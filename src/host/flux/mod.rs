@@ -18,6 +18,7 @@ mod shell;
 mod stopwatch;
 mod story;
 mod table;
+mod tracked;
 mod tracker;
 mod worker;
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 
 use super::jobspec::Ranks;
-use super::story::{BANNER, DEPENDENCY, ENVIRONMENT_EVENT, EPILOG_TIMEOUT, Hold, Story};
+use super::story::{BANNER, DEPENDENCY, ENVIRONMENT_EVENT, EPILOG_TIMEOUT, Hold, Story, WORKFLOW_MEMO};
 use crate::directive::printable;
 use crate::lifecycle::{Cause, Gate, NoteKind, Ruling, State};
 use crate::model::{NodeSet, WorkflowName};
@@ -103,7 +103,7 @@ fn memo(story: &Story, ruling: &Ruling, workflow: &WorkflowName) -> Option<Move>
         .map(|reason| clipped(reason, LONGEST_NOTE));
     let rabbits = ruling.rabbits.as_ref().map(|rabbits| ("rabbits", json!(rabbits)));
     let wanted =
-        [("rabbit_workflow", json!(workflow)), ("rabbit_reason", json!(reason))].into_iter().chain(rabbits);
+        [(WORKFLOW_MEMO, json!(workflow)), ("rabbit_reason", json!(reason))].into_iter().chain(rabbits);
     let differs = |(key, value): &(&str, Value)| story.memos.get(*key).unwrap_or(&Value::Null) != value;
     let context: Map<_, _> = wanted.filter(differs).map(|(key, value)| (key.into(), value)).collect();
     (!context.is_empty()).then(|| Move::Post { event: "memo", context: context.into() })

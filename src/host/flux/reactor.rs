@@ -175,10 +175,12 @@ impl Reactor {
         let next = {
             let mut tracker = self.tracker.borrow_mut();
             tracker.report(id);
-            let Some(job) = tracker.jobs.get(&id).filter(|job| job.recovering.is_none()) else { return };
+            let Some(job) = tracker.jobs.get(&id).filter(|job| !job.is_fetching()) else { return };
             let in_outage = tracker.ruling_in_outage(job, now());
             let Some(ruling) = in_outage.as_ref().or(job.ruling.as_ref()) else { return };
-            moves::next(&job.story, job.flags, ruling, &Scheduler::Flux.workflow(id), &tracker.all_ranks)
+            let workflow = Scheduler::Flux.workflow(id);
+            let next = moves::next(&job.story, job.flags, ruling, &workflow, &tracker.all_ranks);
+            next.filter(|_| !tracker.stop_presuming(id))
         };
         if let Some(Err(error)) = next.as_ref().map(|next| self.make(id, next)) {
             tracing::error!("job {id}: Flux refused {next:?}: {error}");

@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 
 use super::jobspec::{self, Ranks};
 use crate::lifecycle::{Ending, Stage};
-use crate::model::NodeName;
+use crate::model::{NodeName, WorkflowName};
 use crate::placement::Readiness;
 
 /// flux-coral2's names, which site scripts wait on.
@@ -18,6 +18,7 @@ pub(super) const DEPENDENCY: &str = "dws-create";
 pub(super) const PROLOG: &str = "dws-setup";
 pub(super) const EPILOG: &str = "dws-epilog";
 pub(super) const ENVIRONMENT_EVENT: &str = "dws_environment";
+pub(super) const WORKFLOW_MEMO: &str = "rabbit_workflow";
 pub(super) const EPILOG_TIMEOUT: &str = "dws-epilog-timeout";
 /// Begins a dependency whose only job is to show a reason in `flux jobs`.
 pub(super) const BANNER: &str = "dw: ";
@@ -40,8 +41,6 @@ pub(super) enum Hold {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Story {
-    /// How many events it has heard.
-    pub length: usize,
     pub held: bool,
     other_dependencies: BTreeSet<String>,
     pub dependency: Hold,
@@ -73,8 +72,13 @@ pub(super) struct Story {
 }
 
 impl Story {
+    /// That of a job which Warren has handed to the scheduler.
+    pub fn let_go(workflow: &WorkflowName, ranks: Ranks) -> Self {
+        let memos = Map::from_iter([(WORKFLOW_MEMO.into(), workflow.to_string().into())]);
+        Self { dependency: Hold::Closed, left_depend: true, ranks, memos, ..Self::default() }
+    }
+
     pub fn hear(&mut self, Event { name, context, .. }: &Event) {
-        self.length += 1;
         let description = context["description"].as_str().unwrap_or_default();
         match (name.as_str(), description) {
             ("submit" | "urgency", _) => self.held = context["urgency"] == 0,

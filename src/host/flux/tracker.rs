@@ -5,62 +5,18 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque, btree_map};
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::Value;
-
-use super::jobspec;
-use super::moves::Flags;
 use super::resources::Occupancy;
 use super::story::{Event, Story};
+use super::tracked::{Recall, Tracked};
 use crate::config::Config;
 use crate::directive::{Rules, Source};
 use crate::engine::{Input, Submission};
 use crate::lifecycle::{Cause, Ending, Failure, Gate, Ruling, Stage};
-use crate::model::{JobId, Moment, NodeName, NodeSet, Request, Scheduler, VolumeName};
+use crate::model::{JobId, Moment, NodeSet, Request, Scheduler, VolumeName};
 use crate::placement::Outlook;
 
 /// How long a job may hold nodes while there is no engine to give it a deadline.
 const OUTAGE_PATIENCE: Duration = Duration::from_secs(900);
-
-pub(super) struct Tracked {
-    pub submission: Arc<Submission>,
-    /// As submitted, for when the constraints are updated.
-    pub resources: Box<str>,
-    /// The user's and the queue's.
-    pub constraints: Value,
-    pub nodes: Vec<NodeName>,
-    pub story: Story,
-    /// The events heard while its eventlog is being fetched; `None` once the story is whole.
-    pub recovering: Option<Vec<Event>>,
-    pub flags: Flags,
-    pub ruling: Option<Ruling>,
-    pub reported: Option<Stage>,
-    /// Whether `submission.upstream` has yet to be worked out.
-    pub has_parents: bool,
-    /// For `job.validate`, which comes after `job.create`.
-    pub refusal: Option<String>,
-}
-
-impl Tracked {
-    pub fn hear(&mut self, event: Event) {
-        if let Some(later) = &mut self.recovering {
-            return later.push(event);
-        }
-        self.story.hear(&event);
-        if let Some(base) = self.story.base.take().filter(|base| *base != self.constraints) {
-            let resources = serde_json::from_str(&self.resources).unwrap_or_default();
-            Arc::make_mut(&mut self.submission).request = jobspec::request(&resources, &base);
-            (self.constraints, self.reported) = (base, None);
-        }
-    }
-
-    /// Replays the eventlog, and then whatever was heard meanwhile that it does not hold.
-    pub fn recover(&mut self, eventlog: Vec<Event>) {
-        let Some(mut later) = self.recovering.take() else { return };
-        later.retain(|event| !eventlog.contains(event));
-        self.story = Story::default();
-        eventlog.into_iter().chain(later).for_each(|event| self.hear(event));
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Tracker {
@@ -81,6 +37,8 @@ pub(super) struct Tracker {
     pub all_ranks: NodeSet,
     pub config: Option<Arc<Config>>,
     pub rules: Option<Arc<Rules>>,
+    /// Until the site's are known, these tell which jobs create or destroy a volume.
+    usual_rules: Rules,
     pub outlook: Option<Outlook>,
     /// Volumes that a job is to create or destroy, until the engine has ruled on that job.
     unsure: BTreeMap<VolumeName, JobId>,
@@ -102,20 +60,30 @@ impl Tracker {
 
     pub fn track(&mut self, job: Tracked) {
         let id = job.submission.id;
-        let directives =
-            self.rules.clone().unwrap_or_default().judge(&job.submission.source).unwrap_or_default();
+        let rules = self.rules.as_deref().unwrap_or(&self.usual_rules);
+        let directives = rules.judge(&job.submission.source).unwrap_or_default();
         let ask = Submission::draft(0, Source::default(), Request::nodes(0)).ask(Scheduler::Flux, directives);
         self.destroyers.extend(ask.destroys().map(|_| id));
         if let Some(name) = ask.creates().or(ask.destroys()).filter(|_| job.refusal.is_none()) {
             self.unsure.insert(name.clone(), id);
         }
-        self.unread.extend(job.recovering.is_some().then_some(id));
+        self.unread.extend(job.is_fetching().then_some(id));
         self.stirred.insert(id);
         self.jobs.insert(id, Box::new(job));
     }
 
     pub fn change<T>(&mut self, id: JobId, change: impl FnOnce(&mut Tracked) -> T) -> Option<T> {
         self.jobs.get_mut(&id).map(|job| change(job))
+    }
+
+    /// Sends for the eventlog of a job whose story is only presumed. True if it was.
+    pub fn stop_presuming(&mut self, id: JobId) -> bool {
+        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.recall == Recall::Presumed) else {
+            return false;
+        };
+        job.recall = Recall::Fetching(Vec::new());
+        self.unread.insert(id);
+        true
     }
 
     /// The destroy jobs that a job depends on, if that has been worked out.
@@ -142,7 +110,7 @@ impl Tracker {
         self.destroyers.remove(&id);
         self.unsure.retain(|_, job| *job != id);
         match self.jobs.get(&id) {
-            Some(job) if job.recovering.is_some() => {
+            Some(job) if job.is_fetching() => {
                 self.departed.get_or_insert_default().insert(id);
                 self.unread.insert(id);
             }
@@ -154,7 +122,7 @@ impl Tracker {
 
     /// Tells the engine of any change in a job's stage.
     pub fn report(&mut self, id: JobId) {
-        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.recovering.is_none()) else { return };
+        let Some(job) = self.jobs.get_mut(&id).filter(|job| !job.is_fetching()) else { return };
         let stage = job.story.stage(&job.nodes);
         if job.reported.as_ref() != Some(&stage) {
             self.inputs.push(Input::Job(job.submission.clone(), job.reported.insert(stage).clone()));

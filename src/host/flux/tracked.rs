@@ -1,0 +1,148 @@
+//! What the job manager's thread knows of one job, and how it learns it again after a load. Pure.
+
+use std::mem;
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::jobspec::{self, CONSTRAINTS};
+use super::moves::Flags;
+use super::story::{Event, Story};
+use crate::engine::Submission;
+use crate::lifecycle::{Ruling, Stage};
+use crate::model::{NodeName, Scheduler};
+
+pub(super) struct Tracked {
+    pub submission: Arc<Submission>,
+    /// As submitted, for when the constraints are updated.
+    pub resources: Box<str>,
+    /// The user's and the queue's, once the story is whole.
+    pub constraints: Value,
+    pub nodes: Vec<NodeName>,
+    pub story: Story,
+    pub recall: Recall,
+    pub flags: Flags,
+    pub ruling: Option<Ruling>,
+    pub reported: Option<Stage>,
+    /// Whether `submission.upstream` has yet to be worked out.
+    pub has_parents: bool,
+    /// For `job.validate`, which comes after `job.create`.
+    pub refusal: Option<String>,
+}
+
+/// How far a job's story can be trusted.
+#[derive(Debug, PartialEq)]
+pub(super) enum Recall {
+    Whole,
+    /// Worked out from the jobspec, which spares a load the eventlogs of a long queue. It serves to see that
+    /// nothing needs doing, and never to do anything.
+    Presumed,
+    /// The eventlog is being fetched. These events were heard meanwhile.
+    Fetching(Vec<Event>),
+}
+
+impl Tracked {
+    pub fn is_fetching(&self) -> bool {
+        matches!(self.recall, Recall::Fetching(_))
+    }
+
+    /// For a job that the scheduler is being asked about, and so was let go and has had no nodes.
+    pub fn presume(&mut self) {
+        let narrowed = jobspec::narrowed(&json!({ CONSTRAINTS: self.constraints }));
+        if let Some((base, _)) = &narrowed {
+            self.constrain(base);
+        }
+        let ranks = narrowed.map(|(_, ranks)| ranks).unwrap_or_default();
+        self.story = Story::let_go(&Scheduler::Flux.workflow(self.submission.id), ranks);
+        self.recall = Recall::Presumed;
+    }
+
+    pub fn hear(&mut self, event: Event) {
+        if let Recall::Fetching(later) = &mut self.recall {
+            return later.push(event);
+        }
+        self.story.hear(&event);
+        if let Some(base) = self.story.base.take().filter(|base| *base != self.constraints) {
+            self.constrain(&base);
+            self.constraints = base;
+        }
+    }
+
+    /// Replays the eventlog, and then whatever was heard meanwhile that it does not hold.
+    pub fn recover(&mut self, eventlog: Vec<Event>) {
+        let Recall::Fetching(mut later) = mem::replace(&mut self.recall, Recall::Whole) else { return };
+        later.retain(|event| !eventlog.contains(event));
+        // Any ruling rests on the presumed story. The next report brings another.
+        (self.story, self.ruling) = (Story::default(), None);
+        self.constrain(&self.constraints.clone());
+        eventlog.into_iter().chain(later).for_each(|event| self.hear(event));
+    }
+
+    fn constrain(&mut self, base: &Value) {
+        let resources = serde_json::from_str(&self.resources).unwrap_or_default();
+        Arc::make_mut(&mut self.submission).request = jobspec::request(&resources, base);
+        self.reported = None;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::jobspec::{Ranks, narrowing};
+    use super::super::moves;
+    use super::*;
+    use crate::directive::Source;
+    use crate::lifecycle::Gate;
+    use crate::model::{NodeSet, Request};
+
+    fn presumed(constraints: &Value) -> Tracked {
+        let mut job = Tracked {
+            submission: Submission::draft(0, Source::default(), Request::nodes(1)).into(),
+            resources: "[]".into(),
+            constraints: constraints.clone(),
+            nodes: Vec::new(),
+            story: Story::default(),
+            recall: Recall::Whole,
+            flags: Flags::default(),
+            ruling: Some(Gate::Hold.into()),
+            reported: None,
+            has_parents: false,
+            refusal: None,
+        };
+        job.presume();
+        job
+    }
+
+    #[test]
+    fn a_presumed_job_needs_a_move_only_if_its_pick_has_changed() {
+        let (base, pick) = (json!({ "properties": ["batch"] }), "4-5".parse::<NodeSet>().unwrap());
+        let narrowed = narrowing(&base, &Ranks::Only(pick.clone()))[CONSTRAINTS].clone();
+        for (constraints, same, other) in [(base, None, Some(pick.clone())), (narrowed, Some(pick), None)] {
+            let job = presumed(&constraints);
+            let workflow = Scheduler::Flux.workflow(job.submission.id);
+            let next = |pick| {
+                moves::next(
+                    &job.story,
+                    job.flags,
+                    &Gate::Schedule(pick).into(),
+                    &workflow,
+                    &NodeSet::first(8),
+                )
+            };
+            assert_eq!((next(same), next(other).is_some()), (None, true));
+        }
+    }
+
+    #[test]
+    fn the_eventlog_decides_whether_a_constraint_is_warrens_or_the_users() {
+        let update = narrowing(&json!({ "properties": ["batch"] }), &Ranks::Only("4-5".parse().unwrap()));
+        let whole = &update[CONSTRAINTS];
+        let ours = Event { timestamp: 0.0, name: "jobspec-update".into(), context: update.clone() };
+        for (eventlog, base) in [(vec![ours], &whole["and"][0]), (Vec::new(), whole)] {
+            let mut job = presumed(whole);
+            job.recall = Recall::Fetching(Vec::new());
+            job.recover(eventlog);
+            assert_eq!((&job.constraints, &job.ruling), (base, &None));
+            assert_eq!(job.submission.request, jobspec::request(&json!([]), base));
+        }
+    }
+}

@@ -84,24 +84,25 @@ def plain_jobs(bench: Bench) -> Iterator[Figure]:
 
 
 class Upheaval(NamedTuple):
-    rewritten: int
+    rewritten: set[int]
     seconds: float
     cpu: float
     megabytes: float
 
 
 def upheaval(ours: Instance, jobs: list[int], event: Callable[[], object]) -> Upheaval:
-    """How many queued jobs got a new constraint, when the last did, and all the CPU that the broker spent."""
+    """Which queued jobs got a new constraint, when the last did, and all the CPU that the broker spent."""
     began, spent, size = time.time(), ours.cpu(), ours.megabytes()
     event()
     ours.settle()
     cpu, growth = ours.cpu() - spent, ours.megabytes() - size
-    updates = [
-        [event["timestamp"] for event in eventlog if event["name"] == "jobspec-update" and event["timestamp"] > began]
-        for eventlog in ours.eventlogs(jobs)
-    ]
-    latest = [times[-1] for times in updates if times]
-    return Upheaval(len(latest), max(latest, default=began) - began, cpu, growth)
+    latest = {
+        job: event["timestamp"]
+        for job, eventlog in zip(jobs, ours.eventlogs(jobs))
+        for event in eventlog
+        if event["name"] == "jobspec-update" and event["timestamp"] > began
+    }
+    return Upheaval(set(latest), max(latest.values(), default=began) - began, cpu, growth)
 
 
 def long_queue(bench: Bench) -> Iterator[Figure]:
@@ -129,17 +130,20 @@ def disturb(bench: Bench, ours: Instance, jobs: list[int], what: str) -> Iterato
         for directive in ("create_persistent type=xfs capacity=1GiB name=data", "destroy_persistent name=data"):
             ours.complete(jobspec(f"#DW {directive}", whole=False), urgency=URGENT)
 
-    freed = upheaval(ours, jobs, make_and_free_a_volume)
-    yield Figure(f"{what}: jobs rewritten when space is freed", "", [freed.rewritten], at_most(0))
-    down = upheaval(ours, jobs, lambda: ours.warren("disable", "rabbit7", "--reason=benchmark"))
-    yield Figure(f"{what}: jobs rewritten when a rabbit goes down", "", [down.rewritten], at_most(len(jobs) - 1))
+    yield Figure(f"{what}: reload", "s", [ours.reload(len(jobs)) for _ in bench.runs(3)], under(2, "s"))
+    elsewhere = ours.enqueue(jobspec(XFS, constraints={"ranks": ["1024-2047"]}), bench.sized(250))
+    freed = upheaval(ours, jobs + elsewhere, make_and_free_a_volume)
+    yield Figure(f"{what}: jobs rewritten when space is freed", "", [len(freed.rewritten)], at_most(0))
+    down = upheaval(ours, jobs + elsewhere, lambda: ours.warren("disable", "rabbit7", "--reason=benchmark"))
+    for which, kind, most in [(elsewhere, "could not", 0), (jobs, "could", len(jobs) - 1)]:
+        label = f"{what}: a rabbit goes down; rewritten of {len(which):,} that {kind} land on it"
+        yield Figure(label, "", [len(down.rewritten.intersection(which))], at_most(most))
     yield Figure(f"{what}: until the last is rewritten", "s", [down.seconds])
     yield Figure(f"{what}: the whole broker's CPU for that", "s", [down.cpu])
     yield Figure(f"{what}: the whole broker's growth for that", "MB", [down.megabytes])
     held = ours.plugin()["call_microseconds"]
     yield Figure(f"{what}: job manager held, p99", "ms", [held["p99"] / 1e3], under(2, "ms"))
     yield Figure(f"{what}: job manager held, longest", "ms", [held["longest"] / 1e3])
-    yield Figure(f"{what}: reload", "s", [ours.reload(len(jobs)) for _ in bench.runs(3)], under(2, "s"))
 
 
 def constraints(bench: Bench) -> Iterator[Figure]:

@@ -100,12 +100,12 @@ impl<'a> Demand<'a> {
     /// The most nodes that the job may have on each rabbit, if its volumes set a limit.
     pub fn ceilings(&self, terrain: &Terrain) -> Option<Shares> {
         let (_, first) = self.sliced_volumes().next()?;
-        let ceiling = |rabbit: &RabbitName| {
-            let slices = self.sliced_volumes().map(|(_, volume)| volume.slices.get(rabbit).copied());
-            let fewest = slices.min()?.filter(|slices| *slices > 0)?;
+        let ceiling = |(rabbit, slices): (&RabbitName, &u32)| {
+            let others = self.sliced_volumes().skip(1).map(|(_, volume)| volume.slices.get(rabbit).copied());
+            let fewest = others.fold(Some(*slices), Option::min).filter(|slices| *slices > 0)?;
             Some((terrain.topology.position(rabbit)?, fewest))
         };
-        Some(first.slices.keys().filter_map(ceiling).collect())
+        Some(first.slices.iter().filter_map(ceiling).collect())
     }
 
     pub fn sliced_names(&self) -> String {

@@ -25,26 +25,28 @@ pub(super) struct Pool<'a> {
 impl Pool<'_> {
     /// Takes the required nodes, and then the largest on as few rabbits as will do. Finds a set if there is one.
     pub fn select(&self, wish: &Wish) -> Option<Selection> {
-        let (mut nodes, mut shares) = (wish.required.clone(), self.terrain.tally(&wish.required));
+        let (mut nodes, mut shares) =
+            (Vec::from_iter(wish.required.iter()), self.terrain.tally(&wish.required));
         if shares.iter().any(|(&group, &required)| required > self.offer(wish, group)) {
             return None;
         }
         let offers = self.offers(wish, &shares);
         let mut left = wish.goal().saturating_sub(wish.tiers.worths(wish.required.clone()).sum());
         for (worth, tier) in &wish.tiers.0 {
+            let open = &(self.nodes & tier) - &wish.required;
+            let (idle, in_use) = (&open - self.busy, &open & self.busy);
             for &(group, offer) in &offers {
                 let wanted = if wish.quota.is_some() { u64::MAX } else { left.div_ceil(*worth) };
                 if wanted == 0 {
                     break;
                 }
-                let is_new = |node: &usize| tier.contains(*node) && !wish.required.contains(*node);
-                let mut fresh: Vec<_> = self.members(group).filter(is_new).collect();
-                fresh.sort_by_cached_key(|&node| self.busy.contains(node));
                 let vacancies = offer - shares.get(&group).unwrap_or(&0);
-                for node in fresh.into_iter().take(wanted.min(vacancies.into()) as usize) {
-                    nodes.insert(node);
-                    *shares.entry(group).or_default() += 1;
-                    left = left.saturating_sub(*worth);
+                let (before, members) = (nodes.len(), &self.terrain.groups[group]);
+                let fresh = [&idle, &in_use].map(|pool| members.iter().filter(|&node| pool.contains(node)));
+                nodes.extend(fresh.into_iter().flatten().take(wanted.min(vacancies.into()) as usize));
+                if let taken @ 1.. = (nodes.len() - before) as u32 {
+                    *shares.entry(group).or_default() += taken;
+                    left = left.saturating_sub(worth * u64::from(taken));
                 }
             }
         }
@@ -53,7 +55,9 @@ impl Pool<'_> {
             (None, Size::Chassis { count, .. }) => shares.len() == count as usize,
             (None, _) => true,
         };
-        (left == 0 && has_its_shape).then_some(Selection { nodes, shares })
+        // A set is far quicker to fill in order.
+        nodes.sort_unstable();
+        (left == 0 && has_its_shape).then(|| Selection { nodes: nodes.into_iter().collect(), shares })
     }
 
     /// The groups worth taking from, best first, and how many nodes each can give.
@@ -99,9 +103,5 @@ impl Pool<'_> {
             (None, Size::Chassis { .. }) => 0,
             (None, _) => most,
         }
-    }
-
-    fn members(&self, group: usize) -> impl Iterator<Item = usize> {
-        self.terrain.groups[group].iter().filter(|&node| self.nodes.contains(node))
     }
 }

@@ -27,7 +27,7 @@ use crate::host::log;
 use crate::host::wire::Response;
 use crate::model::{JobId, Scheduler, hostlist};
 
-const SLICE: Duration = Duration::from_micros(700);
+const SLICE: Duration = Duration::from_micros(300);
 /// How many requests may be in flight before eventlogs wait their turn.
 const MOST_REQUESTS: usize = 64;
 

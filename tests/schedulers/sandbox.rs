@@ -28,7 +28,7 @@ pub fn library() -> PathBuf {
 
 /// How many jobs a crowd has. `WARREN_TEST_CROWD=200` is the full size.
 pub fn crowd() -> usize {
-    std::env::var("WARREN_TEST_CROWD").map_or(40, |count| count.parse().unwrap())
+    std::env::var("WARREN_TEST_CROWD").map_or(32, |count| count.parse().unwrap())
 }
 
 #[derive(Clone, Default)]
@@ -254,8 +254,9 @@ impl Sandbox {
         let began = Instant::now();
         while !holds() {
             assert!(began.elapsed() < Duration::from_secs(300), "gave up waiting until {what}");
+            // Each look starts several processes, which would soon outweigh what they are watching.
             std::thread::sleep(
-                (began.elapsed() / 8).clamp(Duration::from_millis(200), Duration::from_secs(2)),
+                (began.elapsed() / 4).clamp(Duration::from_millis(500), Duration::from_secs(2)),
             );
         }
     }

@@ -1,6 +1,7 @@
 """Large machines and long queues, on the local back end. No storage job here runs unless it says so."""
 
 import json
+import statistics
 import subprocess
 import tempfile
 import time
@@ -47,11 +48,15 @@ def machine(bench: Bench, nodes: int) -> Iterator[Instance]:
 
 def placement(bench: Bench) -> Iterator[Figure]:
     """one placement on 11,136 nodes, and planning a whole queue, without Flux"""
-    output = subprocess.run(bench.programs / "placement", check=True, stdout=subprocess.PIPE, text=True).stdout
-    figures = {name: float(value) for name, value, _ in map(str.split, output.splitlines())}
+    figures: dict[str, list[float]] = {}
+    for _ in bench.runs(7):
+        for line in subprocess.check_output(bench.programs / "placement", text=True).splitlines():
+            name, value, _unit = line.split()
+            figures.setdefault(name, []).append(float(value))
 
     def slowest(prefix: str, *suffixes: str) -> list[float]:
-        return [max(value for name, value in figures.items() if name.startswith(prefix) and name.endswith(suffixes))]
+        kinds = (values for name, values in figures.items() if name.startswith(prefix) and name.endswith(suffixes))
+        return max(kinds, key=statistics.median)
 
     what = "One placement, slowest kind of job"
     few, all_nodes = slowest("placement.one", ".1_nodes", ".1000_nodes"), slowest("placement.one", ".11136_nodes")

@@ -5,7 +5,8 @@ import json
 import os
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import flux
 import flux.job
 
-from bench import Bench, scratch, timed, wait_until
+from bench import Bench, T, scratch, timed, wait_until
 
 Json = dict[str, Any]
 
@@ -36,6 +37,13 @@ def jobspec(dw: str | None = None, nodes: int = 1, whole: bool = True, **system:
 
 def moment(eventlog: list[Json], name: str) -> float:
     return float(next(event["timestamp"] for event in eventlog if event["name"] == name))
+
+
+def one_by_one(futures: Iterable[T]) -> Iterator[T]:
+    """Sends every request first. Lets go of each future in turn, since one that was waited for keeps files open."""
+    waiting = deque(futures)
+    while waiting:
+        yield waiting.popleft()
 
 
 class Instance:
@@ -62,14 +70,14 @@ class Instance:
         return True
 
     def submit(self, spec: str, count: int = 1, urgency: int = 16) -> list[int]:
-        futures = [
+        futures = (
             flux.job.submit_async(self.handle, spec, urgency, waitable=True, novalidate=True) for _ in range(count)
-        ]
-        return [future.get_id() for future in futures]
+        )
+        return [future.get_id() for future in one_by_one(futures)]
 
     def failures(self, jobs: Sequence[int]) -> list[str]:
         """Waits until the jobs are clean."""
-        endings = [future.get_status() for future in [flux.job.wait_async(self.handle, job) for job in jobs]]
+        endings = [future.get_status() for future in one_by_one(flux.job.wait_async(self.handle, job) for job in jobs)]
         return [ending.errstr.decode() for ending in endings if not ending.success]
 
     def complete(self, spec: str, count: int = 1, urgency: int = 16) -> list[int]:
@@ -82,8 +90,8 @@ class Instance:
         return count / timed(lambda: self.complete(spec, count, urgency))
 
     def eventlogs(self, jobs: Sequence[int]) -> list[list[Json]]:
-        asked = [self.handle.rpc("job-manager.getattr", {"id": job, "attrs": ["eventlog"]}) for job in jobs]
-        return [future.get()["eventlog"] for future in asked]
+        asked = (self.handle.rpc("job-manager.getattr", {"id": job, "attrs": ["eventlog"]}) for job in jobs)
+        return [future.get()["eventlog"] for future in one_by_one(asked)]
 
     def await_event(self, job: int, name: str) -> Json:
         return dict(flux.job.event_wait(self.handle, job, name).context)

@@ -33,8 +33,9 @@ impl Pool<'_> {
         let offers = self.offers(wish, &shares);
         let mut left = wish.goal().saturating_sub(wish.tiers.worths(wish.required.clone()).sum());
         for (worth, tier) in &wish.tiers.0 {
-            let open = &(self.nodes & tier) - &wish.required;
-            let (idle, in_use) = (&open - self.busy, &open & self.busy);
+            let is_open = |node: usize| {
+                self.nodes.contains(node) && tier.contains(node) && !wish.required.contains(node)
+            };
             for &(group, offer) in &offers {
                 let wanted = if wish.quota.is_some() { u64::MAX } else { left.div_ceil(*worth) };
                 if wanted == 0 {
@@ -42,7 +43,9 @@ impl Pool<'_> {
                 }
                 let vacancies = offer - shares.get(&group).unwrap_or(&0);
                 let (before, members) = (nodes.len(), &self.terrain.groups[group]);
-                let fresh = [&idle, &in_use].map(|pool| members.iter().filter(|&node| pool.contains(node)));
+                let fresh = [false, true].map(|is_busy| {
+                    members.iter().filter(move |&node| self.busy.contains(node) == is_busy && is_open(node))
+                });
                 nodes.extend(fresh.into_iter().flatten().take(wanted.min(vacancies.into()) as usize));
                 if let taken @ 1.. = (nodes.len() - before) as u32 {
                     *shares.entry(group).or_default() += taken;
@@ -74,7 +77,8 @@ impl Pool<'_> {
         let (mut offers, mut unbeatable) = (Vec::new(), 0);
         for group in groups {
             let offer = self.offer(wish, group);
-            let is_whole = || self.terrain.groups[group].is_subset(self.nodes);
+            // `is_subset` would count the whole pool for each group.
+            let is_whole = || self.terrain.groups[group].iter().all(|node| self.nodes.contains(node));
             // Nothing beats one rabbit with all its nodes to give, so the rest of the machine goes unread.
             if any_node_will_do && offer >= wish.count && is_whole() {
                 return vec![(group, offer)];

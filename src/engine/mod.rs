@@ -62,6 +62,8 @@ pub struct Output {
     pub answers: Vec<(Question, Result<Answer, String>)>,
     /// Set whenever a plan was made.
     pub outlook: Option<Outlook>,
+    /// The nodes that no roaming job may have, once there has been a plan.
+    pub closed: Option<NodeSet>,
     /// When to turn again if nothing else happens.
     pub wake_at: Option<Moment>,
     /// Whether [`Input::Busy`] would make a difference to some job.
@@ -82,6 +84,7 @@ pub struct Engine {
     cluster: Option<Arc<Cluster>>,
     busy: NodeSet,
     outlook: Option<Outlook>,
+    closed: Option<NodeSet>,
     /// What the settled jobs' verdicts rest on; `None` when they must all be planned again.
     footing: Option<Footing>,
     follows_idle_nodes: bool,
@@ -106,6 +109,7 @@ impl Engine {
             cluster: None,
             busy: NodeSet::default(),
             outlook: None,
+            closed: None,
             footing: None,
             follows_idle_nodes: false,
             unread: BTreeMap::new(),

@@ -205,7 +205,7 @@ impl Engine {
 
         let (abilities, policy) = (machine.abilities.clone(), policy.clone());
         let outlook = self.outlook.insert(Outlook { terrain, registry: plan.registry, abilities, policy });
-        (self.footing, self.roster.needs_plan) = (Some(plan.footing), false);
+        (self.footing, self.closed, self.roster.needs_plan) = (Some(plan.footing), Some(plan.closed), false);
         for decision in plan.decisions {
             self.roster.edit(decision.id, |job| {
                 if let Verdict::Admit(claim, _) = &decision.verdict {
@@ -258,6 +258,7 @@ impl Engine {
             }
         }
         output.nodes = self.node_orders();
+        output.closed.clone_from(&self.closed);
         output.follows_idle_nodes = self.follows_idle_nodes;
     }
 

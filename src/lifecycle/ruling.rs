@@ -20,6 +20,8 @@ pub struct Ruling {
     pub notes: Vec<Note>,
     /// The rabbits of its nodes, as a host list, once it holds them.
     pub rabbits: Option<String>,
+    /// As in its [`Pick`](crate::placement::Pick).
+    pub leeway: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,7 +48,7 @@ impl Ruling {
 
 impl From<Gate> for Ruling {
     fn from(gate: Gate) -> Self {
-        Self { gate, waiting: None, failure: None, notes: Vec::new(), rabbits: None }
+        Self { gate, waiting: None, failure: None, notes: Vec::new(), rabbits: None, leeway: None }
     }
 }
 
@@ -85,6 +87,7 @@ impl Job {
             failure: self.failure.clone(),
             notes: self.notes.clone(),
             rabbits: rabbits.filter(|rabbits| !rabbits.is_empty()),
+            leeway: if let Verdict::Go(pick) = verdict { pick.leeway } else { None },
         }
     }
 

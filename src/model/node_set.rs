@@ -4,23 +4,24 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::ops::{BitAnd, BitOr, Sub};
 use std::str::FromStr;
+use std::sync::Arc;
 
 use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
 
 use super::hostlist::MOST_HOSTS;
 
-/// Written as a Flux idset: `0-3,7`.
+/// Written as a Flux idset: `0-3,7`. Clones share their memory, since a long queue has one pick many times over.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct NodeSet(RoaringBitmap);
+pub struct NodeSet(Arc<RoaringBitmap>);
 
 impl NodeSet {
     /// The first `count` nodes.
     pub fn first(count: usize) -> Self {
         let mut set = RoaringBitmap::new();
         set.insert_range(0..count as u32);
-        Self(set)
+        Self(set.into())
     }
 
     pub fn len(&self) -> u64 {
@@ -45,7 +46,7 @@ impl NodeSet {
     }
 
     pub fn insert(&mut self, node: usize) {
-        self.0.insert(node as u32);
+        Arc::make_mut(&mut self.0).insert(node as u32);
     }
 
     pub fn iter(&self) -> impl Iterator<Item = usize> + '_ {
@@ -55,7 +56,7 @@ impl NodeSet {
 
 impl FromIterator<usize> for NodeSet {
     fn from_iter<I: IntoIterator<Item = usize>>(nodes: I) -> Self {
-        Self(nodes.into_iter().map(|node| node as u32).collect())
+        Self(Arc::new(nodes.into_iter().map(|node| node as u32).collect()))
     }
 }
 
@@ -70,7 +71,7 @@ macro_rules! set_operations {
         impl $operation for &NodeSet {
             type Output = NodeSet;
             fn $method(self, other: Self) -> NodeSet {
-                NodeSet($operation::$method(&self.0, &other.0))
+                NodeSet(Arc::new($operation::$method(&*self.0, &*other.0)))
             }
         }
     )*};
@@ -105,7 +106,7 @@ impl FromStr for NodeSet {
                 .ok_or_else(|| format!("{range:.40} is not an id or a range such as 0-3"))?;
             set.insert_range(first.min(last)..=first.max(last));
         }
-        Ok(Self(set))
+        Ok(Self(set.into()))
     }
 }
 

@@ -194,4 +194,7 @@ pub struct Pick {
     pub reserved: Vec<Allotment>,
     /// Whether another pick would be better if other nodes fell idle.
     pub follows_idle_nodes: bool,
+    /// Set if the job roams over many rabbits. It could still run with any so many of its nodes withheld.
+    #[serde(default)]
+    pub leeway: Option<u32>,
 }

@@ -98,7 +98,8 @@ impl View<'_> {
             sample(&lustre)?;
         }
         let is_roomy = self.roominess(demand, &lustre)?;
-        let roomy = &wish.sieve.permitted - &terrain.nodes_on(|rabbit| !is_roomy(rabbit));
+        let cramped = terrain.nodes_on(|rabbit| !is_roomy(rabbit));
+        let roomy = &wish.sieve.permitted - &cramped;
         // What happens to nodes that the job could not have anyway must not change its pick.
         let permitted = &roomy | &wish.sieve.unsuitable;
         let is_everywhere = (&terrain.cluster.all() - &permitted).is_subset(&terrain.excluded);
@@ -106,6 +107,7 @@ impl View<'_> {
             nodes: (!is_everywhere).then_some(permitted),
             reserved: if floats_freely { Vec::new() } else { lustre.clone() },
             follows_idle_nodes: false,
+            leeway: Some(wish.leeway(&(&wish.sieve.eligible - &cramped))),
         })
     }
 
@@ -155,7 +157,7 @@ impl View<'_> {
             }
             _ => (likely.clone(), true),
         };
-        Choice { pick: Pick { nodes: Some(nodes), reserved, follows_idle_nodes }, likely }
+        Choice { pick: Pick { nodes: Some(nodes), reserved, follows_idle_nodes, leeway: None }, likely }
     }
 
     /// Tells how many of the job's nodes a rabbit has space for.

@@ -88,7 +88,7 @@ impl<'a> Picker<'a> {
             return;
         }
         self.choices.clear();
-        likely.iter().for_each(|node| self.busy.insert(node));
+        self.busy = &self.busy | likely;
         self.ledger.book(&pick.reserved, &Tenure::Reserved, false);
         let rabbits = pick.reserved.iter().flat_map(|allotment| allotment.counts.keys());
         for rabbit in rabbits.filter_map(|rabbit| self.terrain.topology.position(rabbit)) {

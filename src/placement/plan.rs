@@ -6,6 +6,7 @@
 use super::demand::Demand;
 use super::grant::Grant;
 use super::line::{Entry, Line};
+use super::pick::View;
 use super::picker::Picker;
 use super::sieve::Sieve;
 use super::wish::{node_count, quota};
@@ -38,6 +39,8 @@ pub struct Plan {
     pub registry: Registry,
     /// While this and the terrain stay the same, settled jobs need not be planned again.
     pub footing: Footing,
+    /// The nodes that have no link, or whose rabbit is unfit.
+    pub closed: NodeSet,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,7 +53,9 @@ pub struct Decision {
 /// `jobs` must include every job that is not [settled](Applicant::is_settled).
 pub fn plan<'a>(world: World<'a>, jobs: impl IntoIterator<Item = &'a Applicant>) -> Plan {
     let (queue, decisions) = decide(world, jobs);
-    Plan { decisions, registry: queue.line.registry, footing: queue.picker.footing }
+    let View { terrain, ledger, .. } = queue.picker.view();
+    let closed = &terrain.nodes_on(|rabbit| !ledger.rooms[rabbit].is_fit()) | &terrain.unlinked;
+    Plan { decisions, registry: queue.line.registry, footing: queue.picker.footing, closed }
 }
 
 /// What `newcomer` would be told if it were submitted now, the nodes that it could have, and why it

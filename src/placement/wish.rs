@@ -47,6 +47,15 @@ impl<'a> Wish<'a> {
         Ok(Self { demand, count, quota, required, sieve, tiers, is_cramped: Cell::new(false) })
     }
 
+    /// How many of `nodes` the job could do without, whichever they are. A power of two, so that it seldom changes.
+    pub fn leeway(&self, nodes: &NodeSet) -> u32 {
+        let any_will_do = self.required.is_empty()
+            && self.tiers.0.len() == 1
+            && !matches!(self.demand.request.size, Size::Chassis { .. });
+        let spare = (nodes.len() as u32).saturating_sub(self.count);
+        spare.checked_ilog2().filter(|_| any_will_do).map_or(0, |power| 1 << power)
+    }
+
     /// What the job's nodes must be [worth](Tiers) together.
     pub fn goal(&self) -> u64 {
         match self.demand.request.size {

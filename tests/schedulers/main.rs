@@ -26,6 +26,7 @@ mod commands;
 mod faults;
 mod flux;
 mod job;
+mod long_queue;
 mod recovery;
 mod sandbox;
 mod slurm;

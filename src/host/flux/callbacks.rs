@@ -243,6 +243,7 @@ fn note_resources(reactor: &Reactor, args: Args) {
     tracker.occupancy.enter(id, execution.ranks());
     if let Some(job) = tracker.jobs.get_mut(&id) {
         job.nodes = execution.nodes();
+        tracker.move_up();
     }
     if tracker.follows_idle_nodes {
         reactor.worker.bell.ring();

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
+use super::marks::PROPERTY;
 use crate::model::{Filter, NodeSet, Request, Size};
 
 pub(super) const CONSTRAINTS: &str = "attributes.system.constraints";
@@ -106,6 +107,8 @@ fn filter(constraint: &Value) -> Filter {
 pub(super) enum Ranks {
     Only(NodeSet),
     AllBut(NodeSet),
+    /// All but these and whichever have Warren's [mark](super::marks) at the time.
+    Unmarked(NodeSet),
 }
 
 impl Default for Ranks {
@@ -124,11 +127,18 @@ impl Ranks {
     }
 }
 
+fn unmarked() -> Value {
+    json!({ "properties": [format!("^{PROPERTY}")] })
+}
+
 /// The jobspec update that keeps a job within `ranks` and within the user's and the queue's `base`.
 pub(super) fn narrowing(base: &Value, ranks: &Ranks) -> Value {
+    let all_but = |ranks| json!({ "not": [{ "ranks": [ranks] }] });
     let ranks = match ranks {
         Ranks::Only(ranks) => json!({ "ranks": [ranks] }),
-        Ranks::AllBut(ranks) => json!({ "not": [{ "ranks": [ranks] }] }),
+        Ranks::AllBut(ranks) => all_but(ranks),
+        Ranks::Unmarked(ranks) if ranks.is_empty() => unmarked(),
+        Ranks::Unmarked(ranks) => json!({ "and": [unmarked(), all_but(ranks)] }),
     };
     let unconstrained = base.as_object().is_none_or(serde_json::Map::is_empty);
     json!({ CONSTRAINTS: { "and": if unconstrained { json!([ranks]) } else { json!([base, ranks]) } } })
@@ -144,7 +154,12 @@ pub(super) fn narrowed(update: &Value) -> Option<(Value, Ranks)> {
         _ => return None,
     };
     let listed = |term: &Value| term["ranks"][0].as_str()?.parse().ok();
-    Some((base, listed(ours).map(Ranks::Only).or_else(|| listed(&ours["not"][0]).map(Ranks::AllBut))?))
+    let ranks = match unmarked() {
+        unmarked if *ours == unmarked => Ranks::Unmarked(NodeSet::default()),
+        unmarked if ours["and"][0] == unmarked => Ranks::Unmarked(listed(&ours["and"][1]["not"][0])?),
+        _ => listed(ours).map(Ranks::Only).or_else(|| listed(&ours["not"][0]).map(Ranks::AllBut))?,
+    };
+    Some((base, ranks))
 }
 
 #[cfg(test)]
@@ -197,6 +212,10 @@ mod tests {
         let (base, ranks) = (json!({ "ranks": ["0-5"] }), Ranks::Only("4-5".parse().unwrap()));
         assert_eq!(narrowed(&narrowing(&base, &ranks)), Some((base, ranks.clone())));
         assert_eq!(narrowed(&narrowing(&json!({}), &ranks)), Some((Value::Null, ranks.clone())));
+        for avoided in ["", "2-3"] {
+            let unmarked = Ranks::Unmarked(avoided.parse().unwrap());
+            assert_eq!(narrowed(&narrowing(&Value::Null, &unmarked)), Some((Value::Null, unmarked)));
+        }
         let mut queue_change = narrowing(&Value::Null, &ranks);
         queue_change["attributes.system.queue"] = "debug".into();
         assert_eq!(narrowed(&queue_change), None);

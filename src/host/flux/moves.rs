@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 
 use super::jobspec::Ranks;
-use super::story::{BANNER, DEPENDENCY, ENVIRONMENT_EVENT, EPILOG_TIMEOUT, Hold, Story, WORKFLOW_MEMO};
+use super::story::{BANNER, DEPENDENCY, ENVIRONMENT_EVENT, EPILOG_TIMEOUT, Hold, MEMOS, Story};
 use crate::directive::printable;
 use crate::lifecycle::{Cause, Gate, NoteKind, Ruling, State};
 use crate::model::{NodeSet, WorkflowName};
@@ -47,17 +47,18 @@ pub(super) struct Flags {
     pub keepsakes: Hold,
 }
 
+/// `steer` gives the ranks for a job that may have these nodes.
 pub(super) fn next(
     story: &Story,
     flags: Flags,
     ruling: &Ruling,
     workflow: &WorkflowName,
-    all: &NodeSet,
+    steer: impl FnOnce(Option<&NodeSet>) -> Ranks,
 ) -> Option<Move> {
     exception(story, ruling).or_else(|| memo(story, ruling, workflow)).or_else(|| match () {
         () if story.is_ending() => wind_up(story, flags, ruling),
         () if story.allocated => start(story, ruling),
-        () => queue(story, flags, ruling, all),
+        () => queue(story, flags, ruling, steer),
     })
 }
 
@@ -101,17 +102,24 @@ fn memo(story: &Story, ruling: &Ruling, workflow: &WorkflowName) -> Option<Move>
         .as_ref()
         .filter(|_| story.dependency != Hold::Open)
         .map(|reason| clipped(reason, LONGEST_NOTE));
-    let rabbits = ruling.rabbits.as_ref().map(|rabbits| ("rabbits", json!(rabbits)));
+    let [.., shown_rabbits] = &story.memos;
     let wanted =
-        [(WORKFLOW_MEMO, json!(workflow)), ("rabbit_reason", json!(reason))].into_iter().chain(rabbits);
-    let differs = |(key, value): &(&str, Value)| story.memos.get(*key).unwrap_or(&Value::Null) != value;
-    let context: Map<_, _> = wanted.filter(differs).map(|(key, value)| (key.into(), value)).collect();
+        [Some(&**workflow), reason.as_deref(), ruling.rabbits.as_deref().or(shown_rabbits.as_deref())];
+    let context: Map<_, _> = (MEMOS.into_iter().zip(wanted).zip(&story.memos))
+        .filter(|((_, wanted), shown)| *wanted != shown.as_deref())
+        .map(|((key, wanted), _)| (key.into(), json!(wanted)))
+        .collect();
     (!context.is_empty()).then(|| Move::Post { event: "memo", context: context.into() })
 }
 
-fn queue(story: &Story, flags: Flags, ruling: &Ruling, all: &NodeSet) -> Option<Move> {
+fn queue(
+    story: &Story,
+    flags: Flags,
+    ruling: &Ruling,
+    steer: impl FnOnce(Option<&NodeSet>) -> Ranks,
+) -> Option<Move> {
     if let Gate::Schedule(nodes) = &ruling.gate {
-        let ranks = nodes.as_ref().map(|nodes| Ranks::of(nodes, all)).unwrap_or_default();
+        let ranks = steer(nodes.as_ref());
         if flags.parked || story.ranks != ranks {
             return Some(Move::Narrow(ranks));
         }
@@ -169,16 +177,21 @@ fn wind_up(story: &Story, flags: Flags, ruling: &Ruling) -> Option<Move> {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::super::story::tests::{CANCEL, IN_PROLOG, story};
     use super::*;
     use crate::lifecycle::Failure;
 
     const MEMO: &str = r#"memo {"rabbit_workflow": "w"}"#;
 
+    /// On eight nodes.
+    pub fn exactly(nodes: Option<&NodeSet>) -> Ranks {
+        nodes.map(|nodes| Ranks::of(nodes, &NodeSet::first(8))).unwrap_or_default()
+    }
+
     fn next_after(events: &[&str], parked: bool, ruling: impl Into<Ruling>) -> Option<Move> {
         let flags = Flags { parked, ..Flags::default() };
-        next(&story(&[&[MEMO], events].concat()), flags, &ruling.into(), &"w".into(), &NodeSet::first(8))
+        next(&story(&[&[MEMO], events].concat()), flags, &ruling.into(), &"w".into(), exactly)
     }
 
     #[test]

@@ -17,7 +17,7 @@ use super::callbacks::parents;
 use super::ffi::{Broker, Future, parse_job_id};
 use super::jobspec;
 use super::jobtap::{Jobtap, Message, Watcher, await_response};
-use super::moves::{self, Move};
+use super::moves::Move;
 use super::stopwatch::Stopwatch;
 use super::story::{EPILOG, Event, Hold, PROLOG};
 use super::tracker::Tracker;
@@ -25,7 +25,7 @@ use super::worker::{Notice, Request, Worker};
 use crate::engine::{Input, NodeOrder, Output, Query, Question, now, reachable};
 use crate::host::log;
 use crate::host::wire::Response;
-use crate::model::{JobId, Scheduler, hostlist};
+use crate::model::{JobId, hostlist};
 
 const SLICE: Duration = Duration::from_micros(300);
 /// How many requests may be in flight before eventlogs wait their turn.
@@ -40,6 +40,7 @@ enum Purpose {
     Journal,
     Status,
     NodeOrder,
+    Marks,
 }
 
 /// Fields are dropped in order: whatever can call back goes before what it would use.
@@ -81,9 +82,11 @@ impl Reactor {
         self.worker.bell.silence();
         let began = Instant::now();
         while began.elapsed() < SLICE && self.do_one_thing() {}
-        if began.elapsed() >= SLICE {
+        let has_more = began.elapsed() >= SLICE;
+        if has_more {
             self.worker.bell.ring();
         }
+        self.tend_marks(has_more);
         let inputs = self.tracker.borrow_mut().take_inputs();
         if !inputs.is_empty() {
             self.worker.send(Request::Inputs(inputs));
@@ -113,6 +116,16 @@ impl Reactor {
         stirred.inspect(|&id| self.attend(id)).is_some()
     }
 
+    fn tend_marks(&self, has_more: bool) {
+        let is_reading = |(_, purpose): &(Future, Purpose)| matches!(purpose, Purpose::Eventlog(_));
+        let is_busy = has_more || self.requests.borrow().values().any(is_reading);
+        self.tracker.borrow_mut().aim_marks(is_busy);
+        let request = self.tracker.borrow_mut().steering.marks.next_request();
+        if let Some((topic, payload)) = request {
+            self.ask(topic, &payload, 0, Purpose::Marks);
+        }
+    }
+
     /// Twice a second: whatever has no event to wake it.
     pub fn tick(&self) {
         for (level, line) in log::take() {
@@ -140,7 +153,9 @@ impl Reactor {
             };
             self.ask(topic, &payload, 0, Purpose::NodeOrder);
         }
-        if self.tracker.borrow_mut().stir_if_overdue(now()) {
+        let mut tracker = self.tracker.borrow_mut();
+        tracker.stir_if_overdue(now());
+        if tracker.steering.marks.tick() || !tracker.stirred.is_empty() {
             self.worker.bell.ring();
         }
     }
@@ -151,10 +166,11 @@ impl Reactor {
             Notice::Outage(reason) => tracker.lose_engine(reason, now()),
             Notice::Started(recorded) => tracker.restart(recorded),
             Notice::Rules(rules) => tracker.rules = rules,
-            Notice::Cluster(cluster) => tracker.resize(cluster.all()),
+            Notice::Cluster(cluster) => tracker.take_cluster(cluster),
             Notice::Deferred(objection) => tracker.deferred = objection,
             Notice::Turn { output, can_see } => {
-                let Output { rulings, nodes, outlook, follows_idle_nodes, .. } = *output;
+                let Output { rulings, nodes, outlook, follows_idle_nodes, closed, .. } = *output;
+                closed.into_iter().for_each(|closed| tracker.take_closed(closed));
                 tracker.rulings.push_back(rulings.into_iter());
                 tracker.follows_idle_nodes = follows_idle_nodes;
                 tracker.outlook = outlook.or(tracker.outlook.take()).filter(|_| can_see);
@@ -175,12 +191,7 @@ impl Reactor {
         let next = {
             let mut tracker = self.tracker.borrow_mut();
             tracker.report(id);
-            let Some(job) = tracker.jobs.get(&id).filter(|job| !job.is_fetching()) else { return };
-            let in_outage = tracker.ruling_in_outage(job, now());
-            let Some(ruling) = in_outage.as_ref().or(job.ruling.as_ref()) else { return };
-            let workflow = Scheduler::Flux.workflow(id);
-            let next = moves::next(&job.story, job.flags, ruling, &workflow, &tracker.all_ranks);
-            next.filter(|_| !tracker.stop_presuming(id))
+            tracker.next_move(id, now())
         };
         if let Some(Err(error)) = next.as_ref().map(|next| self.make(id, next)) {
             tracing::error!("job {id}: Flux refused {next:?}: {error}");
@@ -263,7 +274,7 @@ impl Reactor {
     pub fn hear_response(&self, address: usize) {
         let Some((future, purpose)) = self.requests.borrow_mut().remove(&address) else { return };
         let response = match purpose {
-            Purpose::Eventlog(_) | Purpose::Status => future.payload(),
+            Purpose::Eventlog(_) | Purpose::Status | Purpose::Marks => future.payload(),
             Purpose::Keepsakes(_) | Purpose::Journal | Purpose::NodeOrder => {
                 future.outcome().map(|()| String::new())
             }
@@ -295,6 +306,7 @@ impl Reactor {
                 tracker.change(id, |job| job.flags.keepsakes = Hold::Closed);
                 tracker.stirred.insert(id);
             }
+            (Purpose::Marks, response) => self.tracker.borrow_mut().hear_of_marks(response),
             (Purpose::Journal, Ok(_)) => {
                 self.status_is_stale.set(true);
                 self.refresh_status();

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::jobspec::{self, Ranks};
 use crate::lifecycle::{Ending, Stage};
@@ -18,8 +18,9 @@ pub(super) const DEPENDENCY: &str = "dws-create";
 pub(super) const PROLOG: &str = "dws-setup";
 pub(super) const EPILOG: &str = "dws-epilog";
 pub(super) const ENVIRONMENT_EVENT: &str = "dws_environment";
-pub(super) const WORKFLOW_MEMO: &str = "rabbit_workflow";
 pub(super) const EPILOG_TIMEOUT: &str = "dws-epilog-timeout";
+/// The job's workflow, why it waits, and its rabbits.
+pub(super) const MEMOS: [&str; 3] = ["rabbit_workflow", "rabbit_reason", "rabbits"];
 /// Begins a dependency whose only job is to show a reason in `flux jobs`.
 pub(super) const BANNER: &str = "dw: ";
 
@@ -67,14 +68,14 @@ pub(super) struct Story {
     /// The uid that last raised [`EPILOG_TIMEOUT`].
     pub aborted_by: Option<u32>,
     pub environment_posted: bool,
-    /// Those with a `rabbit` prefix.
-    pub memos: Map<String, Value>,
+    /// The texts of [`MEMOS`].
+    pub memos: [Option<Box<str>>; 3],
 }
 
 impl Story {
     /// That of a job which Warren has handed to the scheduler.
     pub fn let_go(workflow: &WorkflowName, ranks: Ranks) -> Self {
-        let memos = Map::from_iter([(WORKFLOW_MEMO.into(), workflow.to_string().into())]);
+        let memos = [Some(workflow.to_string().into()), None, None];
         Self { dependency: Hold::Closed, left_depend: true, ranks, memos, ..Self::default() }
     }
 
@@ -126,9 +127,11 @@ impl Story {
             ("exception", _) => self.hear_exception(context),
             (ENVIRONMENT_EVENT, _) => self.environment_posted = true,
             ("memo", _) => {
-                let ours =
-                    context.as_object().into_iter().flatten().filter(|(key, _)| key.starts_with("rabbit"));
-                self.memos.extend(ours.map(|(key, value)| (key.clone(), value.clone())));
+                for (key, memo) in MEMOS.into_iter().zip(&mut self.memos) {
+                    if let Some(text) = context.get(key) {
+                        *memo = text.as_str().map(Box::from);
+                    }
+                }
             }
             _ => {}
         }

@@ -125,7 +125,7 @@ mod tests {
                     job.flags,
                     &Gate::Schedule(pick).into(),
                     &workflow,
-                    &NodeSet::first(8),
+                    moves::tests::exactly,
                 )
             };
             assert_eq!((next(same), next(other).is_some()), (None, true));

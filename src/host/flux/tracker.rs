@@ -2,17 +2,20 @@
 //! is never borrowed while Flux calls back.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque, btree_map};
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::moves::{self, Move};
 use super::resources::Occupancy;
-use super::story::{Event, Story};
+use super::steering::{Course, Steering};
+use super::story::{Event, Hold, Story};
 use super::tracked::{Recall, Tracked};
 use crate::config::Config;
 use crate::directive::{Rules, Source};
 use crate::engine::{Input, Submission};
 use crate::lifecycle::{Cause, Ending, Failure, Gate, Ruling, Stage};
-use crate::model::{JobId, Moment, NodeSet, Request, Scheduler, VolumeName};
+use crate::model::{Cluster, JobId, Moment, NodeSet, Request, Scheduler, VolumeName};
 use crate::placement::Outlook;
 
 /// How long a job may hold nodes while there is no engine to give it a deadline.
@@ -34,7 +37,7 @@ pub(super) struct Tracker {
     pub occupancy: Occupancy,
     pub busy_sent: NodeSet,
     pub follows_idle_nodes: bool,
-    pub all_ranks: NodeSet,
+    pub steering: Steering,
     pub config: Option<Arc<Config>>,
     pub rules: Option<Arc<Rules>>,
     /// Until the site's are known, these tell which jobs create or destroy a volume.
@@ -108,6 +111,9 @@ impl Tracker {
     /// The job has left the job manager.
     pub fn forget(&mut self, id: JobId) {
         self.destroyers.remove(&id);
+        if !self.steering.lagging.remove(&id) {
+            self.move_up();
+        }
         self.unsure.retain(|_, job| *job != id);
         match self.jobs.get(&id) {
             Some(job) if job.is_fetching() => {
@@ -147,26 +153,67 @@ impl Tracker {
     }
 
     /// A constraint that lists the ranks to avoid means something else on a machine of another size.
-    pub fn resize(&mut self, all_ranks: NodeSet) {
-        if self.all_ranks != all_ranks {
-            self.all_ranks = all_ranks;
-            self.stirred.extend(self.jobs.keys());
+    pub fn take_cluster(&mut self, cluster: Arc<Cluster>) {
+        if self.steering.take_cluster(cluster) {
+            self.stir_all();
         }
+    }
+
+    pub fn take_closed(&mut self, closed: NodeSet) {
+        if self.steering.take_closed(closed) {
+            self.stir_all();
+        }
+    }
+
+    /// `is_busy` says that there is more to do, or that an eventlog is on its way.
+    pub fn aim_marks(&mut self, is_busy: bool) {
+        let awaits_a_ruling = || self.jobs.values().any(|job| job.story.left_depend && job.ruling.is_none());
+        let is_behind =
+            is_busy || !self.unread.is_empty() || (self.steering.is_closing() && awaits_a_ruling());
+        self.steering.aim_marks(self.jobs.len(), !is_behind);
+    }
+
+    pub fn hear_of_marks(&mut self, response: io::Result<String>) {
+        let had_failed = self.steering.marks.have_failed();
+        self.steering.marks.hear(response);
+        if self.steering.marks.have_failed() != had_failed {
+            self.stir_all();
+        }
+    }
+
+    fn stir_all(&mut self) {
+        // Appending a whole tree is several times quicker than inserting its keys.
+        self.stirred.append(&mut self.jobs.keys().copied().collect());
+    }
+
+    /// What the job's ruling calls for next. `None` also while its eventlog must be read first.
+    pub fn next_move(&mut self, id: JobId, now: Moment) -> Option<Move> {
+        let job = self.jobs.get(&id).filter(|job| !job.is_fetching())?;
+        let in_outage = self.ruling_in_outage(job, now);
+        let ruling = in_outage.as_ref().or(job.ruling.as_ref())?;
+        let in_force = (job.story.dependency != Hold::Open && !job.flags.parked).then_some(&job.story.ranks);
+        let next = moves::next(&job.story, job.flags, ruling, &Scheduler::Flux.workflow(id), |allowed| {
+            self.steering.ranks(Course { id, in_force, allowed, leeway: ruling.leeway }, self.jobs.len())
+        });
+        next.filter(|_| !self.stop_presuming(id))
+    }
+
+    /// A job has got nodes or gone, so the oldest one whose constraint lags takes its place at the front.
+    pub fn move_up(&mut self) {
+        self.stirred.extend(self.steering.lagging.pop_first());
     }
 
     pub fn lose_engine(&mut self, reason: String, now: Moment) {
         let since = self.outage.take().map_or(now, |(_, since)| since);
         (self.outage, self.outlook) = (Some((reason, since)), None);
-        self.stirred.extend(self.jobs.keys());
+        self.stir_all();
     }
 
     /// Stirs the jobs that hold nodes through an outage that has gone on too long.
-    pub fn stir_if_overdue(&mut self, now: Moment) -> bool {
-        let overdue = self.outage.as_ref().is_some_and(|(_, since)| now.since(*since) > OUTAGE_PATIENCE);
-        if overdue {
+    pub fn stir_if_overdue(&mut self, now: Moment) {
+        if self.outage.as_ref().is_some_and(|(_, since)| now.since(*since) > OUTAGE_PATIENCE) {
             self.stirred.extend(self.jobs.iter().filter(|(_, job)| job.story.allocated).map(|(id, _)| id));
         }
-        overdue
     }
 
     /// A new engine must hear of everything, and of how the `recorded` jobs that are gone ended.
@@ -176,7 +223,7 @@ impl Tracker {
         self.departed.get_or_insert_default().extend(gone);
         self.jobs.values_mut().for_each(|job| (job.reported, job.ruling) = (None, None));
         self.rulings.clear();
-        self.stirred.extend(self.jobs.keys());
+        self.stir_all();
         (self.outage, self.outlook, self.busy_sent) = (None, None, NodeSet::default());
     }
 
@@ -193,7 +240,7 @@ impl Tracker {
     }
 
     /// With no engine, jobs wait. Their records outlast them, so giving up on one loses nothing.
-    pub fn ruling_in_outage(&self, job: &Tracked, now: Moment) -> Option<Ruling> {
+    fn ruling_in_outage(&self, job: &Tracked, now: Moment) -> Option<Ruling> {
         let (reason, since) = self.outage.as_ref()?;
         let overdue = now.since(*since) > OUTAGE_PATIENCE;
         let release = || Ruling::from(Gate::Release(BTreeMap::new()));

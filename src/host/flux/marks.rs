@@ -1,0 +1,273 @@
+//! Marks the closed nodes in Fluxion with a property, so that one request keeps a whole queue off them. Pure.
+//!
+//! Fluxion forgets properties when it restarts and tells no one, so the marks are renewed at every tick.
+
+use std::collections::VecDeque;
+use std::ffi::CStr;
+use std::io;
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::model::{Cluster, NodeSet, NodeState};
+
+pub(super) const PROPERTY: &str = "warren-closed";
+
+#[derive(Default)]
+pub(super) struct Marks {
+    /// The nodes that the calls are to leave marked. `None` before the first call.
+    target: Option<NodeSet>,
+    /// Still to be made. The last stays, to be repeated, if it is [`Call::Mark`].
+    calls: VecDeque<Call>,
+    timing: Timing,
+    standing: Standing,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Timing {
+    #[default]
+    Due,
+    InFlight,
+    AtNextTick,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Standing {
+    #[default]
+    Changing,
+    InForce,
+    /// The scheduler is not Fluxion, or is away, or has refused.
+    Failed,
+}
+
+/// Fluxion names a node by its path in the graph, which only it knows.
+enum Call {
+    Find(Arc<Cluster>),
+    Unmark(Vec<String>),
+    /// Fluxion looks at its queue again when told that its root is up, but not when a property goes.
+    Wake(String),
+    Mark(Vec<String>),
+}
+
+impl Marks {
+    /// Whether exactly these nodes are known to be marked.
+    pub fn are_on(&self, closed: &NodeSet) -> bool {
+        self.standing == Standing::InForce && self.target.as_ref() == Some(closed)
+    }
+
+    pub fn have_failed(&self) -> bool {
+        self.standing == Standing::Failed
+    }
+
+    /// Whether to aim at `closed` would mark a node that may not be marked yet.
+    pub fn would_close(&self, closed: &NodeSet) -> bool {
+        !closed.is_subset(self.target.as_ref().unwrap_or(&NodeSet::default()))
+    }
+
+    pub fn aim_at(&mut self, closed: &NodeSet, cluster: &Arc<Cluster>) {
+        if self.timing != Timing::InFlight && self.target.as_ref() != Some(closed) {
+            (self.target, self.timing) = (Some(closed.clone()), Timing::Due);
+            self.calls = [Call::Find(cluster.clone())].into();
+            if self.standing == Standing::InForce {
+                self.standing = Standing::Changing;
+            }
+        }
+    }
+
+    /// True if a request has fallen due.
+    pub fn tick(&mut self) -> bool {
+        if self.timing == Timing::AtNextTick {
+            self.timing = Timing::Due;
+        }
+        self.timing == Timing::Due && !self.calls.is_empty()
+    }
+
+    /// The request to send now. Its response must come to [`Self::hear`].
+    pub fn next_request(&mut self) -> Option<(&'static CStr, Value)> {
+        let request = match self.calls.front().filter(|_| self.timing == Timing::Due)? {
+            Call::Find(cluster) => {
+                let closed = self.target.as_ref().filter(|closed| !closed.is_empty());
+                let names = closed.map(|closed| format!(" or names={}", cluster.hostlist(closed)));
+                let criteria = format!("property={PROPERTY}{}", names.unwrap_or_default());
+                (c"sched-fluxion-resource.find", json!({ "criteria": criteria, "format": "jgf" }))
+            }
+            Call::Unmark(paths) => (
+                c"sched-fluxion-resource.remove_property",
+                json!({ "resource_path": paths, "key": PROPERTY }),
+            ),
+            Call::Wake(path) => {
+                (c"sched-fluxion-resource.set_status", json!({ "resource_path": path, "status": "up" }))
+            }
+            Call::Mark(paths) => (
+                c"sched-fluxion-resource.set_property",
+                json!({ "sp_resource_path": paths, "sp_keyval": format!("{PROPERTY}=1") }),
+            ),
+        };
+        self.timing = Timing::InFlight;
+        Some(request)
+    }
+
+    pub fn hear(&mut self, response: io::Result<String>) {
+        self.timing = Timing::AtNextTick;
+        if let Err(error) = response.and_then(|response| self.advance(&response)) {
+            self.standing = Standing::Failed;
+            if error.raw_os_error() != Some(libc::ENOSYS) {
+                tracing::warn!("cannot mark nodes in Fluxion, so each queued job is kept off them: {error}");
+                self.calls.clear();
+            }
+        }
+    }
+
+    fn advance(&mut self, response: &str) -> io::Result<()> {
+        match self.calls.pop_front() {
+            Some(Call::Find(cluster)) => {
+                self.calls = changes(response, self.target.as_ref().unwrap_or(&NodeSet::default()), &cluster)?
+            }
+            Some(renewal @ Call::Mark(_)) => {
+                (self.calls, self.standing) = ([renewal].into(), Standing::InForce);
+                return Ok(());
+            }
+            Some(Call::Unmark(_) | Call::Wake(_)) | None => {}
+        }
+        self.timing = Timing::Due;
+        if self.calls.is_empty() {
+            self.standing = Standing::InForce;
+        }
+        Ok(())
+    }
+}
+
+/// The response to [`Call::Find`]: the nodes that matched, and the vertices above them.
+#[derive(Deserialize)]
+struct Found {
+    #[serde(rename = "R")]
+    resources: Option<Resources>,
+}
+
+#[derive(Deserialize)]
+struct Resources {
+    graph: Graph,
+}
+
+#[derive(Deserialize)]
+struct Graph {
+    nodes: Vec<Entry>,
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    metadata: Vertex,
+}
+
+#[derive(Deserialize)]
+struct Vertex {
+    r#type: String,
+    rank: Option<i64>,
+    paths: Paths,
+}
+
+#[derive(Deserialize)]
+struct Paths {
+    containment: String,
+}
+
+/// The calls that leave just the `closed` nodes marked.
+fn changes(found: &str, closed: &NodeSet, cluster: &Cluster) -> io::Result<VecDeque<Call>> {
+    let Found { resources } = serde_json::from_str(found)?;
+    let (mut to_mark, mut to_unmark, mut root, mut seen) = (Vec::new(), Vec::new(), None, NodeSet::default());
+    for Entry { metadata: vertex } in resources.into_iter().flat_map(|resources| resources.graph.nodes) {
+        let path = vertex.paths.containment;
+        match (vertex.r#type.as_str(), vertex.rank.and_then(|rank| usize::try_from(rank).ok())) {
+            ("node" | "storage_node", Some(rank)) if closed.contains(rank) => {
+                seen.insert(rank);
+                to_mark.push(path);
+            }
+            ("node" | "storage_node", _) => to_unmark.push(path),
+            _ if path.rfind('/') == Some(0) => root = Some(path),
+            _ => {}
+        }
+    }
+    let missed = &(closed - &seen) - &cluster.those(|node| node.state == NodeState::Excluded);
+    if !missed.is_empty() {
+        return Err(io::Error::other(format!("its graph lacks {:.60}", cluster.hostlist(&missed))));
+    }
+    let mut calls = VecDeque::new();
+    if !to_unmark.is_empty() {
+        calls.push_back(Call::Unmark(to_unmark));
+        calls.extend(root.map(Call::Wake));
+    }
+    calls.extend((!to_mark.is_empty()).then_some(Call::Mark(to_mark)));
+    Ok(calls)
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+    use crate::model::Node;
+
+    pub fn cluster(nodes: usize) -> Arc<Cluster> {
+        let node = |rank| Node {
+            name: format!("c{rank}").into(),
+            cores: 1,
+            gpus: 0,
+            features: Vec::new(),
+            state: NodeState::Up,
+        };
+        Arc::new((0..nodes).map(node).collect::<Vec<_>>().into())
+    }
+
+    /// Answers as a Fluxion would that finds these ranks. Gives the method and the payload of each request.
+    pub fn serve(marks: &mut Marks, found: &str) -> Vec<(String, Value)> {
+        let vertex = |kind, rank: i64, path: String| json!({ "metadata": { "type": kind, "rank": rank, "paths": { "containment": path } } });
+        let found: NodeSet = found.parse().unwrap();
+        let nodes = found.iter().map(|rank| vertex("node", rank as i64, format!("/top/c{rank}")));
+        let nodes: Vec<_> = nodes.chain([vertex("cluster", -1, "/top".into())]).collect();
+        let answer = || {
+            let (topic, payload) = marks.next_request()?;
+            marks.hear(Ok(json!({ "R": { "graph": { "nodes": nodes } } }).to_string()));
+            Some((topic.to_string_lossy().replace("sched-fluxion-resource.", ""), payload))
+        };
+        std::iter::from_fn(answer).collect()
+    }
+
+    fn aimed_at(closed: &str) -> (Marks, NodeSet) {
+        let (mut marks, closed) = (Marks::default(), closed.parse().unwrap());
+        marks.aim_at(&closed, &cluster(8));
+        (marks, closed)
+    }
+
+    #[test]
+    fn stale_marks_go_and_fresh_ones_are_renewed() {
+        let (mut marks, closed) = aimed_at("2-3");
+        let requests = serve(&mut marks, "2-3,7");
+        let methods: Vec<_> = requests.iter().map(|(method, _)| method).collect();
+        assert_eq!(methods, ["find", "remove_property", "set_status", "set_property"]);
+        assert_eq!(requests[1].1["resource_path"], json!(["/top/c7"]));
+        assert_eq!(requests[3].1["sp_resource_path"], json!(["/top/c2", "/top/c3"]));
+        assert!(marks.are_on(&closed));
+        marks.tick();
+        assert_eq!(serve(&mut marks, ""), requests[3..]);
+    }
+
+    #[test]
+    fn marks_fail_while_fluxion_is_away_and_come_back_with_it() {
+        let (mut marks, closed) = aimed_at("2");
+        serve(&mut marks, "2");
+        marks.tick();
+        marks.next_request().unwrap();
+        marks.hear(Err(io::Error::from_raw_os_error(libc::ENOSYS)));
+        assert!(marks.have_failed() && marks.next_request().is_none());
+        marks.tick();
+        assert_eq!(serve(&mut marks, "")[0].0, "set_property");
+        assert!(marks.are_on(&closed));
+    }
+
+    #[test]
+    fn a_closed_node_that_fluxion_does_not_find_fails_the_marks() {
+        let (mut marks, _) = aimed_at("2-3");
+        assert_eq!(serve(&mut marks, "2").len(), 1);
+        marks.tick();
+        assert!(marks.have_failed() && marks.next_request().is_none());
+    }
+}

@@ -1,0 +1,179 @@
+//! Which ranks to write into a job, so that no one event rewrites a long queue. Pure.
+//!
+//! Flux keeps a constraint in each job, and a rewrite costs the broker milliseconds. So in a long queue, jobs
+//! that roam are kept off closed nodes by [`Marks`], and most are told of extra nodes only as the queue moves.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::jobspec::Ranks;
+use super::marks::Marks;
+use crate::model::{Cluster, JobId, NodeSet};
+
+/// So many jobs can be rewritten within one tick, which is as quickly as lost marks are noticed.
+pub(super) const LONG_QUEUE: usize = 100;
+
+#[derive(Default)]
+pub(super) struct Steering {
+    cluster: Arc<Cluster>,
+    all: NodeSet,
+    /// The nodes that no roaming job may have. `None` until the engine has planned.
+    closed: Option<NodeSet>,
+    pub marks: Marks,
+    /// Whether there has been a job that the marks could serve.
+    wants_marks: bool,
+    /// The jobs that have been given extra nodes since there was last nothing to do.
+    widened: BTreeSet<JobId>,
+    /// Jobs that could have more nodes than their constraints allow.
+    pub lagging: BTreeSet<JobId>,
+}
+
+/// A job that may be given nodes.
+#[derive(Clone, Copy)]
+pub(super) struct Course<'a> {
+    pub id: JobId,
+    /// What the scheduler is going by, if it is being asked about the job.
+    pub in_force: Option<&'a Ranks>,
+    /// `None` is any.
+    pub allowed: Option<&'a NodeSet>,
+    /// As in its [`Pick`](crate::placement::Pick).
+    pub leeway: Option<u32>,
+}
+
+impl Steering {
+    /// This and the next say whether every job must be looked at again.
+    pub fn take_cluster(&mut self, cluster: Arc<Cluster>) -> bool {
+        let is_resized = cluster.nodes().len() != self.cluster.nodes().len();
+        (self.all, self.cluster) = (cluster.all(), cluster);
+        is_resized
+    }
+
+    pub fn take_closed(&mut self, closed: NodeSet) -> bool {
+        self.closed.replace(closed.clone()) != Some(closed)
+    }
+
+    /// Whether there are closed nodes that have yet to be marked.
+    pub fn is_closing(&self) -> bool {
+        self.closed.as_ref().is_some_and(|closed| self.marks.would_close(closed))
+    }
+
+    /// `is_calm` says that every ruling has been carried out. Nodes are marked only then, since Fluxion
+    /// would deny a job that cannot do without them and has yet to be parked.
+    pub fn aim_marks(&mut self, jobs: usize, is_calm: bool) {
+        self.wants_marks |= jobs >= LONG_QUEUE;
+        if is_calm {
+            self.widened.clear();
+        }
+        if let Some(closed) =
+            self.closed.as_ref().filter(|_| self.wants_marks && (is_calm || !self.is_closing()))
+        {
+            self.marks.aim_at(closed, &self.cluster);
+        }
+    }
+
+    /// What the job's constraint should say, in a queue of so many `jobs`.
+    pub fn ranks(&mut self, course: Course, jobs: usize) -> Ranks {
+        self.lagging.remove(&course.id);
+        let exact = course.allowed.map(|nodes| Ranks::of(nodes, &self.all)).unwrap_or_default();
+        let Some(leeway) = course.leeway else { return exact };
+        let allowed = course.allowed.unwrap_or(&self.all).clone();
+        let can_stand =
+            |written: &&Ranks| **written == exact || self.can_stand(course.id, written, &allowed, leeway);
+        if let Some(written) = course.in_force.filter(can_stand) {
+            return written.clone();
+        }
+        match self.closed.as_ref().filter(|closed| jobs >= LONG_QUEUE && self.marks.are_on(closed)) {
+            Some(closed) => Ranks::Unmarked(&(&self.all - &allowed) - closed),
+            None => exact,
+        }
+    }
+
+    fn can_stand(&mut self, id: JobId, written: &Ranks, allowed: &NodeSet, leeway: u32) -> bool {
+        self.wants_marks |= matches!(written, Ranks::Unmarked(_));
+        let Some(closed) = &self.closed else { return true };
+        let (has, could_have) = match written {
+            Ranks::Only(ranks) => (ranks.clone(), allowed.clone()),
+            Ranks::Unmarked(avoided) if !self.marks.have_failed() => {
+                (&(&self.all - avoided) - closed, allowed - closed)
+            }
+            Ranks::AllBut(avoided) | Ranks::Unmarked(avoided) => (&self.all - avoided, allowed.clone()),
+        };
+        let is_at_the_front = self.widened.len() < LONG_QUEUE || self.widened.contains(&id);
+        match has.is_subset(&could_have).then(|| could_have.len() - has.len()) {
+            Some(0) => true,
+            Some(withheld) if withheld <= leeway.into() && !is_at_the_front => {
+                self.lagging.insert(id);
+                true
+            }
+            Some(_) => {
+                self.widened.insert(id);
+                false
+            }
+            None => false,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::marks::tests::{cluster, serve};
+    use super::*;
+
+    const JOBS: usize = 1000;
+
+    fn set(ranks: &str) -> NodeSet {
+        ranks.parse().unwrap()
+    }
+
+    /// On 16 nodes, with these marked.
+    fn steering(closed: &str) -> Steering {
+        let mut steering = Steering::default();
+        steering.take_cluster(cluster(16));
+        steering.take_closed(set(closed));
+        steering.aim_marks(JOBS, true);
+        serve(&mut steering.marks, closed);
+        steering
+    }
+
+    /// How many of a long queue of like jobs are rewritten.
+    fn rewritten(steering: &mut Steering, written: &Ranks, allowed: &str, leeway: Option<u32>) -> usize {
+        let allowed = set(allowed);
+        let course = |id| Course { id: JobId(id), in_force: Some(written), allowed: Some(&allowed), leeway };
+        (0..JOBS as u64).filter(|&id| steering.ranks(course(id), JOBS) != *written).count()
+    }
+
+    #[test]
+    fn only_a_roaming_job_in_a_long_queue_relies_on_marks() {
+        let allowed = set("4-14");
+        let new = |leeway| Course { id: JobId(1), in_force: None, allowed: Some(&allowed), leeway };
+        let (mut steering, exact) = (steering("0-3"), Ranks::AllBut(set("0-3,15")));
+        assert_eq!(steering.ranks(new(Some(0)), JOBS), Ranks::Unmarked(set("15")));
+        assert_eq!(steering.ranks(new(Some(0)), LONG_QUEUE - 1), exact);
+        assert_eq!(steering.ranks(new(None), JOBS), exact);
+        steering.take_closed(set("0"));
+        assert_eq!(steering.ranks(new(Some(0)), JOBS), exact, "stale marks could leave it too few nodes");
+    }
+
+    #[test]
+    fn closing_nodes_rewrites_jobs_only_if_marking_fails() {
+        let (mut steering, written) = (steering(""), Ranks::Unmarked(set("")));
+        steering.take_closed(set("0-3"));
+        steering.aim_marks(JOBS, false);
+        assert!(steering.marks.next_request().is_none(), "jobs may have yet to be parked");
+        assert_eq!(rewritten(&mut steering, &written, "4-15", Some(8)), 0);
+        steering.aim_marks(JOBS, true);
+        serve(&mut steering.marks, "");
+        assert_eq!(rewritten(&mut steering, &written, "4-15", Some(8)), JOBS);
+    }
+
+    #[test]
+    fn extra_nodes_go_to_the_front_and_to_jobs_that_may_need_them() {
+        for written in [Ranks::Unmarked(set("0-3")), Ranks::AllBut(set("0-3")), Ranks::Only(set("4-15"))] {
+            let mut steering = steering("");
+            assert_eq!(rewritten(&mut steering, &written, "0-15", Some(4)), LONG_QUEUE);
+            assert_eq!(steering.lagging.first(), Some(&JobId(LONG_QUEUE as u64)));
+            assert_eq!(rewritten(&mut steering, &written, "0-15", Some(3)), JOBS);
+            assert_eq!(rewritten(&mut steering, &written, "0-14", Some(8)), JOBS, "a lost node cannot wait");
+        }
+    }
+}

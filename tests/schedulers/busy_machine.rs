@@ -1,5 +1,7 @@
 //! Order, space and health, while jobs compete and the machine changes under them.
 
+use serde_json::Value;
+
 use crate::job::per_rabbit;
 use crate::sandbox::Setup;
 
@@ -28,7 +30,11 @@ fn eight_chains_submitted_at_once_all_complete(setup: Setup) {
     }
     sandbox.drain();
     let jobs = sandbox.json("jobs --all");
-    assert_eq!(jobs.as_array().unwrap().iter().filter(|job| job["state"] == "Done").count(), 56, "{jobs:#}");
+    // Slurm may not have disclosed an exit status by the time that Warren is done.
+    let endings = ["finished", sandbox.either("finished", "ended (the scheduler has its exit status)")];
+    let ended_well =
+        |job: &&Value| job["state"] == "Done" && endings.iter().any(|ending| job["reason"] == *ending);
+    assert_eq!(jobs.as_array().unwrap().iter().filter(ended_well).count(), 56, "{jobs:#}");
     assert_eq!(sandbox.sh("ls ran-* | wc -l"), "40");
     assert_eq!(sandbox.volumes(), [""; 0]);
     sandbox.assert_nothing_is_left();

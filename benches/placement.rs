@@ -1,6 +1,7 @@
 //! How long placement takes on El Capitan, and on a machine and a queue a tenth of the size.
 //!
-//! Prints `name<TAB>value<TAB>unit` for each figure, which is the median of several runs.
+//! Prints `name<TAB>value<TAB>unit` for each figure, which is the median of several runs. Given a `state_dir`,
+//! it only writes there the snapshot of El Capitan that a submission to Slurm reads.
 
 #![allow(clippy::unwrap_used)]
 
@@ -11,6 +12,8 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use site::{Site, ask};
+use warren::internals::Snapshot;
+use warren::internals::engine::{Store, now};
 use warren::internals::model::{FsType, Request};
 
 const RUNS: usize = 15;
@@ -86,6 +89,11 @@ fn growth() {
 }
 
 fn main() {
+    if let Some(state_dir) = std::env::args().nth(1).filter(|argument| !argument.starts_with('-')) {
+        Store::directory(state_dir.as_ref()).unwrap();
+        let snapshot = Snapshot::in_state_dir(state_dir.as_ref());
+        return snapshot.write(Some(&machine(EL_CAPITAN).outlook()), now()).unwrap();
+    }
     one_placement();
     growth();
 }

@@ -9,6 +9,7 @@ from pathlib import Path
 import local
 import rabbits
 import scale
+import slurm
 from bench import Bench, build, scratch
 from table import NotRun, markdown
 
@@ -24,8 +25,11 @@ ROWS = {
     "long-queue": scale.long_queue,
     "constraints": scale.constraints,
     "flux-start": local.flux_start,
-    "slurm": local.slurm,
     "copies": local.copies,
+    "slurm": slurm.start,
+    "slurm-submit": slurm.submission,
+    "slurm-rabbits": slurm.on_controllers,
+    "slurm-burst": slurm.burst,
 }
 
 
@@ -33,7 +37,7 @@ def options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="scripts/bench",
         description=__doc__,
-        epilog="rows:\n" + "\n".join(f"  {name:12} {row.__doc__}" for name, row in ROWS.items()),
+        epilog="rows:\n" + "\n".join(f"  {name:13} {row.__doc__}" for name, row in ROWS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("rows", nargs="*", metavar="ROW", help="all of them if none is named")

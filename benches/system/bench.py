@@ -1,5 +1,6 @@
 """What every row is given: the programs under test, and how much work to do."""
 
+import functools
 import json
 import os
 import shutil
@@ -8,9 +9,11 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
+
+from table import Figure
 
 T = TypeVar("T")
 
@@ -38,6 +41,17 @@ class Bench:
             for position in sorted(range(len(trials)), reverse=run % 2 == 1):
                 results[position].append(trials[position]())
         return results
+
+
+def thrice(row: Callable[[Bench], Iterator[Figure]]) -> Callable[[Bench], Iterator[Figure]]:
+    """For a row whose every run needs an instance of its own."""
+
+    @functools.wraps(row)
+    def repeated(bench: Bench) -> Iterator[Figure]:
+        for runs in zip(*[list(row(bench)) for _ in bench.runs(3)]):
+            yield replace(runs[0], values=[value for figure in runs for value in figure.values])
+
+    return repeated
 
 
 def build(into: Path) -> None:

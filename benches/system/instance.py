@@ -62,9 +62,9 @@ class Instance:
     def ask(self, topic: str, **payload: object) -> Any:
         return self.handle.rpc(topic, payload).get()
 
-    def serves(self, topic: str) -> bool:
+    def serves(self, topic: str, **payload: object) -> bool:
         try:
-            self.ask(topic)
+            self.ask(topic, **payload)
         except OSError:
             return False
         return True

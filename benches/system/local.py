@@ -1,33 +1,28 @@
-"""Real jobs in the sandbox, under Flux and Slurm, and copies."""
+"""Real jobs in the sandbox, and copies."""
 
-import ctypes
 import os
-import shutil
-import statistics
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from unittest import mock
 
 import flux.job
 
-from bench import XFS, Bench, is_root, scratch, timed, wait_until
+from bench import XFS, Bench, is_root, scratch, timed
 from instance import Instance
-from table import Figure, NotRun, at_most_times, under
+from table import Figure, NotRun, at_most_times
 
 Environment = dict[str, str]
 
-NOBODY = 65534
 MKFS = "mkfs.xfs -q -K -l size=64m -m reflink=0,rmapbt=0,finobt=0"
 
 
 @contextmanager
-def sandbox(bench: Bench, scheduler: str) -> Iterator[Environment]:
+def sandbox(bench: Bench, scheduler: str, option: str) -> Iterator[Environment]:
     """The environment of a command inside it."""
-    command = [str(bench.programs / "warren"), "sandbox", f"--wlm={scheduler}", "--rabbits=1", "--"]
+    command = [str(bench.programs / "warren"), "sandbox", f"--wlm={scheduler}", option, "--"]
     command += ["sh", "-c", "env | grep -E '^(PATH|FLUX_|SLURM_|WARREN_)'; echo; read -r _; exit 0"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout
@@ -47,7 +42,7 @@ def flux_start(bench: Bench) -> Iterator[Figure]:
     """submit to start of an xfs job on the local back end, under Flux"""
     if not is_root():
         raise NotRun("it needs root, to mount")
-    with sandbox(bench, "flux") as environment, scratch() as home:
+    with sandbox(bench, "flux", "--rabbits=1") as environment, scratch() as home:
         inside, stamp = Instance(bench, environment["FLUX_URI"]), home / "stamp"
 
         def to_start(dw: str | None) -> float:
@@ -63,45 +58,6 @@ def flux_start(bench: Bench) -> Iterator[Figure]:
         ours, baseline = bench.alternate(11, lambda: to_start(XFS), lambda: to_start(None) + mkfs_and_mount() * 1e3)
     what = "Local xfs job, Flux: to start"
     yield Figure(what, "ms", ours, at_most_times(1.25), ("plain job, mkfs and mount", baseline))
-
-
-def submit_times(bench: Bench, environment: Environment, script: str) -> list[float]:
-    """The 99th percentile of each run's calls of `slurm.submit`, made as job_submit.lua makes them."""
-    library = ctypes.CDLL(environment["WARREN_LIBRARY"])
-    words = [script, "", str(NOBODY), "", "1", "1", "", "", "", "", ""]
-    arguments, reply = (ctypes.c_char_p * len(words))(*map(str.encode, words)), ctypes.c_char_p()
-
-    def call() -> None:
-        if library.warren_call(b"slurm.submit", ctypes.c_size_t(len(words)), arguments, ctypes.byref(reply)):
-            raise RuntimeError(f"slurm.submit refused the job: {reply.value!r}")
-        library.warren_free(reply)
-
-    with mock.patch.dict(os.environ, environment):
-        return [statistics.quantiles([timed(call) * 1e3 for _ in range(1000)], n=100)[-1] for _ in bench.runs(5)]
-
-
-def slurm(bench: Bench) -> Iterator[Figure]:
-    """the same under Slurm, and how long a submission holds slurmctld"""
-    if not (is_root() and shutil.which("sbatch")):
-        raise NotRun("it needs Slurm, and root")
-    with sandbox(bench, "slurm") as environment, scratch() as home:
-        os.chown(home, NOBODY, NOBODY)
-
-        def run(*command: str, script: str = "") -> str:
-            return subprocess.check_output(command, input=script, env=environment, cwd=home, user=NOBODY, text=True)
-
-        def to_start(dw: str) -> float:
-            (home / "stamp").unlink(missing_ok=True)
-            began = time.time()
-            run("sbatch", "-N1", script=f"#!/bin/sh\n{dw}\ndate +%s.%N >stamp\n")
-            wait_until("the job to end", lambda: not run("squeue", "--noheader"), pause=0.25)
-            return (float((home / "stamp").read_text()) - began) * 1e3
-
-        ours, baseline = bench.alternate(7, lambda: to_start(XFS), lambda: to_start("") + mkfs_and_mount() * 1e3)
-        yield Figure("Local xfs job, Slurm: to start", "ms", ours, None, ("plain job, mkfs and mount", baseline))
-        for kind, dw in [("an xfs job", XFS), ("a plain job", "")]:
-            times = submit_times(bench, environment, f"#!/bin/sh\n{dw}\ntrue\n")
-            yield Figure(f"slurmctld held by {kind}, 4 nodes, p99", "ms", times, under(2, "ms"))
 
 
 def copies(bench: Bench) -> Iterator[Figure]:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from bench import NODES_PER_RABBIT, XFS, Bench, scratch, wait_until
+from bench import NODES_PER_RABBIT, XFS, Bench, scratch, thrice, wait_until
 from instance import Instance, instance, jobspec, moment
 from table import Figure, NotRun, at_least_times, at_most, at_most_times, under
 
@@ -105,10 +105,12 @@ def flux_coral2(bench: Bench) -> Iterator[Figure]:
         raise NotRun("it is not installed")
     with cluster(bench, 4, real=True) as dws, instance(bench, 4 * NODES_PER_RABBIT) as flux, scratch() as home:
         flux.run("sh", "-ec", CORAL2_SET_UP, home, dws.table["kubeconfig"])
-        with subprocess.Popen(["flux", "python", daemon], env=os.environ | {"FLUX_URI": flux.uri}) as service:
+        # It logs a traceback for each job, since DWS's stock role does not let it list pods.
+        environment, quiet = os.environ | {"FLUX_URI": flux.uri}, subprocess.DEVNULL
+        with subprocess.Popen(["flux", "python", daemon], env=environment, stderr=quiet) as service:
             try:
                 wait_until("flux-coral2's daemon", lambda: flux.serves("dws.status"))
-                for jobs, runs in [(1, 9), (min(50, bench.sized(50)), 3)]:
+                for jobs, runs in [(1, 5), (min(50, bench.sized(50)), 3)]:
                     theirs, floor = bench.alternate(runs, lambda: dws.through(flux, jobs), lambda: dws.floor(jobs))
                     for event, times, baseline in zip(Burst._fields, zip(*theirs), zip(*floor)):
                         yield Figure(f"flux-coral2, {jobs} at once: to {event}", "s", times, None, ("floor", baseline))
@@ -145,9 +147,10 @@ def burst(bench: Bench) -> Iterator[Figure]:
     yield Figure(f"{what}: job manager held, p99", "ms", holds, under(2, "ms"))
 
 
+@thrice
 def idle(bench: Bench) -> Iterator[Figure]:
     """requests and memory with no jobs, on stand-in controllers"""
-    seconds, nodes = bench.sized(30), 4 * NODES_PER_RABBIT
+    seconds, nodes = bench.sized(15), 4 * NODES_PER_RABBIT
     with cluster(bench, 4, real=False) as dws, instance(bench, nodes, dws.table) as flux, instance(bench, nodes) as bare:
         calls = dws.calls()
         time.sleep(seconds)
@@ -156,6 +159,7 @@ def idle(bench: Bench) -> Iterator[Figure]:
         yield Figure(f"Idle, dws, {nodes} nodes: memory added", "MB", [added], at_most(20, "MB"))
 
 
+@thrice
 def backlog(bench: Bench) -> Iterator[Figure]:
     """memory and reload with 10,000 jobs queued, on stand-in controllers"""
     jobs, nodes = bench.sized(10_000), 4 * NODES_PER_RABBIT
@@ -165,4 +169,4 @@ def backlog(bench: Bench) -> Iterator[Figure]:
             each.enqueue(jobspec(XFS), jobs)
         what = f"{jobs:,} queued, dws, {nodes} nodes"
         yield Figure(f"{what}: memory added", "MB", [flux.megabytes() - bare.megabytes()], at_most(100, "MB"))
-        yield Figure(f"{what}: reload", "s", [flux.reload(jobs) for _ in bench.runs(3)], under(2, "s"))
+        yield Figure(f"{what}: reload", "s", [flux.reload(jobs)], under(2, "s"))

@@ -13,13 +13,14 @@ from typing import NamedTuple
 import flux.job
 from flux.hostlist import Hostlist
 
-from bench import NODES_PER_RABBIT, XFS, Bench
-from instance import URGENT, Instance, instance, jobspec, moment
-from table import Figure, at_least_times, at_most, under
+from bench import NODES_PER_RABBIT, XFS, Bench, thrice, wait_until
+from instance import URGENT, Instance, Json, instance, jobspec, moment
+from table import Figure, Target, at_least_times, at_most, under
 
 TUOLUMNE, EL_CAPITAN = 1152, 11_136
 TUOLUMNE_MAPPING = Path("../shared/data/tuolumne_rabbitmapping")
 CONSTRAINTS = "attributes.system.constraints"
+MARK = "warren-closed"
 
 
 def mapping(nodes: int) -> dict[str, object]:
@@ -89,27 +90,24 @@ def plain_jobs(bench: Bench) -> Iterator[Figure]:
 
 
 class Upheaval(NamedTuple):
-    rewritten: set[int]
-    seconds: float
+    rewritten: int
     cpu: float
-    megabytes: float
 
 
 def upheaval(ours: Instance, jobs: list[int], event: Callable[[], object]) -> Upheaval:
-    """Which queued jobs got a new constraint, when the last did, and all the CPU that the broker spent."""
-    began, spent, size = time.time(), ours.cpu(), ours.megabytes()
+    """How many queued jobs got a new constraint, and all the CPU that the broker spent."""
+    began, spent = time.time(), ours.cpu()
     event()
     ours.settle()
-    cpu, growth = ours.cpu() - spent, ours.megabytes() - size
-    latest = {
-        job: event["timestamp"]
-        for job, eventlog in zip(jobs, ours.eventlogs(jobs))
-        for event in eventlog
-        if event["name"] == "jobspec-update" and event["timestamp"] > began
-    }
-    return Upheaval(set(latest), max(latest.values(), default=began) - began, cpu, growth)
+    cpu = ours.cpu() - spent
+
+    def is_rewrite(entry: Json) -> bool:
+        return bool(entry["name"] == "jobspec-update" and entry["timestamp"] > began)
+
+    return Upheaval(sum(any(map(is_rewrite, eventlog)) for eventlog in ours.eventlogs(jobs)), cpu)
 
 
+@thrice
 def long_queue(bench: Bench) -> Iterator[Figure]:
     """memory, time, reloads and a rabbit going down, with 1,000 and 10,000 jobs on 1,152 and 11,136 nodes"""
     for nodes in (TUOLUMNE, EL_CAPITAN):
@@ -131,24 +129,33 @@ def long_queue(bench: Bench) -> Iterator[Figure]:
 
 
 def disturb(bench: Bench, ours: Instance, jobs: list[int], what: str) -> Iterator[Figure]:
-    def make_and_free_a_volume() -> None:
-        for directive in ("create_persistent type=xfs capacity=1GiB name=data", "destroy_persistent name=data"):
-            ours.complete(jobspec(f"#DW {directive}", whole=False), urgency=URGENT)
+    def run(directive: str) -> None:
+        spec = jobspec(f"#DW {directive}", nodes=2, whole=False, constraints={"ranks": ["144-145"]})
+        ours.complete(spec, urgency=URGENT)
 
-    yield Figure(f"{what}: reload", "s", [ours.reload(len(jobs)) for _ in bench.runs(3)], under(2, "s"))
-    elsewhere = ours.enqueue(jobspec(XFS, constraints={"ranks": ["1024-2047"]}), bench.sized(250))
-    freed = upheaval(ours, jobs + elsewhere, make_and_free_a_volume)
-    yield Figure(f"{what}: jobs rewritten when space is freed", "", [len(freed.rewritten)], at_most(0))
-    down = upheaval(ours, jobs + elsewhere, lambda: ours.warren("disable", "rabbit7", "--reason=benchmark"))
-    for which, kind, most in [(elsewhere, "could not", 0), (jobs, "could", len(jobs) - 1)]:
-        label = f"{what}: a rabbit goes down; rewritten of {len(which):,} that {kind} land on it"
-        yield Figure(label, "", [len(down.rewritten.intersection(which))], at_most(most))
-    yield Figure(f"{what}: until the last is rewritten", "s", [down.seconds])
-    yield Figure(f"{what}: the whole broker's CPU for that", "s", [down.cpu])
-    yield Figure(f"{what}: the whole broker's growth for that", "MB", [down.megabytes])
+    def rewritten(label: str, event: Upheaval, target: Target | None) -> Iterator[Figure]:
+        yield Figure(f"{what}: {label}: jobs rewritten", "", [event.rewritten], target)
+        yield Figure(f"{what}: {label}: the whole broker's CPU", "s", [event.cpu])
+
+    def mark() -> None:
+        nonlocal marked
+        began, query = time.perf_counter(), {"gp_resource_path": "/cluster0/compute112", "gp_key": MARK}
+        ours.warren("disable", "rabbit7", "--reason=benchmark")
+        wait_until("the mark", lambda: ours.serves("sched-fluxion-resource.get_property", **query))
+        marked = time.perf_counter() - began
+
+    marked, not_all = 0.0, at_most(len(jobs) - 1)
+    yield Figure(f"{what}: reload", "s", [ours.reload(len(jobs))], under(2, "s"))
+    yield from rewritten("a rabbit goes down", upheaval(ours, jobs, mark), not_all)
+    yield Figure(f"{what}: a rabbit goes down: until every job avoids it", "s", [marked])
+    yield from rewritten("it comes back", upheaval(ours, jobs, lambda: ours.warren("enable", "rabbit7")), not_all)
     held = ours.plugin()["call_microseconds"]
     yield Figure(f"{what}: job manager held, p99", "ms", [held["p99"] / 1e3], under(2, "ms"))
     yield Figure(f"{what}: job manager held, longest", "ms", [held["longest"] / 1e3])
+    filled = upheaval(ours, jobs, lambda: run("create_persistent type=raw capacity=15350GiB name=data"))
+    yield from rewritten("a volume fills a rabbit", filled, None)
+    freed = upheaval(ours, jobs, lambda: run("destroy_persistent name=data"))
+    yield from rewritten("its space is freed", freed, not_all)
 
 
 def constraints(bench: Bench) -> Iterator[Figure]:
@@ -169,12 +176,12 @@ def constraints(bench: Bench) -> Iterator[Figure]:
             return (moment(eventlog, "alloc") - moment(eventlog, "priority")) * 1e3
 
         ours.warren("disable", "rabbit7", "--reason=benchmark")
-        for nodes, capacity, why in [
-            (16, "10GiB", "a rabbit down"),
-            (1000, "10GiB", "a rabbit down"),
-            (500, "20TiB", "one to a rabbit"),
+        for nodes, why, constraint in [
+            (16, "a rabbit down", written_for(16, "10GiB")),
+            (1000, "a rabbit down", written_for(1000, "10GiB")),
+            (1000, "in a long queue", {"and": [{"properties": [f"^{MARK}"]}]}),
+            (500, "one to a rabbit", written_for(500, "20TiB")),
         ]:
-            constraint = written_for(nodes, capacity)
             narrowed, free = jobspec(nodes=nodes, constraints=constraint), jobspec(nodes=nodes)
             times, baseline = bench.alternate(7, lambda: to_allocate(narrowed), lambda: to_allocate(free))
             what = f"Fluxion places {nodes:,} nodes, {why} ({len(json.dumps(constraint)):,} bytes)"

@@ -20,6 +20,8 @@ mod status;
 mod submit;
 
 pub use session::reconcile;
+#[cfg(feature = "internals")]
+pub use snapshot::Snapshot;
 pub use status::{answer, ask, is_present};
 
 use crate::model::JobId;

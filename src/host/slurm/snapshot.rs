@@ -26,7 +26,7 @@ struct Stored {
 /// The last snapshot parsed, since slurmctld keeps the library loaded and a large machine's takes a while.
 static PARSED: Mutex<Option<(PathBuf, SystemTime, Arc<Outlook>)>> = Mutex::new(None);
 
-pub(super) struct Snapshot(PathBuf);
+pub struct Snapshot(PathBuf);
 
 impl Snapshot {
     pub fn in_state_dir(state_dir: &Path) -> Self {

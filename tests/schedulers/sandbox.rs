@@ -256,7 +256,7 @@ impl Sandbox {
             assert!(began.elapsed() < Duration::from_secs(300), "gave up waiting until {what}");
             // Each look starts several processes, which would soon outweigh what they are watching.
             std::thread::sleep(
-                (began.elapsed() / 4).clamp(Duration::from_millis(500), Duration::from_secs(2)),
+                (began.elapsed() / 4).clamp(Duration::from_millis(250), Duration::from_secs(2)),
             );
         }
     }

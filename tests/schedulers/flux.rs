@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::cluster::skip;
 use crate::job::{Job, per_rabbit};
-use crate::sandbox::Setup;
+use crate::sandbox::{Sandbox, Setup};
 
 on!([fluxion, sched_simple]: a_queues_constraints_and_the_pick_both_hold);
 on!([fluxion]:
@@ -235,17 +235,27 @@ fn chassis_graph() -> Value {
     json!({ "graph": { "nodes": vertices, "edges": edges } })
 }
 
-fn chassis_jobs_run_on_a_graph_whose_ssds_are_down(setup: Setup) {
+pub fn start_with_chassis(setup: Setup) -> Option<Sandbox> {
     let graph = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&graph, chassis_graph().to_string()).unwrap();
     let tables = format!(
         "[resource]\nscheduling = {:?}\n[sched-fluxion-resource]\nmatch-format = 'rv1'\n[ingest.validator]\ndisable = true",
         graph.path()
     );
-    let Some(sandbox) = setup.tables(&tables).start() else { return };
+    start_with_fluxion(setup.tables(&tables))
+}
+
+pub fn start_with_fluxion(setup: Setup) -> Option<Sandbox> {
+    let sandbox = setup.start()?;
     if !sandbox.sh("flux module list").contains("sched-fluxion") {
-        return skip("Fluxion is not installed");
+        skip("Fluxion is not installed");
+        return None;
     }
+    Some(sandbox)
+}
+
+fn chassis_jobs_run_on_a_graph_whose_ssds_are_down(setup: Setup) {
+    let Some(sandbox) = start_with_chassis(setup) else { return };
     let in_chassis = |directives: &str, chassis: u32, nodes: u32| {
         let jobspec = sandbox.job(directives).nodes(nodes).option("--dry-run", "").command();
         format!(

@@ -3,11 +3,11 @@
 use serde_json::Value;
 use warren::internals::model::NodeSet;
 
-use crate::cluster::skip;
+use crate::flux::{start_with_chassis, start_with_fluxion};
 use crate::job::{Job, per_rabbit};
 use crate::sandbox::{Sandbox, Setup};
 
-on!([fluxion]: a_long_queue_follows_the_rabbits_without_being_rewritten);
+on!([fluxion]: a_long_queue_follows_the_rabbits_without_being_rewritten, nodes_are_marked_in_a_sites_own_graph);
 
 /// Warren's measure of a long queue.
 const LONG: usize = 100;
@@ -15,10 +15,7 @@ const LONG: usize = 100;
 const SCRATCH: &str = "jobdw type=raw capacity=1GiB name=work";
 
 fn a_long_queue_follows_the_rabbits_without_being_rewritten(setup: Setup) {
-    let Some(sandbox) = setup.options("--capacity=6GiB").start() else { return };
-    if !sandbox.sh("flux module list").contains("sched-fluxion") {
-        return skip("Fluxion is not installed");
-    }
+    let Some(sandbox) = start_with_fluxion(setup.options("--capacity=6GiB")) else { return };
     sandbox.job("create_persistent type=xfs capacity=3GiB name=ballast").on("compute0").submit().succeeds();
     sandbox.admin("flux queue stop");
     sandbox.job(SCRATCH).until("never").submit_many(LONG + 20);
@@ -64,6 +61,18 @@ fn a_long_queue_follows_the_rabbits_without_being_rewritten(setup: Setup) {
     sandbox.open("gate");
     later.succeeds();
     assert_eq!(sandbox.sh("flux job stats | jq .failed"), "0");
+    sandbox.admin("flux cancel --all --quiet");
+    sandbox.finish();
+}
+
+fn nodes_are_marked_in_a_sites_own_graph(setup: Setup) {
+    let Some(sandbox) = start_with_chassis(setup) else { return };
+    sandbox.admin("flux queue stop");
+    sandbox.job(SCRATCH).submit_many(LONG);
+    sandbox.admin("warren disable rabbit1 --reason fan");
+    sandbox.until("the nodes are marked", || marked(&sandbox) == "4-7");
+    sandbox.admin("warren enable rabbit1");
+    sandbox.until("the marks are gone", || marked(&sandbox).is_empty());
     sandbox.admin("flux cancel --all --quiet");
     sandbox.finish();
 }

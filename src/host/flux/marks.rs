@@ -18,6 +18,8 @@ pub(super) const PROPERTY: &str = "warren-closed";
 pub(super) struct Marks {
     /// The nodes that the calls are to leave marked. `None` before the first call.
     target: Option<NodeSet>,
+    cluster: Arc<Cluster>,
+    layout: Layout,
     /// Still to be made. The last stays, to be repeated, if it is [`Call::Mark`].
     calls: VecDeque<Call>,
     timing: Timing,
@@ -41,9 +43,18 @@ enum Standing {
     Failed,
 }
 
-/// Fluxion names a node by its path in the graph, which only it knows.
+/// Fluxion knows a node by its path in the graph.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Layout {
+    /// As Fluxion makes it when the site supplies none. Assumed until a path proves wrong.
+    #[default]
+    Flat,
+    /// Paths must be searched for by name, which holds Fluxion's thread for seconds on a large machine.
+    Unknown,
+}
+
 enum Call {
-    Find(Arc<Cluster>),
+    Find,
     Unmark(Vec<String>),
     /// Fluxion looks at its queue again when told that its root is up, but not when a property goes.
     Wake(String),
@@ -68,7 +79,7 @@ impl Marks {
     pub fn aim_at(&mut self, closed: &NodeSet, cluster: &Arc<Cluster>) {
         if self.timing != Timing::InFlight && self.target.as_ref() != Some(closed) {
             (self.target, self.timing) = (Some(closed.clone()), Timing::Due);
-            self.calls = [Call::Find(cluster.clone())].into();
+            (self.calls, self.cluster) = ([Call::Find].into(), cluster.clone());
             if self.standing == Standing::InForce {
                 self.standing = Standing::Changing;
             }
@@ -86,9 +97,10 @@ impl Marks {
     /// The request to send now. Its response must come to [`Self::hear`].
     pub fn next_request(&mut self) -> Option<(&'static CStr, Value)> {
         let request = match self.calls.front().filter(|_| self.timing == Timing::Due)? {
-            Call::Find(cluster) => {
-                let closed = self.target.as_ref().filter(|closed| !closed.is_empty());
-                let names = closed.map(|closed| format!(" or names={}", cluster.hostlist(closed)));
+            Call::Find => {
+                let sought =
+                    self.target.as_ref().filter(|set| self.layout != Layout::Flat && !set.is_empty());
+                let names = sought.map(|closed| format!(" or names={}", self.cluster.hostlist(closed)));
                 let criteria = format!("property={PROPERTY}{}", names.unwrap_or_default());
                 (c"sched-fluxion-resource.find", json!({ "criteria": criteria, "format": "jgf" }))
             }
@@ -110,19 +122,24 @@ impl Marks {
 
     pub fn hear(&mut self, response: io::Result<String>) {
         self.timing = Timing::AtNextTick;
-        if let Err(error) = response.and_then(|response| self.advance(&response)) {
-            self.standing = Standing::Failed;
-            if error.raw_os_error() != Some(libc::ENOSYS) {
+        let Err(error) = response.and_then(|response| self.advance(&response)) else { return };
+        match error.raw_os_error() {
+            Some(libc::ENOSYS) => self.standing = Standing::Failed,
+            Some(libc::ENOENT) if self.layout == Layout::Flat => {
+                (self.layout, self.timing, self.calls) = (Layout::Unknown, Timing::Due, [Call::Find].into());
+            }
+            _ => {
                 tracing::warn!("cannot mark nodes in Fluxion, so each queued job is kept off them: {error}");
-                self.calls.clear();
+                (self.standing, self.calls) = (Standing::Failed, VecDeque::new());
             }
         }
     }
 
     fn advance(&mut self, response: &str) -> io::Result<()> {
         match self.calls.pop_front() {
-            Some(Call::Find(cluster)) => {
-                self.calls = changes(response, self.target.as_ref().unwrap_or(&NodeSet::default()), &cluster)?
+            Some(Call::Find) => {
+                let closed = self.target.clone().unwrap_or_default();
+                self.calls = changes(response, &closed, &self.cluster, self.layout)?;
             }
             Some(renewal @ Call::Mark(_)) => {
                 (self.calls, self.standing) = ([renewal].into(), Standing::InForce);
@@ -173,7 +190,7 @@ struct Paths {
 }
 
 /// The calls that leave just the `closed` nodes marked.
-fn changes(found: &str, closed: &NodeSet, cluster: &Cluster) -> io::Result<VecDeque<Call>> {
+fn changes(found: &str, closed: &NodeSet, cluster: &Cluster, layout: Layout) -> io::Result<VecDeque<Call>> {
     let Found { resources } = serde_json::from_str(found)?;
     let (mut to_mark, mut to_unmark, mut root, mut seen) = (Vec::new(), Vec::new(), None, NodeSet::default());
     for Entry { metadata: vertex } in resources.into_iter().flat_map(|resources| resources.graph.nodes) {
@@ -189,9 +206,11 @@ fn changes(found: &str, closed: &NodeSet, cluster: &Cluster) -> io::Result<VecDe
         }
     }
     let missed = &(closed - &seen) - &cluster.those(|node| node.state == NodeState::Excluded);
-    if !missed.is_empty() {
+    if layout == Layout::Unknown && !missed.is_empty() {
         return Err(io::Error::other(format!("its graph lacks {:.60}", cluster.hostlist(&missed))));
     }
+    let unmarked = missed.iter().filter_map(|rank| cluster.nodes().get(rank));
+    to_mark.extend(unmarked.map(|node| format!("/cluster0/{}", node.name)));
     let mut calls = VecDeque::new();
     if !to_unmark.is_empty() {
         calls.push_back(Call::Unmark(to_unmark));
@@ -217,7 +236,7 @@ pub(super) mod tests {
         Arc::new((0..nodes).map(node).collect::<Vec<_>>().into())
     }
 
-    /// Answers as a Fluxion would that finds these ranks. Gives the method and the payload of each request.
+    /// Answers as a Fluxion would that finds these ranks under `/top`. Gives each request's method and payload.
     pub fn serve(marks: &mut Marks, found: &str) -> Vec<(String, Value)> {
         let vertex = |kind, rank: i64, path: String| json!({ "metadata": { "type": kind, "rank": rank, "paths": { "containment": path } } });
         let found: NodeSet = found.parse().unwrap();
@@ -225,7 +244,10 @@ pub(super) mod tests {
         let nodes: Vec<_> = nodes.chain([vertex("cluster", -1, "/top".into())]).collect();
         let answer = || {
             let (topic, payload) = marks.next_request()?;
-            marks.hear(Ok(json!({ "R": { "graph": { "nodes": nodes } } }).to_string()));
+            marks.hear(match payload.to_string().contains("/cluster0") {
+                true => Err(io::Error::from_raw_os_error(libc::ENOENT)),
+                false => Ok(json!({ "R": { "graph": { "nodes": nodes } } }).to_string()),
+            });
             Some((topic.to_string_lossy().replace("sched-fluxion-resource.", ""), payload))
         };
         std::iter::from_fn(answer).collect()
@@ -264,9 +286,13 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn a_closed_node_that_fluxion_does_not_find_fails_the_marks() {
+    fn names_are_searched_for_only_when_a_path_proves_wrong_and_must_then_be_found() {
         let (mut marks, _) = aimed_at("2-3");
-        assert_eq!(serve(&mut marks, "2").len(), 1);
+        let payloads: Vec<_> = serve(&mut marks, "2").into_iter().map(|(_, payload)| payload).collect();
+        let [first, guess, second] = payloads.try_into().unwrap();
+        assert_eq!(first["criteria"], "property=warren-closed");
+        assert_eq!(guess["sp_resource_path"], json!(["/top/c2", "/cluster0/c3"]));
+        assert_eq!(second["criteria"], "property=warren-closed or names=c[2-3]");
         marks.tick();
         assert!(marks.have_failed() && marks.next_request().is_none());
     }

@@ -7,16 +7,28 @@ pub mod cluster;
 #[path = "../support/manual.rs"]
 mod manual;
 
-/// Makes a test of each scenario for each of these set-ups.
+/// Makes a test of each scenario for each of these set-ups. Those after `+` need `WARREN_TEST_ALL=1`.
 macro_rules! on {
-    ($setups:tt: $($scenario:ident),+ $(,)?) => { $(on!(@each $scenario $setups);)+ };
-    (@each $scenario:ident [$($setup:ident),+]) => {
-        mod $scenario {$(
-            #[test]
-            fn $setup() {
-                super::$scenario(crate::sandbox::Setup::$setup());
-            }
-        )+}
+    ($setups:tt: $($scenario:ident),+ $(,)?) => { on!($setups + []: $($scenario),+); };
+    ($setups:tt + $extras:tt: $($scenario:ident),+ $(,)?) => { $(on!(@each $scenario $setups $extras);)+ };
+    (@each $scenario:ident [$($setup:ident),+] [$($extra:ident),*]) => {
+        mod $scenario {
+            $(
+                #[test]
+                fn $setup() {
+                    super::$scenario(crate::sandbox::Setup::$setup());
+                }
+            )+
+            $(
+                #[test]
+                fn $extra() {
+                    match std::env::var_os("WARREN_TEST_ALL") {
+                        Some(_) => super::$scenario(crate::sandbox::Setup::$extra()),
+                        None => crate::cluster::skip("WARREN_TEST_ALL=1 runs this set-up too"),
+                    }
+                }
+            )*
+        }
     };
 }
 

@@ -6,7 +6,7 @@ use std::process::Command;
 use crate::cluster::skip;
 use crate::sandbox::{Setup, WARREN, crowd, is_root, library};
 
-on!([fluxion, slurm, fluxion_on_dws, slurm_on_dws]: a_misspelling_is_refused_and_a_plain_job_is_untouched);
+on!([fluxion, slurm] + [fluxion_on_dws, slurm_on_dws]: a_misspelling_is_refused_and_a_plain_job_is_untouched);
 on!([fluxion, slurm]:
     writing_past_the_capacity_fails_and_nothing_is_left,
     each_node_copies_in_and_out_of_its_own_slice,

@@ -164,13 +164,16 @@ fn conflicts_and_server_errors_pass() {
     dws.run("tried", &[XFS], &["compute0"], State::Proposal);
     let set_up = Action::SetUp(dws.claim("tried", &["compute0"]));
     for (code, plural) in [(409, "servers"), (500, "computes"), (503, "workflows"), (504, "workflows")] {
-        let patches = move |request: &Request| request.method == "PATCH" && request.target.contains(plural);
-        proxy.meddle(first(1, patches, Meddling::Refuse(code)));
+        let path = format!("/{plural}/");
+        let patches = move |request: &Request| request.method == "PATCH" && request.target.contains(&path);
+        // Not just the first: the order before may have left a request on its way.
+        proxy.meddle(first(usize::MAX, patches, Meddling::Refuse(code)));
         assert_eq!(
             dws.try_to("tried", set_up.clone()),
             Err(Fault::Passing(format!("Kubernetes: injected {code}")))
         );
     }
+    proxy.behave();
     dws.act("tried", set_up);
     assert_eq!(dws.until_ready("tried").state, State::Setup);
     dws.finish("tried");

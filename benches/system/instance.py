@@ -110,7 +110,10 @@ class Instance:
         began = time.perf_counter()
         self.ask("job-manager.jobtap", remove=PLUGIN, load=str(self.bench.programs / PLUGIN), conf={})
         wait_until("the reload", has_recovered, pause=0.02)
-        return time.perf_counter() - began
+        seconds = time.perf_counter() - began
+        # Fails if Warren cannot see its storage, in which case the rulings only say to wait.
+        self.warren("rabbits")
+        return seconds
 
     def block(self, nodes: int) -> None:
         """Takes one core of every node for good, so that jobs which want whole nodes stay queued."""

@@ -102,6 +102,22 @@ fn a_server_that_never_answers_is_reported_and_does_not_hold_up_closing() {
 }
 
 #[test]
+fn a_long_first_look_is_not_blindness_while_pages_keep_coming() {
+    let Some(site) = Site::anywhere() else { return };
+    let proxy = Proxy::to(&site.cluster);
+    let one_at_a_time = Mutex::new(());
+    // The eight lists then outlast the five seconds of silence that Warren allows.
+    proxy.meddle(move |request| {
+        if request.target.contains("limit=") {
+            let _turn = one_at_a_time.lock().unwrap();
+            std::thread::sleep(Duration::from_millis(750));
+        }
+        Meddling::Pass
+    });
+    assert!(!site.open_through(&proxy).was_blind);
+}
+
+#[test]
 fn cut_and_expired_watches_miss_nothing_and_are_not_blindness() {
     let Some(site) = Site::anywhere() else { return };
     let proxy = Proxy::to(&site.cluster);

@@ -113,6 +113,7 @@ impl Feed<'_> {
         loop {
             let json =
                 self.api.read(&self.url.clone().with("limit", PAGE_SIZE).with("continue", &next)).await?;
+            self.shared.progress.notify_one();
             let metadata = if let Ok(page) = decode::<Page<Wire<T>>>(&json) {
                 changes.extend(page.items.into_iter().map(Change::to));
                 page.metadata

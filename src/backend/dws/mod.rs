@@ -25,7 +25,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::timeout;
 
 use self::api::Api;
@@ -53,6 +53,8 @@ struct Shared {
     link: watch::Sender<Result<Arc<Api>, Blind>>,
     /// When `observe` will have news although no object has changed.
     alarm: watch::Sender<Option<Instant>>,
+    /// A page of a list has arrived.
+    progress: Notify,
 }
 
 struct Worker {
@@ -69,6 +71,7 @@ impl Dws {
             cache: Mutex::new(Cache::new(&opening)),
             link: watch::Sender::new(Err(Blind::Starting)),
             alarm: watch::Sender::new(None),
+            progress: Notify::new(),
             opening,
         });
         let worker = Worker::start(shared.clone())

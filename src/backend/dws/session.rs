@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, select_all, try_join_all};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::Shared;
 use super::api::{Api, ApiError, Url};
@@ -21,7 +21,7 @@ use super::volume::{Instance, Peer};
 use super::workflow::DwsWorkflow;
 use crate::backend::{Blind, Scope};
 
-const FIRST_LOOK: Duration = Duration::from_secs(5);
+const FIRST_LOOK_SILENCE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
 pub async fn keep_watch(shared: Arc<Shared>) {
@@ -41,8 +41,9 @@ async fn reconnect(shared: &Arc<Shared>) {
     }
 }
 
+/// The lists of a long queue take as long as they need: going blind would park every job in it.
 async fn end_first_look(shared: &Shared) {
-    sleep(FIRST_LOOK).await;
+    while timeout(FIRST_LOOK_SILENCE, shared.progress.notified()).await.is_ok() {}
     if matches!(*shared.link.borrow(), Err(Blind::Starting)) {
         shared.go_blind("the Kubernetes API, which is slow to answer".into());
     }

@@ -36,7 +36,7 @@ pub struct Observation {
 /// Why a back end has no current view.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Blind {
-    /// Its first look is under way, and will end in a wake-up within a few seconds.
+    /// Its first look is under way, and will end in a wake-up once it is done or has stalled.
     Starting,
     /// It keeps trying by itself. The text completes "waiting for ...".
     Unavailable(String),

@@ -31,11 +31,7 @@ fn a_crowd_survives_reloads_restarts_and_cancels(setup: Setup) {
         }
     }
     if !sandbox.setup.flux {
-        // After a restart, Slurm delays by a minute each job that was staged in.
-        sandbox.until("the queue is empty", || {
-            let delayed = "squeue -ho '%i %r %k' -t PD | while read -r id reason _ word _; do [ \"$reason $word\" != 'BeginTime may' ] || scontrol update JobId=$id StartTime=now; done";
-            sandbox.try_as(None, &format!("{delayed}; squeue -h")).text.is_empty()
-        });
+        hurry_slurm_through_its_queue(&sandbox);
     }
     sandbox.drain();
     for (position, job) in jobs.iter().enumerate() {
@@ -56,6 +52,26 @@ fn a_crowd_survives_reloads_restarts_and_cancels(setup: Setup) {
     sandbox.drain();
     sandbox.assert_nothing_is_left();
     controller.into_iter().for_each(stop);
+}
+
+/// Cuts short the waits that Slurm itself imposes after a restart, as an administrator would.
+fn hurry_slurm_through_its_queue(sandbox: &Sandbox) {
+    sandbox.until("the queue is empty", || {
+        let queue = sandbox.try_as(None, "squeue -ho '%i %T %r %M %k'").text;
+        for job in queue.lines() {
+            let remedy = match job.split(' ').collect::<Vec<_>>()[..] {
+                // A job that was staged in is delayed by a minute, and one that was requeued by two.
+                [id, "PENDING", "BeginTime", _, "warren:", "may" | "storage", ..] => {
+                    format!("scontrol update JobId={id} StartTime=now")
+                }
+                // Slurm finds a launch that it lost only when the node registers, 20 seconds on or later.
+                [_, "RUNNING", _, elapsed, ..] if elapsed > "0:20" => "scontrol reconfigure".into(),
+                _ => continue,
+            };
+            sandbox.try_as(None, &remedy);
+        }
+        queue.is_empty()
+    });
 }
 
 /// Stops the controller that the sandbox or this test started, and starts another.

@@ -148,6 +148,11 @@ impl Engine {
         self.blind.is_none()
     }
 
+    /// The last plan's outlook, for as long as nothing has happened that could change it.
+    pub fn current_outlook(&self) -> Option<&Outlook> {
+        self.outlook.as_ref().filter(|_| self.can_see() && !self.roster.needs_plan)
+    }
+
     /// Whether requests to the back end are under way.
     pub fn is_applying(&self) -> bool {
         self.dispatcher.is_busy()

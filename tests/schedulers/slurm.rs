@@ -9,6 +9,7 @@ on!([slurm]:
     a_requeued_job_gets_new_storage_after_its_copy_out,
     waiters_take_no_hook_slots,
     one_user_cannot_touch_what_is_anothers,
+    submission_still_refuses_after_a_look_that_finds_nothing_new,
 );
 
 fn the_owner_cannot_undo_the_affinity(setup: Setup) {
@@ -126,5 +127,16 @@ fn one_user_cannot_touch_what_is_anothers(setup: Setup) {
     let claims_to_be_root = r#"scontrol show bbstat 0 0 warren-plain "$(printf '{"query":"jobs","finished":true}' | base64 | tr -d =)""#;
     assert!(!sandbox.try_as(Some(1), claims_to_be_root).text.contains("Running"));
     sandbox.open("gate");
+    sandbox.finish();
+}
+
+fn submission_still_refuses_after_a_look_that_finds_nothing_new(setup: Setup) {
+    let Some(sandbox) = setup.start() else { return };
+    // More than once, since the timer may write a new snapshot in between.
+    for _ in 0..5 {
+        // The rabbit is open already, so the look that follows the command has nothing to plan.
+        sandbox.admin("warren enable rabbit0");
+        assert!(sandbox.job("jobdw type=xfs capacity=900TiB name=work").refusal().contains("900TiB a node"));
+    }
     sandbox.finish();
 }

@@ -17,7 +17,6 @@ use crate::directive::Command;
 use crate::engine::{Engine, Focus, Input, Notify, Query, Question, Runtime, Setting, Store, now};
 use crate::lifecycle::{Job, Phase, Ruling, Stage, State};
 use crate::model::{Cluster, JobId, Moment};
-use crate::placement::Outlook;
 
 /// How soon a waiting process notices what another has written in the records.
 const TICK: Duration = Duration::from_millis(500);
@@ -49,7 +48,6 @@ pub(super) struct Session {
     events: Receiver<Event>,
     inputs: Vec<Input>,
     answer: Option<Result<Value, String>>,
-    outlook: Option<Outlook>,
     wake_at: Option<Moment>,
 }
 
@@ -66,8 +64,7 @@ impl Session {
         setting.focus = focus;
         let (sender, events) = channel();
         let runtime = Runtime::open(setting, Arc::new(sender)).map_err(|error| error.to_string())?;
-        let mut session =
-            Self { runtime, events, inputs: Vec::new(), answer: None, outlook: None, wake_at: None };
+        let mut session = Self { runtime, events, inputs: Vec::new(), answer: None, wake_at: None };
         session.turn()?;
         match session.wait(Some(BACK_END), |engine| !engine.is_starting())? {
             true => Ok(session),
@@ -85,7 +82,6 @@ impl Session {
 
     fn turn(&mut self) -> Result<(), String> {
         let output = self.runtime.turn(&mut self.inputs).map_err(|error| error.to_string())?;
-        self.outlook = output.outlook.or(self.outlook.take()).filter(|_| self.runtime.engine.can_see());
         self.wake_at = output.wake_at;
         if !output.nodes.is_empty() {
             output
@@ -153,8 +149,9 @@ impl Session {
         self.turn()?;
 
         enforce(&rows, &cluster, leaving_setup, |job| self.engine().ruling(job));
-        if self.setting().focus == Focus::Everything || self.outlook.is_some() {
-            let written = Snapshot::in_state_dir(&state_dir).write(self.outlook.take().as_ref(), looked);
+        let outlook = self.engine().current_outlook();
+        if self.setting().focus == Focus::Everything || outlook.is_some() {
+            let written = Snapshot::in_state_dir(&state_dir).write(outlook, looked);
             written
                 .unwrap_or_else(|error| tracing::warn!("cannot write the snapshot for submission: {error}"));
         }

@@ -10,13 +10,13 @@ import local
 import rabbits
 import scale
 import slurm
+import slurm_queue
 from bench import Bench, build, scratch
 from table import NotRun, markdown
 
 ROWS = {
     "one-job": rabbits.one_job,
     "fifty-jobs": rabbits.fifty_jobs,
-    "flux-coral2": rabbits.flux_coral2,
     "burst": rabbits.burst,
     "idle": rabbits.idle,
     "backlog": rabbits.backlog,
@@ -30,6 +30,7 @@ ROWS = {
     "slurm-submit": slurm.submission,
     "slurm-rabbits": slurm.on_controllers,
     "slurm-burst": slurm.burst,
+    "slurm-queue": slurm_queue.long_queue,
 }
 
 

@@ -84,5 +84,10 @@ def wait_until(what: str, holds: Callable[[], object], pause: float = 0.05, pati
         time.sleep(pause)
 
 
+def megabytes(process: Path) -> float:
+    """The resident size of a process, given its directory in /proc."""
+    return int((process / "statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6
+
+
 def is_root() -> bool:
     return os.geteuid() == 0

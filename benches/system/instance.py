@@ -14,7 +14,7 @@ from typing import Any
 import flux
 import flux.job
 
-from bench import Bench, T, scratch, timed, wait_until
+from bench import Bench, T, megabytes, scratch, timed, wait_until
 
 Json = dict[str, Any]
 
@@ -135,7 +135,7 @@ class Instance:
         return jobs
 
     def megabytes(self) -> float:
-        return int((self.process / "statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6
+        return megabytes(self.process)
 
     def cpu(self) -> float:
         clock = ctypes.c_int()

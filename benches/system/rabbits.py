@@ -8,12 +8,13 @@ import statistics
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from bench import NODES_PER_RABBIT, XFS, Bench, scratch, thrice, wait_until
 from instance import Instance, instance, jobspec, moment
-from table import Figure, NotRun, at_least_times, at_most, at_most_times, under
+from table import Figure, NotRun, Target, at_least_times, at_most, at_most_times, under
 
 # Gives Fluxion the rabbits, as flux-coral2's own tests do. The arguments are a directory and a kubeconfig.
 CORAL2_SET_UP = """
@@ -76,46 +77,53 @@ def cluster(bench: Bench, rabbits: int, real: bool) -> Iterator[Cluster]:
         yield Cluster(fixture)
 
 
-def race(bench: Bench, jobs: int, runs: int) -> tuple[list[Burst], list[Burst]]:
-    with cluster(bench, 4, real=True) as dws, instance(bench, 4 * NODES_PER_RABBIT, dws.table) as flux:
-        ours, floor = bench.alternate(runs, lambda: dws.through(flux, jobs), lambda: dws.floor(jobs))
-    return ours, floor
-
-
-def one_job(bench: Bench) -> Iterator[Figure]:
-    """one job on real controllers"""
-    ours, floor = race(bench, 1, runs=9)
-    for event, warren, baseline in zip(Burst._fields, zip(*ours), zip(*floor)):
-        yield Figure(f"One job, real controllers: to {event}", "s", warren, at_most_times(1.1), ("floor", baseline))
-
-
-def fifty_jobs(bench: Bench) -> Iterator[Figure]:
-    """50 jobs at once on real controllers"""
-    jobs = min(50, bench.sized(50))
-    ours, floor = race(bench, jobs, runs=3)
-    (starts, cleans), (floor_starts, floor_cleans) = zip(*ours), zip(*floor)
-    what = f"{jobs} jobs, real controllers"
-    yield Figure(f"{what}: to the last clean", "s", cleans, at_most_times(1.05), ("floor", floor_cleans))
-    yield Figure(f"{what}: to the median start", "s", starts, None, ("floor", floor_starts))
-
-
-def flux_coral2(bench: Bench) -> Iterator[Figure]:
-    """the two rows above for flux-coral2, with Fluxion and its default settings"""
+@contextmanager
+def flux_coral2(bench: Bench, dws: Cluster) -> Iterator[Instance]:
+    """An instance with flux-coral2 in place of Warren, on Fluxion and with its default settings."""
     if not (daemon := shutil.which("coral2_dws.py")):
         raise NotRun("it is not installed")
-    with cluster(bench, 4, real=True) as dws, instance(bench, 4 * NODES_PER_RABBIT) as flux, scratch() as home:
+    with instance(bench, 4 * NODES_PER_RABBIT) as flux, scratch() as home:
         flux.run("sh", "-ec", CORAL2_SET_UP, home, dws.table["kubeconfig"])
         # It logs a traceback for each job, since DWS's stock role does not let it list pods.
         environment, quiet = os.environ | {"FLUX_URI": flux.uri}, subprocess.DEVNULL
         with subprocess.Popen(["flux", "python", daemon], env=environment, stderr=quiet) as service:
             try:
                 wait_until("flux-coral2's daemon", lambda: flux.serves("dws.status"))
-                for jobs, runs in [(1, 5), (min(50, bench.sized(50)), 3)]:
-                    theirs, floor = bench.alternate(runs, lambda: dws.through(flux, jobs), lambda: dws.floor(jobs))
-                    for event, times, baseline in zip(Burst._fields, zip(*theirs), zip(*floor)):
-                        yield Figure(f"flux-coral2, {jobs} at once: to {event}", "s", times, None, ("floor", baseline))
+                yield flux
             finally:
                 service.terminate()
+
+
+def race(bench: Bench, what: str, jobs: int, runs: int, targets: dict[str, Target]) -> Iterator[Figure]:
+    """Warren, and then flux-coral2, each against the floor. `targets` is keyed by the fields of `Burst`."""
+    with cluster(bench, 4, real=True) as dws:
+
+        def against_the_floor(contender: AbstractContextManager[Instance], runs: int) -> Iterator[Figure]:
+            with contender as flux:
+                bursts, floor = bench.alternate(runs, lambda: dws.through(flux, jobs), lambda: dws.floor(jobs))
+            for event, times, baseline in zip(Burst._fields, zip(*bursts), zip(*floor)):
+                yield Figure(f"{what}: to {event}", "s", times, targets.get(event), ("floor", baseline))
+
+        ours = list(against_the_floor(instance(bench, 4 * NODES_PER_RABBIT, dws.table), runs))
+        try:
+            # Its runs are slow, and the gap is wide.
+            theirs = [figure.in_brief() for figure in against_the_floor(flux_coral2(bench, dws), min(runs, 9))]
+        except NotRun as reason:
+            theirs = [f"not run: {reason}"] * len(ours)
+    yield from (replace(figure, flux_coral2=cell) for figure, cell in zip(ours, theirs))
+
+
+def one_job(bench: Bench) -> Iterator[Figure]:
+    """one job on real controllers, beside flux-coral2"""
+    targets = dict.fromkeys(Burst._fields, at_most_times(1.1))
+    # The controllers now and then skip a timer of 1 or 2 s, which tips the median of a few runs either way.
+    return race(bench, "One job, real controllers", jobs=1, runs=41, targets=targets)
+
+
+def fifty_jobs(bench: Bench) -> Iterator[Figure]:
+    """50 jobs at once on real controllers, beside flux-coral2"""
+    jobs = min(50, bench.sized(50))
+    return race(bench, f"{jobs} jobs, real controllers", jobs, runs=3, targets={"clean": at_most_times(1.05)})
 
 
 def burst(bench: Bench) -> Iterator[Figure]:

@@ -48,10 +48,14 @@ class Slurm:
         self.drain()
         return Burst(start - began, clean - began)
 
+    def controller(self) -> Path:
+        """slurmctld's directory in /proc."""
+        return Path("/proc", Path(self.environment["SLURM_CONF"]).with_name("slurmctld.pid").read_text().strip())
+
     def hooks_cpu(self) -> float:
         """That of the hooks that have ended, which are children of slurmctld's one child."""
-        controller = Path(self.environment["SLURM_CONF"]).with_name("slurmctld.pid").read_text().strip()
-        (runner,) = Path("/proc", controller, "task", controller, "children").read_text().split()
+        controller = self.controller()
+        (runner,) = Path(controller, "task", controller.name, "children").read_text().split()
         fields = Path("/proc", runner, "stat").read_text().rpartition(")")[2].split()
         return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
 

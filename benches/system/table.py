@@ -42,27 +42,31 @@ class Figure:
     values: Sequence[float]
     target: Target | None = None
     baseline: tuple[str, Sequence[float]] | None = None
+    flux_coral2: str = ""
     load: float = field(default_factory=lambda: os.getloadavg()[0])
 
     def show(self, series: Sequence[float]) -> str:
         value = statistics.median(series)
         return f"{value:,.0f} {self.unit}".strip() if abs(value) >= 100 else f"{value:.3g} {self.unit}".strip()
 
+    def ratio(self) -> float | None:
+        return statistics.median(self.values) / statistics.median(self.baseline[1]) if self.baseline else None
+
+    def in_brief(self) -> str:
+        """As one cell of another figure's line."""
+        return self.show(self.values) + ("" if self.ratio() is None else f", {self.ratio():.2f}x")
+
     def cells(self) -> list[str]:
-        value, baseline, ratio = statistics.median(self.values), "", None
-        if self.baseline:
-            name, series = self.baseline
-            baseline = f"{self.show(series)}, {name}"
-            ratio = value / statistics.median(series)
-        verdict = ""
+        ratio, verdict = self.ratio(), ""
         if self.target:
-            judged = ratio if self.target.is_ratio and ratio is not None else value
+            judged = ratio if self.target.is_ratio and ratio is not None else statistics.median(self.values)
             verdict = f"{self.target.text}: {'met' if self.target.holds(judged) else 'MISSED'}"
-        times = "" if ratio is None else f"{ratio:.2f}"
-        return [self.what, self.show(self.values), baseline, times, verdict, str(len(self.values)), f"{self.load:.1f}"]
+        baseline = f"{self.show(self.baseline[1])}, {self.baseline[0]}" if self.baseline else ""
+        times, runs, load = "" if ratio is None else f"{ratio:.2f}", str(len(self.values)), f"{self.load:.1f}"
+        return [self.what, self.show(self.values), baseline, times, verdict, self.flux_coral2, runs, load]
 
 
-HEADINGS = ["What", "Measured", "Baseline", "Ratio", "Target", "Runs", "Load"]
+HEADINGS = ["What", "Measured", "Baseline", "Ratio", "Target", "flux-coral2", "Runs", "Load"]
 
 
 def markdown(lines: list[list[str]]) -> str:

@@ -86,11 +86,12 @@ fn a_missing_command_is_named() {
     let site = Site::new();
     let host = site.host_with(site.config.clone(), Scope::Everything, "no-such-warren".into());
     host.begin("job", JOB, &[0], State::Setup);
-    let status = host.workflow("job").unwrap().status;
-    assert!(
-        matches!(&status, Status::Troubled(trouble) if trouble.message.contains("cannot start no-such-warren")),
-        "{status:?}"
-    );
+    // The first try says nothing if the lease is still held, as it is while another thread forks.
+    let trouble = host.until(|| match host.workflow("job")?.status {
+        Status::Troubled(trouble) => Some(trouble),
+        _ => None,
+    });
+    assert!(trouble.message.contains("cannot start no-such-warren"), "{trouble:?}");
 }
 
 #[test]

@@ -7,9 +7,10 @@ import shutil
 import statistics
 import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from bench import NODES_PER_RABBIT, XFS, Bench, scratch, thrice, wait_until
@@ -94,23 +95,31 @@ def flux_coral2(bench: Bench, dws: Cluster) -> Iterator[Instance]:
                 service.terminate()
 
 
+def against_the_floor(
+    bench: Bench, dws: Cluster, what: str, jobs: int, runs: int, through: Callable[[int], Burst]
+) -> list[Figure]:
+    """A figure for each field of `Burst`. `through` runs so many jobs."""
+    bursts, floor = bench.alternate(runs, lambda: through(jobs), lambda: dws.floor(jobs))
+    return [
+        Figure(f"{what}: to {event}", "s", times, None, ("floor", baseline))
+        for event, times, baseline in zip(Burst._fields, zip(*bursts), zip(*floor))
+    ]
+
+
 def race(bench: Bench, what: str, jobs: int, runs: int, targets: dict[str, Target]) -> Iterator[Figure]:
     """Warren, and then flux-coral2, each against the floor. `targets` is keyed by the fields of `Burst`."""
     with cluster(bench, 4, real=True) as dws:
-
-        def against_the_floor(contender: AbstractContextManager[Instance], runs: int) -> Iterator[Figure]:
-            with contender as flux:
-                bursts, floor = bench.alternate(runs, lambda: dws.through(flux, jobs), lambda: dws.floor(jobs))
-            for event, times, baseline in zip(Burst._fields, zip(*bursts), zip(*floor)):
-                yield Figure(f"{what}: to {event}", "s", times, targets.get(event), ("floor", baseline))
-
-        ours = list(against_the_floor(instance(bench, 4 * NODES_PER_RABBIT, dws.table), runs))
+        with instance(bench, 4 * NODES_PER_RABBIT, dws.table) as flux:
+            ours = against_the_floor(bench, dws, what, jobs, runs, partial(dws.through, flux))
         try:
-            # Its runs are slow, and the gap is wide.
-            theirs = [figure.in_brief() for figure in against_the_floor(flux_coral2(bench, dws), min(runs, 9))]
+            with flux_coral2(bench, dws) as flux:
+                # Its runs are slow, and the gap is wide.
+                figures = against_the_floor(bench, dws, what, jobs, min(runs, 9), partial(dws.through, flux))
+            theirs = [figure.in_brief() for figure in figures]
         except NotRun as reason:
             theirs = [f"not run: {reason}"] * len(ours)
-    yield from (replace(figure, flux_coral2=cell) for figure, cell in zip(ours, theirs))
+    for event, figure, cell in zip(Burst._fields, ours, theirs):
+        yield replace(figure, target=targets.get(event), flux_coral2=cell)
 
 
 def one_job(bench: Bench) -> Iterator[Figure]:

@@ -8,12 +8,13 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 from bench import XFS, Bench, is_root, scratch, wait_until
 from local import Environment, mkfs_and_mount, sandbox
-from rabbits import Burst, Cluster, cluster
+from rabbits import Burst, Cluster, against_the_floor, cluster
 from table import Figure, NotRun, under
 
 NOBODY = 65534
@@ -89,9 +90,7 @@ def on_controllers(bench: Bench) -> Iterator[Figure]:
     """one job, and 50 at once, on real controllers under Slurm"""
     with cluster(bench, 4, real=True) as dws, started(bench, dws) as slurm:
         for jobs, runs in [(1, 5), (min(50, bench.sized(50)), 3)]:
-            ours, floor = bench.alternate(runs, lambda: slurm.through(dws, jobs), lambda: dws.floor(jobs))
-            for event, times, baseline in zip(Burst._fields, zip(*ours), zip(*floor)):
-                yield Figure(f"Slurm, {jobs} at once: to {event}", "s", times, None, ("floor", baseline))
+            yield from against_the_floor(bench, dws, f"Slurm, {jobs} at once", jobs, runs, partial(slurm.through, dws))
 
 
 def burst(bench: Bench) -> Iterator[Figure]:

@@ -22,7 +22,7 @@ use crate::model::{Cluster, JobId, Moment};
 const TICK: Duration = Duration::from_millis(500);
 /// How long a pass waits for the work that it has begun. The next carries on with it.
 const PASS: Duration = Duration::from_secs(3);
-/// Longer than a back end takes to answer or to give up.
+/// Longer than a back end takes to answer or to give up, unless its first lists are very long.
 pub(super) const BACK_END: Duration = Duration::from_secs(60);
 pub(super) const HEARTBEAT: &str = "reconciled";
 

@@ -11,8 +11,8 @@ mod site;
 use std::hint::black_box;
 use std::time::Instant;
 
-use site::{Site, ask};
-use warren::internals::Snapshot;
+use site::{Site, spec};
+use warren::internals::SnapshotFile;
 use warren::internals::engine::{Store, now};
 use warren::internals::model::{FsType, Request};
 
@@ -50,8 +50,8 @@ fn median_seconds<T>(work: impl Fn() -> T) -> f64 {
 /// A whole plan for one new job, with every third node busy, and the check at its submission.
 fn one_placement() {
     let mut idle = machine(EL_CAPITAN);
-    idle.busy = idle.terrain.cluster.all().iter().step_by(3).collect();
-    let outlook = idle.outlook();
+    idle.busy = idle.node_map.cluster.all().iter().step_by(3).collect();
+    let snapshot = idle.snapshot();
     for (kind, directives) in [
         ("jobdw", PLAIN),
         ("lustre", "jobdw type=lustre capacity=10TiB name=scratch"),
@@ -62,8 +62,8 @@ fn one_placement() {
             let mut site = idle.clone();
             site.submit(1, nodes, directives);
             println!("placement.one.{kind}.{nodes}_nodes\t{:.3}\tms", median_seconds(|| site.plan()) * 1e3);
-            let ask = ask(1, Request::nodes(nodes), directives);
-            let judged = median_seconds(|| outlook.judge(&ask, |_| false).unwrap());
+            let spec = spec(1, Request::nodes(nodes), directives);
+            let judged = median_seconds(|| snapshot.check(&spec, |_| false).unwrap());
             println!("placement.submit.{kind}.{nodes}_nodes\t{:.3}\tms", judged * 1e3);
         }
     }
@@ -91,8 +91,8 @@ fn growth() {
 fn main() {
     if let Some(state_dir) = std::env::args().nth(1).filter(|argument| !argument.starts_with('-')) {
         Store::directory(state_dir.as_ref()).unwrap();
-        let snapshot = Snapshot::in_state_dir(state_dir.as_ref());
-        return snapshot.write(Some(&machine(EL_CAPITAN).outlook()), now()).unwrap();
+        let snapshot = SnapshotFile::in_state_dir(state_dir.as_ref());
+        return snapshot.write(Some(&machine(EL_CAPITAN).snapshot()), now()).unwrap();
     }
     one_placement();
     growth();

@@ -32,5 +32,5 @@ pub mod internals {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
     expose!(backend, config, copy, directive, engine, lifecycle, model, placement);
-    pub use crate::host::slurm::Snapshot;
+    pub use crate::host::slurm::SnapshotFile;
 }

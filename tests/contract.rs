@@ -16,7 +16,7 @@ use warren::internals::backend::dws::Dws;
 use warren::internals::backend::local::{self, Local};
 use warren::internals::backend::{Backend, Fault, Order, Scope};
 use warren::internals::config::{BackendKind, Config};
-use warren::internals::lifecycle::{Action, Laggards, Reply, State, Status};
+use warren::internals::lifecycle::{Action, Blockers, Reply, State, Status};
 use warren::internals::model::{Bytes, FsType, Health, Holder, Machine, Owner, Spread, VolumeState};
 
 const SCRATCH: &str = "jobdw type=xfs capacity=1GiB name=my-scratch";
@@ -81,7 +81,7 @@ impl Site {
                 }
             }
         });
-        assert_eq!(process.blind, None);
+        assert_eq!(process.not_ready, None);
         process.owner = if geteuid().is_root() {
             OWNER
         } else {
@@ -174,7 +174,7 @@ contract! {
     states_cannot_be_skipped,
     teardown_and_deletion_work_from_any_state_ready_or_not,
     cleaning_up_after_what_is_gone_succeeds,
-    a_ready_state_has_no_laggards,
+    a_ready_state_has_no_blockers,
     a_process_sees_only_what_is_in_its_scope,
     a_volume_outlives_its_creator_and_goes_with_its_destroyer,
     a_creator_that_ends_too_soon_leaves_no_volume,
@@ -296,23 +296,26 @@ fn teardown_and_deletion_work_from_any_state_ready_or_not(site: &Site) {
 
 fn cleaning_up_after_what_is_gone_succeeds(site: &Site) {
     let mut process = site.open();
-    assert_eq!(process.act("nobody", Action::Survey), Reply::Laggards(Laggards::default()));
+    assert_eq!(process.act("nobody", Action::FindBlockers), Reply::Blockers(Blockers::default()));
     assert_eq!(process.act("nobody", Action::Collect), Reply::Records([].into()));
     assert_eq!(process.act("nobody", Action::Advance(State::Teardown)), Reply::Done);
     assert_eq!(process.act("nobody", Action::Delete), Reply::Done);
     assert!(process.try_to("nobody", Action::Advance(State::DataIn)).is_err());
 }
 
-fn a_ready_state_has_no_laggards(site: &Site) {
+fn a_ready_state_has_no_blockers(site: &Site) {
     let mut process = site.open();
     process.create("job", &[SCRATCH]);
     for state in [State::PreRun, State::PostRun] {
         process.enter("job", NODES, state);
         process.until_ready("job");
-        let Reply::Laggards(late) = process.act("job", Action::Survey) else {
+        let Reply::Blockers(late) = process.act("job", Action::FindBlockers) else {
             panic!("laggards were expected")
         };
-        assert!(late.nodes.is_empty() && late.rabbits.is_empty() && !late.whereabouts.is_empty(), "{late:?}");
+        assert!(
+            late.nodes.is_empty() && late.rabbits.is_empty() && !late.data_location.is_empty(),
+            "{late:?}"
+        );
     }
     process.finish("job");
 }

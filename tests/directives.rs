@@ -31,14 +31,19 @@ fn script(header: &str) -> Source {
 }
 
 fn accepted(rules: &Rules, source: &Source) -> Vec<String> {
-    rules.judge(source).unwrap_or_else(|refusal| panic!("{refusal}")).into_iter().map(String::from).collect()
+    rules
+        .validate(source)
+        .unwrap_or_else(|refusal| panic!("{refusal}"))
+        .into_iter()
+        .map(String::from)
+        .collect()
 }
 
 /// Each row is `TEXT => WORDS`, where the words must be in the one line that Flux shows.
 fn assert_refused(rules: &Rules, source: impl Fn(&str) -> Source, rows: &[&str]) {
     let wrong = |row: &&str| {
         let (text, wanted) = row.split_once(" => ").unwrap();
-        let said = rules.judge(&source(text)).err().map_or("accepted".into(), |refusal| refusal.brief());
+        let said = rules.validate(&source(text)).err().map_or("accepted".into(), |refusal| refusal.brief());
         (!said.contains(wanted)).then(|| format!("{row}\n    {said}"))
     };
     let wrong: Vec<String> = rows.iter().filter_map(wrong).collect();
@@ -59,7 +64,7 @@ fn assert_cases(rules: &Rules, cases: &Path) {
         let text = case["text"].as_str().unwrap();
         let source =
             if case["form"] == "script" { Source::of_script(text) } else { Source::of_attribute(text) };
-        let (said, wanted, is_right) = match rules.judge(&source) {
+        let (said, wanted, is_right) = match rules.validate(&source) {
             Ok(found) => {
                 (script_warnings(text).concat(), &case["warning"], case["directives"] == found.len())
             }
@@ -92,7 +97,7 @@ fn all_seven_commands_are_accepted_and_normalised() {
                   #DW copy_in source=/lus/global/a/../b destination=$DW_JOB_fast_tmp/x/../y\n\
                   #DW copy_out source=$DW_JOB_fast-tmp destination=$DW_PERSISTENT_ref/a=\"b\"#c\n\
                   #DW container name=side profile=car DW_JOB_st=fast-tmp DW_GLOBAL_fs=/lus/global";
-    let directives = site("").judge(&script(header)).unwrap();
+    let directives = site("").validate(&script(header)).unwrap();
     assert_eq!(directives[0].text(), "#DW jobdw name=fast-tmp type=gfs2 capacity=1TB");
     let variables: Vec<String> = directives.iter().filter_map(Directive::variable).collect();
     assert_eq!((directives.len(), variables.join(" ")), (5, "DW_JOB_fast_tmp DW_PERSISTENT_ref".into()));
@@ -204,14 +209,14 @@ fn a_near_miss_in_the_header_is_refused() {
     let prefixes = "#dw |#Dw |#DW: |#DW|#DW_|#WD |#BB |#BB_LUA |#|DW |＃ＤＷ |\u{200b}#DW |#D\u{ad}W ";
     for prefix in prefixes.split('|') {
         let source = Source::of_job(Some(&format!("#!/bin/sh\n{prefix}persistentdw name=ref\n")), &[]);
-        let brief = site("").judge(&source.expect(prefix)).unwrap_err().brief();
+        let brief = site("").validate(&source.expect(prefix)).unwrap_err().brief();
         assert!(
             brief.starts_with("line 2: ") && brief.contains("write #DW persistentdw name=ref"),
             "{brief}"
         );
     }
     let source = Source::of_job(Some("#Flux: -S dw=small"), &[]).unwrap();
-    assert!(site("").judge(&source).unwrap_err().brief().contains("#FLUX:"));
+    assert!(site("").validate(&source).unwrap_err().brief().contains("#FLUX:"));
 }
 
 #[test]
@@ -291,17 +296,18 @@ fn input_past_a_limit_is_refused_and_not_kept() {
         [(many(1000), many(1001), "1,000"), (long(MOST_BYTES), long(MOST_BYTES + 1), "1 MiB")]
     {
         assert!(
-            site("").judge(&script(&most)).is_ok() && site("").judge(&Source::of_attribute(&most)).is_ok()
+            site("").validate(&script(&most)).is_ok()
+                && site("").validate(&Source::of_attribute(&most)).is_ok()
         );
         for source in [Source::of_job(Some(&over), &[]).unwrap(), Source::of_job(None, &[over]).unwrap()] {
             assert!(serde_json::to_string(&source).unwrap().len() < 300);
-            assert!(site("").judge(&source).unwrap_err().brief().contains(limit));
+            assert!(site("").validate(&source).unwrap_err().brief().contains(limit));
         }
     }
     let source = Source::of_job(None, &["half".into(), "half".into()]).unwrap();
     assert!(
         site(&format!("presets.half = {:?}", many(501)))
-            .judge(&source)
+            .validate(&source)
             .unwrap_err()
             .brief()
             .contains("1,000")
@@ -365,7 +371,7 @@ proptest! {
                  ( (name|type|capacity|source|.{0,3})=(\\$DW_JOB_)?(.{0,9}|é{90}|\x1b\\[2J)){0,4}\n){1,9}"
     ) {
         for source in [Source::of_script(&text), Source::of_attribute(&text)] {
-            let Err(refusal) = Rules::default().judge(&source) else { continue };
+            let Err(refusal) = Rules::default().validate(&source) else { continue };
             let (brief, full) = (refusal.brief(), refusal.to_string());
             prop_assert!(brief.len() <= 150 && !brief.contains(char::is_control), "{}", brief);
             prop_assert!(full.lines().count() <= 16, "{}", full);

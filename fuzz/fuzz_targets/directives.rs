@@ -17,7 +17,7 @@ fuzz_target!(|bytes: &[u8]| {
     {
         let stored = serde_json::to_string(&source).expect("a source is plain data");
         assert_eq!(serde_json::from_str::<Source>(&stored).ok().as_ref(), Some(&source));
-        match rules.judge(&source) {
+        match rules.validate(&source) {
             Ok(directives) => assert_stable(&rules, &directives),
             Err(refusal) => {
                 let brief = refusal.brief();
@@ -36,7 +36,7 @@ fn assert_stable(rules: &Rules, directives: &[Directive]) {
         assert_eq!(directive.text().parse().as_ref(), Ok(directive));
     }
     let script = directives.iter().map(Directive::text).collect::<Vec<_>>().join("\n");
-    assert_eq!(rules.judge(&Source::of_script(&script)).as_deref(), Ok(directives));
+    assert_eq!(rules.validate(&Source::of_script(&script)).as_deref(), Ok(directives));
 }
 
 fn is_one_safe_line(text: &str) -> bool {

@@ -13,7 +13,7 @@ use crate::model::{Machine, NodeName, RabbitName, Scheduler, WorkflowName};
 pub trait Backend: Send + Sync {
     /// What has changed since the last successful call; the first gives everything in scope. It never
     /// waits on a network or a device, and it reflects every [`Self::apply`] that has returned.
-    fn observe(&self) -> Result<Observation, Blind>;
+    fn observe(&self) -> Result<Observation, NotReady>;
 
     /// Asks for a change and returns once the request is durable, not once the work is done. It may
     /// block for a bounded time, and is called from several threads, but for one workflow at a time.
@@ -35,7 +35,7 @@ pub struct Observation {
 
 /// Why a back end has no current view.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Blind {
+pub enum NotReady {
     /// Its first look is under way, and will end in a wake-up once it is done or has stalled.
     Starting,
     /// It keeps trying by itself. The text completes "waiting for ...".
@@ -55,7 +55,7 @@ pub enum Order {
 pub enum Fault {
     /// Worth trying again.
     #[error("{0}")]
-    Passing(String),
+    Transient(String),
     /// The same order will always be refused.
     #[error("{0}")]
     Refused(String),
@@ -72,7 +72,7 @@ pub enum Scope {
 /// Called, from any thread, when [`Backend::observe`] has something new.
 pub type Wake = Arc<dyn Fn() + Send + Sync>;
 
-/// What every back end is opened with. Opening cannot fail: what is missing shows as [`Blind`].
+/// What every back end is opened with. Opening cannot fail: what is missing shows as [`NotReady`].
 #[derive(Clone)]
 pub struct Opening {
     pub config: Arc<Config>,
@@ -97,8 +97,8 @@ pub fn first_look(config: Config) -> Result<Machine, String> {
     loop {
         match backend.observe() {
             Ok(observation) => return Ok(observation.machine.unwrap_or_default()),
-            Err(Blind::Unavailable(reason)) => return Err(reason),
-            Err(Blind::Starting) => _ = wakes.recv(),
+            Err(NotReady::Unavailable(reason)) => return Err(reason),
+            Err(NotReady::Starting) => _ = wakes.recv(),
         }
     }
 }

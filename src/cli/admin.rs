@@ -3,10 +3,10 @@
 
 use std::process::ExitCode;
 
-use super::link;
+use super::client;
 use super::output::{Format, field};
 use crate::engine::Query;
-use crate::engine::report::Deed;
+use crate::engine::report::Change;
 
 #[derive(clap::Args)]
 pub struct Manner {
@@ -111,14 +111,14 @@ impl CopyOut {
 }
 
 fn perform(query: &Query, format: Format) -> anyhow::Result<ExitCode> {
-    format.print(&link::ask(query)?, |deed: &Deed| {
-        let job = deed.job.as_ref().filter(|_| !deed.dry_run);
-        let heading = match (deed.dry_run, job) {
+    format.print(&client::ask(query)?, |change: &Change| {
+        let job = change.job.as_ref().filter(|_| !change.dry_run);
+        let heading = match (change.dry_run, job) {
             (true, _) => "dry run",
             (false, Some(_)) => "begun",
             (false, None) => "done",
         };
         let follow = field("follow", job.map(|job| format!("warren why --watch {job}")));
-        format!("{heading}: {}\n{}{follow}", deed.action, field("affects", &deed.affects))
+        format!("{heading}: {}\n{}{follow}", change.action, field("affects", &change.affects))
     })
 }

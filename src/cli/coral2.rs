@@ -7,7 +7,7 @@ use anyhow::{Context, anyhow};
 use serde::Serialize;
 use serde_json::ser::{PrettyFormatter, Serializer};
 
-use super::link;
+use super::client;
 use crate::backend::first_look;
 use crate::config::{BackendKind, Config, MappedRabbit, Mapping};
 use crate::engine::Query;
@@ -61,7 +61,7 @@ fn mapping(config: &Config) -> anyhow::Result<Mapping> {
         return Ok(Mapping::load(path)?);
     }
     let mut mapping = Mapping::default();
-    for RabbitSummary { name, nodes, capacity_bytes, .. } in link::ask::<Vec<_>>(&Query::Rabbits)? {
+    for RabbitSummary { name, nodes, capacity_bytes, .. } in client::ask::<Vec<_>>(&Query::Rabbits)? {
         mapping.rabbits.insert(
             name.clone(),
             MappedRabbit { capacity: capacity_bytes, hostlist: hostlist::encode(&nodes) },
@@ -76,7 +76,7 @@ impl GetRabbit {
         let mapping = mapping(&site_config())?;
         let mut found: Vec<String> = Vec::new();
         for job in &self.jobids {
-            let rabbits: String = link::ask(&Query::RabbitsOf { job: job.clone() })
+            let rabbits: String = client::ask(&Query::RabbitsOf { job: job.clone() })
                 .with_context(|| format!("Could not find job {job}"))?;
             anyhow::ensure!(!rabbits.is_empty(), "No rabbits found for job {job}");
             found.extend(hostlist::expand(&rabbits)?);

@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use super::link;
+use super::client;
 use super::output::{BAD, Format, GOOD, yes_or_no};
 use crate::directive::printable;
 use crate::engine::Query;
@@ -11,7 +11,7 @@ use crate::engine::report::Diagnosis;
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub fn run(format: Format) -> anyhow::Result<ExitCode> {
-    let diagnosis = link::ask(&Query::Doctor).map_or_else(
+    let diagnosis = client::ask(&Query::Doctor).map_or_else(
         |error| Diagnosis {
             version: String::new(),
             problems: vec![format!("{error:#}").replace('\n', "; ")],

@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use super::link;
+use super::client;
 use super::output::{Format, seconds, table, user_name};
 use crate::engine::Query;
 use crate::engine::report::JobSummary;
@@ -17,7 +17,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    args.format.print(&link::ask(&Query::Jobs { finished: args.all })?, |jobs: &Vec<JobSummary>| {
+    args.format.print(&client::ask(&Query::Jobs { finished: args.all })?, |jobs: &Vec<JobSummary>| {
         let row = |job: &JobSummary| {
             [
                 job.id.clone(),

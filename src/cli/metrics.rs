@@ -8,7 +8,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use super::link;
+use super::client;
 use crate::engine::Query;
 use crate::engine::report::{RabbitSummary, Statistics};
 use crate::lifecycle::State;
@@ -41,7 +41,7 @@ fn counters(
 
 pub fn run() -> anyhow::Result<ExitCode> {
     let Statistics { mut jobs, failures, state_count, state_millis, rabbits } =
-        link::ask(&Query::Statistics)?;
+        client::ask(&Query::Statistics)?;
     // A series that vanishes at zero is hard to alert on.
     for state in State::ALL
         .map(|state| state.to_string())

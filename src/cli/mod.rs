@@ -2,11 +2,11 @@
 
 mod admin;
 mod check;
+mod client;
 mod coral2;
 mod doctor;
 mod generate;
 mod jobs;
-mod link;
 mod metrics;
 mod node;
 mod output;

@@ -2,12 +2,12 @@
 
 use std::process::ExitCode;
 
-use super::link;
+use super::client;
 use super::output::{BAD, Format, GOOD, PENDING, field, yes_or_no};
 use super::script::ScriptArgs;
 use crate::directive::printable;
 use crate::engine::Query;
-use crate::engine::report::{DryRun, Prospect, Space};
+use crate::engine::report::{DryRun, Forecast, Space};
 use crate::model::hostlist;
 
 #[derive(clap::Args)]
@@ -22,16 +22,16 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let plan: DryRun = link::ask(&Query::Plan { nodes: args.nodes, source: args.script.read()?.source })?;
+    let plan: DryRun = client::ask(&Query::Plan { nodes: args.nodes, source: args.script.read()?.source })?;
     args.format.print(&plan, describe)?;
-    Ok(yes_or_no(plan.verdict != Prospect::Refuse))
+    Ok(yes_or_no(plan.verdict != Forecast::Refuse))
 }
 
 fn describe(plan: &DryRun) -> String {
     let (style, verdict) = match plan.verdict {
-        Prospect::Run => (GOOD, "run"),
-        Prospect::Wait => (PENDING, "wait"),
-        Prospect::Refuse => (BAD, "refuse"),
+        Forecast::Run => (GOOD, "run"),
+        Forecast::Wait => (PENDING, "wait"),
+        Forecast::Refuse => (BAD, "refuse"),
     };
     let space = |space: &Space| match space.bytes_per_node {
         Some(each) => format!("{} ({each} a node) for {}", space.total_bytes, space.directive),

@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use super::link;
+use super::client;
 use super::output::{Format, table};
 use crate::engine::Query;
 use crate::engine::report::RabbitSummary;
@@ -11,7 +11,7 @@ use crate::model::hostlist;
 const BAR: u128 = 20;
 
 pub fn run(format: Format) -> anyhow::Result<ExitCode> {
-    format.print(&link::ask(&Query::Rabbits)?, |rabbits: &Vec<RabbitSummary>| {
+    format.print(&client::ask(&Query::Rabbits)?, |rabbits: &Vec<RabbitSummary>| {
         table(["RABBIT", "NODES", "SPACE", "USED", "STATE"], rabbits.iter().map(row))
     })
 }

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use super::link;
+use super::client;
 use super::output::Format;
 use crate::engine::Query;
 use crate::engine::report::TaskEnvironment;
@@ -30,8 +30,8 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let query = Query::Environment { job: args.job };
     let response =
-        if args.slurm_run.is_some() { ask_slurm_patiently(&query)? } else { link::respond(&query)? };
-    let mut environment: TaskEnvironment = link::read(response)?;
+        if args.slurm_run.is_some() { ask_slurm_patiently(&query)? } else { client::respond(&query)? };
+    let mut environment: TaskEnvironment = client::read(response)?;
     let variables = &mut environment.variables;
     if !variables.values().any(|value| value.contains(NODE_PLACEHOLDER)) {
         variables.extend(args.slurm_run.map(|run| ("WARREN_DELIVERED".into(), run)));
@@ -51,7 +51,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 fn ask_slurm_patiently(query: &Query) -> anyhow::Result<Response> {
     let began = Instant::now();
     loop {
-        match link::ask_scheduler(Scheduler::Slurm, query) {
+        match client::ask_scheduler(Scheduler::Slurm, query) {
             Ok(Response::Unready(_)) | Err(_) if began.elapsed() < PATIENCE => {
                 std::thread::sleep(Duration::from_secs(1))
             }

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::process::ExitCode;
 
-use super::link;
+use super::client;
 use super::output::{Format, table, user_name};
 use crate::engine::Query;
 use crate::engine::report::VolumeSummary;
 use crate::model::hostlist;
 
 pub fn run(format: Format) -> anyhow::Result<ExitCode> {
-    format.print(&link::ask(&Query::Volumes)?, |volumes: &Vec<VolumeSummary>| {
+    format.print(&client::ask(&Query::Volumes)?, |volumes: &Vec<VolumeSummary>| {
         table(["NAME", "TYPE", "OWNER", "SIZE", "SLICES", "BACKING", "USE"], volumes.iter().map(row))
     })
 }

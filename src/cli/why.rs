@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::link;
+use super::client;
 use super::output::{BAD, Format, GOOD, PENDING, field, seconds, user_name};
 use crate::directive::printable;
 use crate::engine::Query;
@@ -29,7 +29,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let query = Query::Why { job: args.job };
-    let job = if args.watch { watch(&query)? } else { link::ask(&query)? };
+    let job = if args.watch { watch(&query)? } else { client::ask(&query)? };
     args.format.print(&job, describe)
 }
 
@@ -40,7 +40,7 @@ fn watch(query: &Query) -> anyhow::Result<JobDetail> {
     bar.enable_steady_tick(REFRESH / 5);
     let mut last_said = String::new();
     loop {
-        let job: JobDetail = link::ask(query)?;
+        let job: JobDetail = client::ask(query)?;
         if job.at_rest {
             bar.finish_and_clear();
             return Ok(job);

@@ -8,7 +8,6 @@ mod arguments;
 mod datawarp;
 mod diagnostic;
 mod header;
-mod judge;
 mod meaning;
 mod options;
 mod pattern;
@@ -17,11 +16,11 @@ mod rules;
 mod source;
 mod statement;
 mod text;
+mod validate;
 mod volumes;
 
 pub use diagnostic::{Diagnostic, Excerpt, Severity};
 pub use header::script_warnings;
-pub use judge::Review;
 pub use meaning::{Command, Directive, Location};
 pub use pattern::Pattern;
 pub use rules::{ArgumentRule, CommandRule, Rules, ValueRule};
@@ -29,3 +28,4 @@ pub use source::Source;
 #[cfg(feature = "internals")]
 pub use source::{MOST_BYTES, MOST_DIRECTIVES};
 pub use text::{lines, printable};
+pub use validate::Review;

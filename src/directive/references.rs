@@ -4,9 +4,9 @@ use std::collections::HashMap;
 
 use super::advice;
 use super::diagnostic::Report;
-use super::judge::Draft;
 use super::meaning::{JOB_VARIABLE, Location, PERSISTENT_VARIABLE, variable};
 use super::text::{Word, clipped, listed, quoted};
+use super::validate::Draft;
 use crate::model::nearest;
 
 pub fn check(drafts: &[Draft<'_>], global_roots: Option<&[String]>, report: &mut Report) {

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use super::advice;
 use super::diagnostic::Report;
-use super::judge::Draft;
 use super::text::{Word, quoted};
+use super::validate::Draft;
 use crate::model::FsType;
 
 /// A persistent volume's name becomes a Kubernetes label value.

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use super::intake::primary_group;
-use super::report::Deed;
+use super::report::Change;
 use super::{Answer, Engine, FollowUp};
 use crate::backend::Order;
 use crate::lifecycle::{Job, Stage};
 use crate::model::{Claim, JobId, Moment, Owner, RabbitName, Request, VolumeName, hostlist, nearest};
-use crate::placement::{Ask, Readiness, Seniority};
+use crate::placement::{Readiness, Seniority, Spec};
 
 fn unknown<'a>(what: &str, name: &str, known: impl Iterator<Item = &'a str>) -> String {
     let hint = nearest(name, known)
@@ -40,17 +40,16 @@ impl Engine {
             claim.nodes.iter().any(|node| rabbit.nodes.contains(node))
                 || claim.allotments.iter().any(|allotment| allotment.counts.contains_key(name))
         };
-        let running =
-            self.roster.active().filter(|job| reason.is_some() && job.claim().is_some_and(is_on_it));
+        let running = self.jobs.active().filter(|job| reason.is_some() && job.claim().is_some_and(is_on_it));
         affects
-            .extend(running.map(|job| format!("job {} ({}): left to finish", job.ask().label, job.state())));
-        let deed = Deed { dry_run, action: format!("{verb} {name}"), affects, job: None };
-        Ok(Answer::of(deed)?
+            .extend(running.map(|job| format!("job {} ({}): left to finish", job.spec().label, job.state())));
+        let report = Change { dry_run, action: format!("{verb} {name}"), affects, job: None };
+        Ok(Answer::of(report)?
             .then((!dry_run).then(|| FollowUp::Apply(Order::Disable(name.clone(), reason.cloned())))))
     }
 
     pub(super) fn release(&mut self, job: Job, dry_run: bool, now: Moment) -> Result<Answer, String> {
-        let mut affects = vec![format!("job {} ({}): {}", job.ask().label, job.state(), job.reason())];
+        let mut affects = vec![format!("job {} ({}): {}", job.spec().label, job.state(), job.reason())];
         if !job.nodes.is_empty() {
             affects.push(format!(
                 "{}: freed, except any that still has the storage mounted, which is drained",
@@ -88,11 +87,11 @@ impl Engine {
         change: impl FnOnce(&mut Job) -> Result<(), String>,
     ) -> Result<Answer, String> {
         change(&mut job)?;
-        let label = job.ask().label.clone();
+        let label = job.spec().label.clone();
         if !dry_run {
-            self.roster.edit(job.ask().id, |record| *record = job);
+            self.jobs.edit(job.spec().id, |record| *record = job);
         }
-        Answer::of(Deed { dry_run, action: format!("{verb} job {label}"), affects, job: Some(label) })
+        Answer::of(Change { dry_run, action: format!("{verb} job {label}"), affects, job: Some(label) })
     }
 
     /// Queues a destroy job of Warren's own, under the owner's uid.
@@ -108,18 +107,15 @@ impl Engine {
         let (uid, rabbits) = (volume.owner, hostlist::encode(volume.slices.keys()));
         let mut affects =
             vec![format!("{} of {} on {rabbits}, owned by uid {uid}: deleted", volume.bytes, volume.kind)];
-        let users = self.roster.active().filter(|job| job.ask().volumes().any(|volume| volume == name));
-        affects.extend(users.map(|job| format!("job {} ({}): goes first", job.ask().label, job.state())));
-        let mut deed =
-            Deed { dry_run, action: format!("destroy persistent volume {name}"), affects, job: None };
+        let users = self.jobs.active().filter(|job| job.spec().volumes().any(|volume| volume == name));
+        affects.extend(users.map(|job| format!("job {} ({}): goes first", job.spec().label, job.state())));
+        let mut report =
+            Change { dry_run, action: format!("destroy persistent volume {name}"), affects, job: None };
         if !dry_run {
-            let number = self
-                .roster
-                .store
-                .add("errands", 1)
-                .map_err(|error| format!("Warren cannot write {error}"))?;
-            let ask = Ask {
-                id: JobId::errand(number),
+            let number =
+                self.jobs.store.add("errands", 1).map_err(|error| format!("Warren cannot write {error}"))?;
+            let spec = Spec {
+                id: JobId::internal(number),
                 label: format!("destroy-{number}"),
                 workflow: format!("warren-destroy-{}-{number}", now.0).into(),
                 seniority: Seniority([now.0, u64::MAX, number]),
@@ -128,11 +124,11 @@ impl Engine {
                 request: Request::nodes(0),
                 upstream: BTreeSet::new(),
             };
-            deed.job = Some(ask.label.clone());
-            let mut job = Job::new(ask, 0, now);
+            report.job = Some(spec.label.clone());
+            let mut job = Job::new(spec, 0, now);
             job.hear(&Stage::Queued(Readiness::Eligible), now);
-            self.roster.insert(job);
+            self.jobs.insert(job);
         }
-        Answer::of(deed)
+        Answer::of(report)
     }
 }

@@ -17,7 +17,7 @@ const REFUSAL_DELAY: Duration = Duration::from_secs(600);
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Subject {
     Job(JobId),
-    Stray(WorkflowName),
+    Orphan(WorkflowName),
     AbsentNodes,
 }
 
@@ -85,7 +85,7 @@ impl Dispatcher {
             return;
         };
         let delay = match (result, &task.subject) {
-            (Err(Fault::Refused(_)), Subject::Stray(_) | Subject::AbsentNodes) => REFUSAL_DELAY,
+            (Err(Fault::Refused(_)), Subject::Orphan(_) | Subject::AbsentNodes) => REFUSAL_DELAY,
             _ => FIRST_DELAY.saturating_mul(2u32.saturating_pow(attempt.repeats)).min(LONGEST_DELAY),
         };
         self.in_flight -= 1;
@@ -94,11 +94,11 @@ impl Dispatcher {
     }
 
     /// Why the request that is being repeated failed last time.
-    pub fn snag(&self, subject: &Subject) -> Option<&str> {
+    pub fn last_error(&self, subject: &Subject) -> Option<&str> {
         self.attempts.get(subject)?.fault.as_deref()
     }
 
-    /// Nothing is wanted for this subject now. True if that clears a snag.
+    /// Nothing is wanted for this subject now. True if that clears a error.
     pub fn forget(&mut self, subject: &Subject) -> bool {
         let finished = self.attempts.get(subject).is_some_and(|attempt| attempt.repeat_at.is_some());
         finished && self.attempts.remove(subject).is_some_and(|attempt| attempt.fault.is_some())

@@ -3,34 +3,37 @@
 use super::Engine;
 use super::dispatch::Subject;
 use super::report::Diagnosis;
-use crate::backend::Blind;
+use crate::backend::NotReady;
 use crate::lifecycle::{Job, Phase};
 use crate::model::{Moment, Span, hostlist};
 use crate::placement::Verdict;
 
 impl Engine {
     pub(super) fn diagnose(&self, caller: u32, now: Moment) -> Diagnosis {
-        let mut problems = self.setting.config.warnings.clone();
-        if let (Err(reason), _) | (_, Some(Blind::Unavailable(reason))) = (&self.setting.rules, &self.blind) {
+        let mut problems = self.settings.config.warnings.clone();
+        if let (Err(reason), _) | (_, Some(NotReady::Unavailable(reason))) =
+            (&self.settings.rules, &self.not_ready)
+        {
             problems.push(format!("jobs with directives are waiting for {reason}"));
         }
         problems.extend(self.topology_problems());
-        let visible = self.roster.active().filter(|job| self.may_see(caller, job));
+        let visible = self.jobs.active().filter(|job| self.may_see(caller, job));
         problems.extend(visible.filter_map(|job| job_problem(job, now)));
-        let unreadable = self.roster.unreadable.iter();
+        let unreadable = self.jobs.unreadable.iter();
         problems
             .extend(unreadable.map(|(id, error)| format!("the record of job {id} cannot be read: {error}")));
-        let strays = self
-            .strays
+        let orphans = self
+            .orphans
             .iter()
             .filter_map(|name| Some((name, self.workflows.get(name).filter(|seen| !seen.deleting)?)));
-        problems.extend(strays.filter(|(name, _)| self.roster.owner_of(name).is_none()).map(|(name, seen)| {
+        problems.extend(orphans.filter(|(name, _)| self.jobs.owner_of(name).is_none()).map(|(name, seen)| {
             format!("workflow {name} is left in {} with no job on record; save its data if need be, and delete it", seen.state)
         }));
-        let snag = self.dispatcher.snag(&Subject::AbsentNodes).filter(|_| self.absence_order().is_some());
-        problems.extend(
-            snag.map(|snag| format!("down nodes cannot be reported, so clean-up may wait for them: {snag}")),
-        );
+        let last_error =
+            self.dispatcher.last_error(&Subject::AbsentNodes).filter(|_| self.absence_order().is_some());
+        problems.extend(last_error.map(|last_error| {
+            format!("down nodes cannot be reported, so clean-up may wait for them: {last_error}")
+        }));
         Diagnosis { version: env!("CARGO_PKG_VERSION").into(), problems }
     }
 
@@ -65,14 +68,14 @@ fn aside(text: &str) -> String {
 }
 
 fn job_problem(job: &Job, now: Moment) -> Option<String> {
-    let (label, age) = (&job.ask().label, Span(now.since(job.ended.map_or(job.since, |(_, when)| when))));
+    let (label, age) = (&job.spec().label, Span(now.since(job.ended.map_or(job.since, |(_, when)| when))));
     match job.phase {
         Phase::Kept(_) => Some(format!("job {label} has kept its data for {age}: {}", job.reason())),
         _ if job.is_stuck() => {
-            let culprits = aside(&hostlist::encode(job.laggards.names()));
+            let culprits = aside(&hostlist::encode(job.blockers.names()));
             Some(format!("job {label} ended {age} ago and still holds storage{culprits}"))
         }
-        _ if matches!(job.applicant.verdict, Verdict::Stalled(_)) => {
+        _ if matches!(job.candidate.verdict, Verdict::Stalled(_)) => {
             Some(format!("job {label} holds nodes, {}", job.reason()))
         }
         _ => None,

@@ -1,10 +1,10 @@
 //! `warren plan`: the real plan, with one more job in it.
 
-use super::report::{DryRun, Excluded, Prospect, Space};
+use super::report::{DryRun, Excluded, Forecast, Space};
 use super::{Engine, Submission};
 use crate::directive::{Directive, Source};
 use crate::model::{NodeSet, Request, Spread};
-use crate::placement::{Applicant, Readiness, Verdict, World, estimate, explain};
+use crate::placement::{Candidate, Readiness, Verdict, World, estimate, explain};
 
 impl Engine {
     pub(super) fn dry_run(&self, caller: u32, nodes: u32, source: &Source) -> DryRun {
@@ -17,10 +17,10 @@ impl Engine {
             variables: Vec::new(),
             notices: Vec::new(),
         };
-        let directives = match self.setting.rules.as_ref().map(|rules| rules.judge(source)) {
+        let directives = match self.settings.rules.as_ref().map(|rules| rules.validate(source)) {
             Ok(Ok(directives)) => directives,
-            Ok(Err(refusal)) => return bare(Prospect::Refuse, refusal.to_string()),
-            Err(reason) => return bare(Prospect::Wait, format!("Warren is waiting for {reason}")),
+            Ok(Err(refusal)) => return bare(Forecast::Refuse, refusal.to_string()),
+            Err(reason) => return bare(Forecast::Wait, format!("Warren is waiting for {reason}")),
         };
         if directives.is_empty() {
             let nodes = self
@@ -31,15 +31,15 @@ impl Engine {
                 .collect();
             return DryRun {
                 nodes,
-                ..bare(Prospect::Run, "it has no directives, so Warren leaves it alone".into())
+                ..bare(Forecast::Run, "it has no directives, so Warren leaves it alone".into())
             };
         }
-        let (machine, outlook) = match (self.machine(), &self.outlook) {
-            (Ok(machine), Some(outlook)) => (machine, outlook),
+        let (machine, snapshot) = match (self.machine(), &self.snapshot) {
+            (Ok(machine), Some(snapshot)) => (machine, snapshot),
             (Ok(_), None) => {
-                return bare(Prospect::Wait, "Warren is waiting for the scheduler's list of nodes".into());
+                return bare(Forecast::Wait, "Warren is waiting for the scheduler's list of nodes".into());
             }
-            (Err(reason), _) => return bare(Prospect::Wait, reason),
+            (Err(reason), _) => return bare(Forecast::Wait, reason),
         };
         let needs = estimate(&directives);
         let space = needs.iter().map(|need| {
@@ -54,31 +54,31 @@ impl Engine {
         let (space, variables) =
             (space.collect(), directives.iter().filter_map(Directive::variable).collect());
 
-        let ask = Submission::draft(caller, source.clone(), Request::nodes(nodes))
-            .ask(self.setting.scheduler, directives);
-        let newcomer = Applicant { needs: Some(needs), ..Applicant::new(ask, Readiness::Eligible) };
-        let terrain = &outlook.terrain;
+        let spec = Submission::draft(caller, source.clone(), Request::nodes(nodes))
+            .spec(self.settings.scheduler, directives);
+        let newcomer = Candidate { needs: Some(needs), ..Candidate::new(spec, Readiness::Eligible) };
+        let node_map = &snapshot.node_map;
         let world =
-            World { machine, terrain, busy: &self.busy, policy: &self.setting.policy, failures: &|_| None };
+            World { machine, node_map, busy: &self.busy, policy: &self.settings.policy, failures: &|_| None };
         let (verdict, eligible, exclusions) =
-            explain(world, self.roster.unsettled().map(|job| &job.applicant), &newcomer);
+            explain(world, self.jobs.unsettled().map(|job| &job.candidate), &newcomer);
         let (verdict, reason) = match verdict {
-            Verdict::Never(reason) => (Prospect::Refuse, reason),
-            Verdict::Early(reason) | Verdict::Wait(reason) => (Prospect::Wait, reason),
-            _ => (Prospect::Run, "it would run as soon as the scheduler had nodes for it".into()),
+            Verdict::Never(reason) => (Forecast::Refuse, reason),
+            Verdict::Early(reason) | Verdict::Wait(reason) => (Forecast::Wait, reason),
+            _ => (Forecast::Run, "it would run as soon as the scheduler had nodes for it".into()),
         };
-        let names = |nodes: &NodeSet| terrain.cluster.names(nodes).cloned().collect();
+        let names = |nodes: &NodeSet| node_map.cluster.names(nodes).cloned().collect();
         DryRun {
             verdict,
             reason,
-            nodes: if verdict == Prospect::Refuse { Vec::new() } else { names(&eligible) },
+            nodes: if verdict == Forecast::Refuse { Vec::new() } else { names(&eligible) },
             excluded: exclusions
                 .into_iter()
                 .map(|barred| Excluded { nodes: names(&barred.nodes), reason: barred.reason })
                 .collect(),
             space,
             variables,
-            notices: outlook.notices(&newcomer.ask, nodes),
+            notices: snapshot.notices(&newcomer.spec, nodes),
         }
     }
 }

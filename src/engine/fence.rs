@@ -26,27 +26,28 @@ impl Engine {
     pub(super) fn confirm_drains(&mut self) {
         let Some(cluster) = &self.cluster else { return };
         let is_closed = |node: &NodeName| state(cluster, node) != Some(&NodeState::Up);
-        let fencing = self.roster.fencing().filter(|(_, nodes)| nodes.iter().all(is_closed));
+        let fencing = self.jobs.fencing().filter(|(_, nodes)| nodes.iter().all(is_closed));
         for id in fencing.map(|(id, _)| id).collect::<Vec<_>>() {
-            self.roster.edit(id, |job| job.undrained = None);
+            self.jobs.edit(id, |job| job.undrained = None);
         }
     }
 
     pub(super) fn node_orders(&self) -> Vec<NodeOrder> {
         let drain =
             |nodes: Vec<NodeName>, reason| (!nodes.is_empty()).then_some(NodeOrder::Drain { nodes, reason });
-        let mounted = self.roster.fencing().flat_map(|(_, nodes)| nodes).cloned().collect();
+        let mounted = self.jobs.fencing().flat_map(|(_, nodes)| nodes).cloned().collect();
         let mut orders = Vec::from_iter(drain(mounted, UNMOUNT_FAILED));
-        let (Some(outlook), None, Focus::Everything) = (&self.outlook, &self.blind, self.setting.focus)
+        let (Some(snapshot), None, Focus::Everything) =
+            (&self.snapshot, &self.not_ready, self.settings.focus)
         else {
             return orders;
         };
-        let (terrain, cluster) = (&outlook.terrain, &outlook.terrain.cluster);
-        if self.setting.config.drain_compute_nodes {
-            let open = &(&terrain.unlinked - &terrain.drained) - &(&terrain.down | &terrain.excluded);
+        let (node_map, cluster) = (&snapshot.node_map, &snapshot.node_map.cluster);
+        if self.settings.config.drain_compute_nodes {
+            let open = &(&node_map.unlinked - &node_map.drained) - &(&node_map.down | &node_map.excluded);
             orders.extend(drain(cluster.names(&open).cloned().collect(), LINK_LOST));
         }
-        let relinked = &terrain.drained - &terrain.unlinked;
+        let relinked = &node_map.drained - &node_map.unlinked;
         let was_ours = |node: &&NodeName| matches!(state(cluster, node), Some(NodeState::Drained(why)) if why == LINK_LOST);
         let relinked: Vec<_> = cluster.names(&relinked).filter(was_ours).cloned().collect();
         orders.extend((!relinked.is_empty()).then_some(NodeOrder::Undrain(relinked)));
@@ -55,13 +56,13 @@ impl Engine {
 
     /// Without this, NNF waits for ever for a dead node to unmount.
     pub(super) fn absence_order(&self) -> Option<Order> {
-        let (machine, terrain) = (self.machine.as_ref()?, &self.outlook.as_ref()?.terrain);
-        let cluster = &terrain.cluster;
+        let (machine, node_map) = (self.machine.as_ref()?, &self.snapshot.as_ref()?.node_map);
+        let cluster = &node_map.cluster;
         let is_beyond_reach = |node: &NodeName| match state(cluster, node) {
             Some(NodeState::Drained(reason)) => reason.contains(UNMOUNT_FAILED),
             state => state == Some(&NodeState::Down),
         };
-        let closed = &terrain.down | &terrain.drained;
+        let closed = &node_map.down | &node_map.drained;
         let gone =
             cluster.names(&closed).filter(|node| !machine.absent.contains(*node) && is_beyond_reach(node));
         let back = machine.absent.iter().filter(|node| state(cluster, node) == Some(&NodeState::Up));

@@ -7,7 +7,7 @@ use super::Engine;
 use crate::directive::{Directive, Source};
 use crate::lifecycle::{Cause, Ending, Job, Stage};
 use crate::model::{JobId, Moment, Owner, Request, Scheduler};
-use crate::placement::{Applicant, Ask, Seniority, Standing, Verdict};
+use crate::placement::{Candidate, QueueState, Seniority, Spec, Verdict};
 
 /// A job with directives, as a host reads it from its scheduler.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,8 +45,8 @@ impl Submission {
     }
 
     /// Looks in the password database, which may block, unless `gid` is set.
-    pub fn ask(&self, scheduler: Scheduler, directives: Vec<Directive>) -> Ask {
-        Ask {
+    pub fn spec(&self, scheduler: Scheduler, directives: Vec<Directive>) -> Spec {
+        Spec {
             id: self.id,
             label: self.label.clone(),
             workflow: scheduler.workflow(self.id),
@@ -59,12 +59,12 @@ impl Submission {
     }
 
     /// Brings up to date what a scheduler lets its users change while a job is queued.
-    fn amend(&self, applicant: &mut Applicant) {
-        if matches!(applicant.standing, Standing::Queued(_)) {
-            applicant.ask.label.clone_from(&self.label);
-            applicant.ask.upstream.clone_from(&self.upstream);
-            if applicant.ask.request != self.request {
-                (applicant.ask.request, applicant.verdict) = (self.request.clone(), Verdict::Unheard);
+    fn amend(&self, candidate: &mut Candidate) {
+        if matches!(candidate.queue_state, QueueState::Queued(_)) {
+            candidate.spec.label.clone_from(&self.label);
+            candidate.spec.upstream.clone_from(&self.upstream);
+            if candidate.spec.request != self.request {
+                (candidate.spec.request, candidate.verdict) = (self.request.clone(), Verdict::Unplanned);
             }
         }
     }
@@ -96,46 +96,46 @@ pub fn reachable(start: JobId, mut next: impl FnMut(JobId) -> Vec<JobId>) -> BTr
 impl Engine {
     pub(super) fn take_report(&mut self, submission: Arc<Submission>, stage: Stage, now: Moment) {
         let id = submission.id;
-        self.roster.touched.insert(id);
+        self.jobs.touched.insert(id);
         self.unread.remove(&id);
-        let current = self.roster.get(id).filter(|job| !job.is_over());
+        let current = self.jobs.get(id).filter(|job| !job.is_over());
         let begins_a_run = match (current, &stage) {
             (Some(job), _) => job.is_superseded_by(&stage),
             (None, Stage::Queued(_)) => true,
             // It may be a late word on a run that is over.
             (None, Stage::Granted(_)) => {
-                self.roster.recall(id).is_none_or(|job| job.ask().seniority != submission.seniority)
+                self.jobs.recall(id).is_none_or(|job| job.spec().seniority != submission.seniority)
             }
             // With no record there is no workflow, so an ended job has nothing to clean up.
             (None, Stage::Ended(_)) => false,
         };
         if begins_a_run {
             match (self.new_run(&submission, now), current) {
-                (Ok(run), Some(_)) => drop(self.roster.edit(id, |job| job.requeue(run, now))),
-                (Ok(run), None) => self.roster.insert(run),
+                (Ok(run), Some(_)) => drop(self.jobs.edit(id, |job| job.requeue(run, now))),
+                (Ok(run), None) => self.jobs.insert(run),
                 (Err(awaited), _) => {
                     self.unread.insert(id, Unread { submission, stage, awaited });
                     return;
                 }
             }
         }
-        self.roster.edit(id, |job| {
+        self.jobs.edit(id, |job| {
             let run = if matches!(stage, Stage::Ended(_)) { job } else { job.latest_run() };
             run.hear(&stage, now);
-            submission.amend(&mut run.applicant);
+            submission.amend(&mut run.candidate);
         });
     }
 
     /// The error says what must be waited for.
     fn new_run(&self, submission: &Submission, now: Moment) -> Result<Job, String> {
         // A fresh record would take the workflow for a leftover, and delete its data.
-        if self.roster.unreadable.contains_key(&submission.id) {
+        if self.jobs.unreadable.contains_key(&submission.id) {
             return Err("an administrator, because its record cannot be read".into());
         }
         let judged =
-            self.setting.rules.as_ref()?.judge(&submission.source).map_err(|refusal| refusal.brief());
-        let ask = submission.ask(self.setting.scheduler, judged.clone().unwrap_or_default());
-        let mut job = Job::new(ask, submission.tolerance, now);
+            self.settings.rules.as_ref()?.validate(&submission.source).map_err(|refusal| refusal.brief());
+        let spec = submission.spec(self.settings.scheduler, judged.clone().unwrap_or_default());
+        let mut job = Job::new(spec, submission.tolerance, now);
         if let Err(refusal) = judged {
             job.fail(Cause::Refused, refusal);
         }
@@ -143,10 +143,10 @@ impl Engine {
     }
 
     pub(super) fn take_census(&mut self, present: &BTreeSet<JobId>, now: Moment) {
-        let is_gone = |id: &JobId| !present.contains(id) && !id.is_errand();
-        let gone: Vec<_> = self.roster.active().map(|job| job.ask().id).filter(is_gone).collect();
+        let is_gone = |id: &JobId| !present.contains(id) && !id.is_internal();
+        let gone: Vec<_> = self.jobs.active().map(|job| job.spec().id).filter(is_gone).collect();
         for id in gone {
-            self.roster.edit(id, |job| job.hear(&Stage::Ended(Ending::Otherwise), now));
+            self.jobs.edit(id, |job| job.hear(&Stage::Ended(Ending::Otherwise), now));
         }
         self.unread.retain(|id, _| present.contains(id));
         self.census_taken = true;

@@ -3,31 +3,31 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
+use super::job_table::{FAILURES, LAST_USE, STATE_COUNT, STATE_MILLIS};
 use super::report::{
     JobDetail, JobSummary, RabbitSummary, Statistics, TaskEnvironment, Timing, VolumeSummary,
 };
-use super::roster::{FAILURES, LAST_USE, STATE_COUNT, STATE_MILLIS};
 use super::{Answer, Engine, FollowUp};
-use crate::backend::{Blind, local};
+use crate::backend::{NotReady, local};
 use crate::config::BackendKind;
 use crate::directive::Command;
 use crate::lifecycle::{Cause, Job, NoteKind, Phase, State};
 use crate::model::{Bytes, FsType, Health, Machine, Moment, VolumeName, hostlist};
-use crate::placement::{Ledger, Outlook, Pick, Standing, Verdict};
+use crate::placement::{Ledger, Pick, QueueState, Snapshot, Verdict};
 
 /// How many finished jobs `warren jobs --all` adds.
 const RECENT: u32 = 1000;
 
 impl Engine {
     pub(super) fn machine(&self) -> Result<&Machine, String> {
-        match (&self.blind, &self.machine) {
-            (Some(Blind::Unavailable(reason)), _) => Err(format!("Warren is waiting for {reason}")),
+        match (&self.not_ready, &self.machine) {
+            (Some(NotReady::Unavailable(reason)), _) => Err(format!("Warren is waiting for {reason}")),
             (_, machine) => machine.as_ref().ok_or_else(|| "Warren has not seen the rabbits yet".into()),
         }
     }
 
     fn tallies(&self, prefix: &str) -> Result<BTreeMap<String, u64>, String> {
-        self.roster.store.tallies(prefix).map_err(|error| format!("Warren cannot read {error}"))
+        self.jobs.store.tallies(prefix).map_err(|error| format!("Warren cannot read {error}"))
     }
 
     pub(super) fn list_jobs(
@@ -37,14 +37,11 @@ impl Engine {
         now: Moment,
     ) -> Result<Vec<JobSummary>, String> {
         let most = if finished { RECENT } else { 0 };
-        let finished = self
-            .roster
-            .store
-            .recently_finished(most)
-            .map_err(|error| format!("Warren cannot read {error}"))?;
+        let finished =
+            self.jobs.store.recently_finished(most).map_err(|error| format!("Warren cannot read {error}"))?;
         let mut jobs: Vec<_> =
-            finished.iter().chain(self.roster.active()).filter(|job| self.may_see(caller, job)).collect();
-        jobs.sort_by_key(|job| job.ask().seniority);
+            finished.iter().chain(self.jobs.active()).filter(|job| self.may_see(caller, job)).collect();
+        jobs.sort_by_key(|job| job.spec().seniority);
         Ok(jobs.into_iter().map(|job| self.summarize(job, now)).collect())
     }
 
@@ -52,18 +49,18 @@ impl Engine {
         let mut reason = job.reason();
         if let (
             Verdict::Go(Pick { nodes: Some(nodes), .. }),
-            Some(Outlook { terrain, .. }),
-            Standing::Queued(_),
+            Some(Snapshot { node_map, .. }),
+            QueueState::Queued(_),
             None,
-        ) = (&job.applicant.verdict, &self.outlook, &job.applicant.standing, &self.blind)
-            && job.ask().uses().next().is_some()
+        ) = (&job.candidate.verdict, &self.snapshot, &job.candidate.queue_state, &self.not_ready)
+            && job.spec().uses().next().is_some()
         {
-            let rabbits = terrain.cluster.names(nodes).filter_map(|node| terrain.topology.rabbit_for(node));
+            let rabbits = node_map.cluster.names(nodes).filter_map(|node| node_map.topology.rabbit_for(node));
             reason += &format!(" of {}", hostlist::encode(rabbits.map(|rabbit| &rabbit.name)));
         }
         JobSummary {
-            id: job.ask().label.clone(),
-            uid: job.ask().owner.uid,
+            id: job.spec().label.clone(),
+            uid: job.spec().owner.uid,
             state: job.state(),
             seconds_in_state: now.since(job.since).as_secs_f64(),
             reason,
@@ -71,9 +68,9 @@ impl Engine {
     }
 
     pub(super) fn describe(&self, job: &Job, now: Moment) -> JobDetail {
-        let nodes = match (&job.applicant.standing, &job.applicant.verdict, &self.cluster) {
-            (Standing::Granted(nodes), ..) => hostlist::encode(nodes),
-            (Standing::Queued(_), Verdict::Go(pick), Some(cluster)) => {
+        let nodes = match (&job.candidate.queue_state, &job.candidate.verdict, &self.cluster) {
+            (QueueState::Granted(nodes), ..) => hostlist::encode(nodes),
+            (QueueState::Queued(_), Verdict::Go(pick), Some(cluster)) => {
                 pick.nodes.as_ref().map(|nodes| cluster.hostlist(nodes)).unwrap_or_default()
             }
             _ => job.nodes.clone(),
@@ -84,13 +81,13 @@ impl Engine {
         };
         JobDetail {
             summary: self.summarize(job, now),
-            workflow: job.ask().workflow.to_string(),
-            directives: job.ask().directives.iter().map(|directive| directive.text().into()).collect(),
+            workflow: job.spec().workflow.to_string(),
+            directives: job.spec().directives.iter().map(|directive| directive.text().into()).collect(),
             nodes,
             timings: job.timings.iter().map(timing).collect(),
             progress: job.watch.progress.map(|(progress, _)| progress),
             deadline: job
-                .next_deadline(&self.setting.limits)
+                .next_deadline(&self.settings.limits)
                 .filter(|_| !job.is_stuck())
                 .map(|due| due.to_string()),
             error: job.failure.as_ref().map(|failure| job.still_true(&failure.message).into()),
@@ -108,20 +105,20 @@ impl Engine {
 
     pub(super) fn environment(&self, job: &Job) -> Result<Answer, String> {
         if job.phase != Phase::Running {
-            return Err(format!("job {} has no storage mounted: {}", job.ask().label, job.reason()));
+            return Err(format!("job {} has no storage mounted: {}", job.spec().label, job.reason()));
         }
-        let has_container = job.ask().commands().any(|command| matches!(command, Command::Container { .. }));
+        let has_container = job.spec().commands().any(|command| matches!(command, Command::Container { .. }));
         let environment = TaskEnvironment { variables: job.variables.clone(), notices: notes(job).collect() };
-        Ok(Answer::of(environment)?.then(has_container.then(|| FollowUp::Token(job.ask().workflow.clone()))))
+        Ok(Answer::of(environment)?.then(has_container.then(|| FollowUp::Token(job.spec().workflow.clone()))))
     }
 
     pub(super) fn list_volumes(&self, caller: u32) -> Result<Vec<VolumeSummary>, String> {
         let (machine, last_use) = (self.machine()?, self.tallies(LAST_USE)?);
         let mut concerned: HashMap<(&VolumeName, bool), Vec<String>> = HashMap::new();
-        for job in self.roster.active() {
-            let holds_it = job.claim().is_some() || job.ask().creates().is_some();
-            for name in job.ask().volumes() {
-                concerned.entry((name, holds_it)).or_default().push(job.ask().label.clone());
+        for job in self.jobs.active() {
+            let holds_it = job.claim().is_some() || job.spec().creates().is_some();
+            for name in job.spec().volumes() {
+                concerned.entry((name, holds_it)).or_default().push(job.spec().label.clone());
             }
         }
         let persistent = machine.volumes.iter().map(|(name, volume)| VolumeSummary {
@@ -135,7 +132,7 @@ impl Engine {
             last_use: last_use.get(&**name).map(|when| Moment(*when).to_string()),
             ..self.bare_volume(name, volume.kind, volume.owner)
         });
-        let visible = self.roster.active().filter(|job| self.may_see(caller, job));
+        let visible = self.jobs.active().filter(|job| self.may_see(caller, job));
         Ok(persistent.chain(visible.flat_map(|job| self.job_volumes(job))).collect())
     }
 
@@ -143,8 +140,8 @@ impl Engine {
         let Some(claim) = job.claim() else { return Vec::new() };
         let volume = |(position, command): (usize, &Command)| {
             let Command::JobDw { name, kind, .. } = command else { return None };
-            let mut volume = self.bare_volume(name, *kind, job.ask().owner.uid);
-            (volume.state, volume.users) = (job.state().to_lowercase(), vec![job.ask().label.clone()]);
+            let mut volume = self.bare_volume(name, *kind, job.spec().owner.uid);
+            (volume.state, volume.users) = (job.state().to_lowercase(), vec![job.spec().label.clone()]);
             for allotment in claim.allotments.iter().filter(|allotment| allotment.directive == position) {
                 for (rabbit, &count) in &allotment.counts {
                     *volume.slices.entry(rabbit.clone()).or_default() += count;
@@ -153,20 +150,20 @@ impl Engine {
             }
             Some(volume)
         };
-        job.ask().commands().enumerate().filter_map(volume).collect()
+        job.spec().commands().enumerate().filter_map(volume).collect()
     }
 
     fn bare_volume(&self, name: &VolumeName, kind: FsType, owner: u32) -> VolumeSummary {
         VolumeSummary {
             name: name.clone(),
-            namespace: self.setting.config.namespace.clone(),
+            namespace: self.settings.config.namespace.clone(),
             kind,
             persistent: false,
             slices: BTreeMap::new(),
             state: String::new(),
             owner,
             size_bytes: Bytes::ZERO,
-            backing: match self.setting.config.backend {
+            backing: match self.settings.config.backend {
                 BackendKind::Local => local::backing(kind).into(),
                 BackendKind::Dws => "rabbits".into(),
             },
@@ -178,7 +175,7 @@ impl Engine {
 
     pub(super) fn list_rabbits(&self) -> Result<Vec<RabbitSummary>, String> {
         let machine = self.machine()?;
-        let ledger = Ledger::actual(machine, self.roster.unsettled().map(|job| &job.applicant));
+        let ledger = Ledger::actual(machine, self.jobs.unsettled().map(|job| &job.candidate));
         let summaries = machine.topology.rabbits().iter().zip(ledger.rooms).map(|(rabbit, room)| {
             let (state, reason) = match room.health {
                 Health::Ready => ("ready".into(), String::new()),
@@ -199,7 +196,7 @@ impl Engine {
 
     pub(super) fn statistics(&self) -> Result<Statistics, String> {
         let mut jobs = BTreeMap::new();
-        self.roster.active().for_each(|job| *jobs.entry(job.state()).or_default() += 1);
+        self.jobs.active().for_each(|job| *jobs.entry(job.state()).or_default() += 1);
         Ok(Statistics {
             jobs,
             failures: self.tallies(FAILURES)?,
@@ -221,7 +218,7 @@ fn notes(job: &Job) -> impl Iterator<Item = String> {
 }
 
 fn advice(job: &Job) -> Option<String> {
-    let label = &job.ask().label;
+    let label = &job.spec().label;
     let advice = match (job.phase, job.failure.as_ref().map(|failure| failure.cause)) {
         (Phase::Kept(_), _) => {
             format!(

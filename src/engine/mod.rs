@@ -1,6 +1,6 @@
 //! Observe, plan, apply.
 //!
-//! [`Engine::turn`] is the whole of it: hosts feed it what the scheduler says and carry out the rulings
+//! [`Engine::turn`] is the whole of it: hosts feed it what the scheduler says and carry out the decisions
 //! that come back. It holds no thread and reads no clock, so a simulation drives the same code.
 //! [`Runtime`] adds the threads and the real back end.
 
@@ -10,14 +10,14 @@ mod doctor;
 mod dry_run;
 mod fence;
 mod intake;
+mod job_table;
 mod listing;
 mod query;
+mod reconcile;
 pub mod report;
-mod roster;
 mod runtime;
-mod setting;
+mod settings;
 mod store;
-mod turn;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -27,16 +27,16 @@ pub use dispatch::{MOST_IN_FLIGHT, Task};
 pub use fence::NodeOrder;
 use intake::Unread;
 pub use intake::{Submission, reachable};
+use job_table::JobTable;
 pub use query::{Answer, FollowUp, Query, Question};
-use roster::Roster;
 pub use runtime::{Notify, Runtime, now};
-pub use setting::{Focus, Setting};
+pub use settings::{Focus, Settings};
 pub use store::{Store, StoreError};
 
-use crate::backend::{Blind, Fault};
-use crate::lifecycle::{Job, Reply, Ruling, Stage, Workflow};
+use crate::backend::{Fault, NotReady};
+use crate::lifecycle::{Decision, Job, Reply, Stage, Workflow};
 use crate::model::{Cluster, JobId, Machine, Moment, NodeSet, WorkflowName};
-use crate::placement::{Footing, Outlook};
+use crate::placement::{Basis, Snapshot};
 
 /// Reports and censuses must reach the records in the order in which they were read from the scheduler,
 /// whichever processes bring them.
@@ -56,12 +56,12 @@ pub enum Input {
 #[derive(Default)]
 pub struct Output {
     /// For each job that was reported or has changed.
-    pub rulings: BTreeMap<JobId, Ruling>,
+    pub decisions: BTreeMap<JobId, Decision>,
     pub nodes: Vec<NodeOrder>,
     pub tasks: Vec<Task>,
     pub answers: Vec<(Question, Result<Answer, String>)>,
     /// Set whenever a plan was made.
-    pub outlook: Option<Outlook>,
+    pub snapshot: Option<Snapshot>,
     /// The nodes that no roaming job may have, once there has been a plan.
     pub closed: Option<NodeSet>,
     /// When to turn again if nothing else happens.
@@ -71,22 +71,22 @@ pub struct Output {
 }
 
 pub struct Engine {
-    setting: Setting,
-    roster: Roster,
+    settings: Settings,
+    jobs: JobTable,
     dispatcher: Dispatcher,
     /// The last view of the machine, which stays while the back end is blind.
     machine: Option<Machine>,
-    blind: Option<Blind>,
+    not_ready: Option<NotReady>,
     workflows: HashMap<WorkflowName, Workflow>,
     /// Workflows of this site that no job's record accounts for.
-    strays: BTreeSet<WorkflowName>,
+    orphans: BTreeSet<WorkflowName>,
     census_taken: bool,
     cluster: Option<Arc<Cluster>>,
     busy: NodeSet,
-    outlook: Option<Outlook>,
+    snapshot: Option<Snapshot>,
     closed: Option<NodeSet>,
     /// What the settled jobs' verdicts rest on; `None` when they must all be planned again.
-    footing: Option<Footing>,
+    basis: Option<Basis>,
     follows_idle_nodes: bool,
     unread: BTreeMap<JobId, Unread>,
     questions: Vec<Question>,
@@ -95,22 +95,22 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn new(setting: Setting, store: Store) -> Self {
-        let only = if let Focus::Following(job) = setting.focus { Some(job) } else { None };
+    pub fn new(settings: Settings, store: Store) -> Self {
+        let only = if let Focus::Following(job) = settings.focus { Some(job) } else { None };
         Self {
-            roster: Roster::new(store, only),
-            setting,
+            jobs: JobTable::new(store, only),
+            settings,
             dispatcher: Dispatcher::default(),
             machine: None,
-            blind: Some(Blind::Starting),
+            not_ready: Some(NotReady::Starting),
             workflows: HashMap::new(),
-            strays: BTreeSet::new(),
+            orphans: BTreeSet::new(),
             census_taken: false,
             cluster: None,
             busy: NodeSet::default(),
-            outlook: None,
+            snapshot: None,
             closed: None,
-            footing: None,
+            basis: None,
             follows_idle_nodes: false,
             unread: BTreeMap::new(),
             questions: Vec::new(),
@@ -119,38 +119,38 @@ impl Engine {
     }
 
     /// Takes new limits, rules and policy. The back end and the store stay.
-    pub fn reconfigure(&mut self, setting: Setting) {
-        self.setting = setting;
-        self.footing = None;
-        self.roster.stir_all();
+    pub fn reconfigure(&mut self, settings: Settings) {
+        self.settings = settings;
+        self.basis = None;
+        self.jobs.mark_all_dirty();
     }
 
-    pub fn setting(&self) -> &Setting {
-        &self.setting
+    pub fn settings(&self) -> &Settings {
+        &self.settings
     }
 
     /// The record of a job, finished or not.
     pub fn job(&self, id: JobId) -> Option<Job> {
-        self.roster.recall(id)
+        self.jobs.recall(id)
     }
 
     /// The jobs that are not over.
     pub fn jobs(&self) -> impl Iterator<Item = &Job> {
-        self.roster.active()
+        self.jobs.active()
     }
 
     /// Whether the back end has yet to show anything, or to fail to.
     pub fn is_starting(&self) -> bool {
-        self.blind == Some(Blind::Starting)
+        self.not_ready == Some(NotReady::Starting)
     }
 
     pub fn can_see(&self) -> bool {
-        self.blind.is_none()
+        self.not_ready.is_none()
     }
 
-    /// The last plan's outlook, for as long as nothing has happened that could change it.
-    pub fn current_outlook(&self) -> Option<&Outlook> {
-        self.outlook.as_ref().filter(|_| self.can_see() && !self.roster.needs_plan)
+    /// The last plan's snapshot, for as long as nothing has happened that could change it.
+    pub fn current_snapshot(&self) -> Option<&Snapshot> {
+        self.snapshot.as_ref().filter(|_| self.can_see() && !self.jobs.needs_plan)
     }
 
     /// Whether requests to the back end are under way.

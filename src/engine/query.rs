@@ -116,7 +116,7 @@ impl Engine {
         let caller = *caller;
         match query {
             Query::Disable { .. } | Query::Enable { .. } | Query::Release { .. } | Query::Destroy { .. }
-                if !self.setting.is_administrator(caller) =>
+                if !self.settings.is_administrator(caller) =>
             {
                 Err("only an administrator (root or the scheduler's own user) may do that".into())
             }
@@ -128,7 +128,7 @@ impl Engine {
             Query::Plan { nodes, source } => Answer::of(self.dry_run(caller, *nodes, source)),
             Query::Environment { job } => self.environment(&self.own_job(job, caller)?),
             Query::Doctor => Ok(Answer::of(self.diagnose(caller, now))?
-                .then(self.blind.is_none().then_some(FollowUp::Problems))),
+                .then(self.not_ready.is_none().then_some(FollowUp::Problems))),
             Query::Statistics => Answer::of(self.statistics()?),
             Query::Disable { rabbit, reason, dry_run } => self.disable(rabbit, Some(reason), *dry_run),
             Query::Enable { rabbit, dry_run } => self.disable(rabbit, None, *dry_run),
@@ -142,7 +142,7 @@ impl Engine {
     }
 
     pub(super) fn may_see(&self, caller: u32, job: &Job) -> bool {
-        job.ask().owner.uid == caller || self.setting.is_administrator(caller)
+        job.spec().owner.uid == caller || self.settings.is_administrator(caller)
     }
 
     fn own_job(&self, name: &str, caller: u32) -> Result<Job, String> {
@@ -150,7 +150,7 @@ impl Engine {
         if self.may_see(caller, &job) {
             Ok(job)
         } else {
-            Err(format!("job {} belongs to another user", job.ask().label))
+            Err(format!("job {} belongs to another user", job.spec().label))
         }
     }
 
@@ -158,11 +158,11 @@ impl Engine {
     fn find_job(&self, name: &str) -> Result<Job, String> {
         let label = name.trim().replace('ƒ', "f");
         let by_label = || {
-            let active = self.roster.active().find(|job| job.ask().label == label).map(|job| job.ask().id);
-            active.or_else(|| self.roster.store.id_of(&label).ok()?)
+            let active = self.jobs.active().find(|job| job.spec().label == label).map(|job| job.spec().id);
+            active.or_else(|| self.jobs.store.id_of(&label).ok()?)
         };
         let id = label.parse().ok().map(JobId).or_else(by_label);
-        id.and_then(|id| self.roster.recall(id)).ok_or_else(|| match &self.setting.rules {
+        id.and_then(|id| self.jobs.recall(id)).ok_or_else(|| match &self.settings.rules {
             Err(reason) if !self.unread.is_empty() => {
                 format!("jobs with directives are waiting for {reason}")
             }

@@ -78,7 +78,7 @@ pub struct RabbitSummary {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Prospect {
+pub enum Forecast {
     Run,
     Wait,
     Refuse,
@@ -86,7 +86,7 @@ pub enum Prospect {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct DryRun {
-    pub verdict: Prospect,
+    pub verdict: Forecast,
     pub reason: String,
     pub nodes: Vec<NodeName>,
     pub excluded: Vec<Excluded>,
@@ -111,7 +111,7 @@ pub struct Space {
 
 /// What an administrator's or owner's command did, or with `dry_run` would do.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Deed {
+pub struct Change {
     pub dry_run: bool,
     pub action: String,
     pub affects: Vec<String>,

@@ -6,7 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::Value;
 
-use super::{Answer, Engine, FollowUp, Input, Output, Setting, Store, StoreError};
+use super::{Answer, Engine, FollowUp, Input, Output, Settings, Store, StoreError};
 use crate::backend::dws::Dws;
 use crate::backend::local::Local;
 use crate::backend::{Backend, Fault, Opening, Order};
@@ -32,21 +32,21 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    pub fn open(setting: Setting, host: Arc<dyn Notify>) -> Result<Self, StoreError> {
-        let store = Store::open(&setting.config.state_dir)?;
+    pub fn open(settings: Settings, host: Arc<dyn Notify>) -> Result<Self, StoreError> {
+        let store = Store::open(&settings.config.state_dir)?;
         let waker = host.clone();
         let opening = Opening {
-            config: setting.config.clone(),
-            scheduler: setting.scheduler,
+            config: settings.config.clone(),
+            scheduler: settings.scheduler,
             site: store.site()?,
-            scope: setting.scope(),
+            scope: settings.scope(),
             wake: Arc::new(move || waker.wake(None)),
         };
-        let backend: Arc<dyn Backend> = match setting.config.backend {
+        let backend: Arc<dyn Backend> = match settings.config.backend {
             BackendKind::Dws => Arc::new(Dws::open(opening)),
             BackendKind::Local => Arc::new(Local::open(opening)),
         };
-        Ok(Self { engine: Engine::new(setting, store), backend, host })
+        Ok(Self { engine: Engine::new(settings, store), backend, host })
     }
 
     /// A turn of the engine, with its tasks started and its answers on their way.
@@ -83,7 +83,7 @@ impl Runtime {
         let (backend, host) = (self.backend.clone(), self.host.clone());
         std::thread::spawn(move || {
             let result = catch_unwind(AssertUnwindSafe(move || work(&*backend)));
-            deliver(&*host, result.unwrap_or_else(|_| Err(Fault::Passing("the back end panicked".into()))));
+            deliver(&*host, result.unwrap_or_else(|_| Err(Fault::Transient("the back end panicked".into()))));
         });
     }
 }

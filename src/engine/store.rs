@@ -130,8 +130,13 @@ impl Store {
         let (mut wrote, mut finished_any) = (false, false);
         for job in jobs {
             let finished = job.is_over().then_some(now.0 as i64);
-            let row =
-                params![key(job.ask().id), job.ask().label, revision, finished, serde_json::to_string(job)?];
+            let row = params![
+                key(job.spec().id),
+                job.spec().label,
+                revision,
+                finished,
+                serde_json::to_string(job)?
+            ];
             let upsert = "INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5)
                           ON CONFLICT DO UPDATE SET label = ?2, revision = ?3, finished = ?4, record = ?5";
             self.connection.prepare_cached(upsert)?.execute(row)?;

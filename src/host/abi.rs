@@ -102,6 +102,6 @@ fn check(script: &str, attribute: &str, config: &str) -> Result<String, String> 
             .map_err(|error| error.to_string())?,
     };
     let source = Source::of_job(Some(script), &[attribute.into()]).unwrap_or_default();
-    let directives = rules.judge(&source).map_err(|refusal| refusal.to_string())?;
+    let directives = rules.validate(&source).map_err(|refusal| refusal.to_string())?;
     Ok(directives.iter().map(|directive| format!("{}\n", directive.text())).collect())
 }

@@ -27,14 +27,14 @@ pub struct Limits {
 
 /// How far this process's view may be expected to trail what another process has done.
 const LAG: Duration = Duration::from_secs(3);
-/// How long an errand, or the draining of a node, may hold things up.
-const ERRAND: Duration = Duration::from_secs(15);
+/// How long an request, or the draining of a node, may hold things up.
+const REQUEST: Duration = Duration::from_secs(15);
 /// How often an overdue clean-up is looked into and tried again.
 const OVERDUE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Deadline {
-    Errand,
+    Request,
     Drain,
     Missing,
     Failure,
@@ -69,9 +69,9 @@ impl Job {
 
     pub(super) fn first_deadline(&self, limits: &Limits) -> Option<(Moment, Deadline)> {
         let after = |start: Option<Moment>, limit: Option<Duration>, name| Some((start? + limit?, name));
-        let drain = after(self.undrained.as_ref().map(|(_, since)| *since), Some(ERRAND), Deadline::Drain);
-        if let Some((_, since)) = &self.errand {
-            return drain.into_iter().chain([(*since + ERRAND, Deadline::Errand)]).min();
+        let drain = after(self.undrained.as_ref().map(|(_, since)| *since), Some(REQUEST), Deadline::Drain);
+        if let Some((_, since)) = &self.pending {
+            return drain.into_iter().chain([(*since + REQUEST, Deadline::Request)]).min();
         }
         let (watch, ended) = (&self.watch, self.ended.map(|(_, when)| when));
         let headway = watch.progress.map_or(self.since, |(_, when)| when);
@@ -79,7 +79,9 @@ impl Job {
         let state_limit = match self.phase {
             Phase::Entering(State::Teardown) | Phase::Deleting { .. } if overdue => Some(OVERDUE),
             // A queued job outwaits an outage.
-            Phase::Entering(State::Proposal) | Phase::Deleting { again: true } if watch.blind.is_some() => {
+            Phase::Entering(State::Proposal) | Phase::Deleting { again: true }
+                if watch.not_ready.is_some() =>
+            {
                 None
             }
             Phase::Entering(state) => limits.of(state).0,
@@ -98,7 +100,7 @@ impl Job {
             !self.released && !matches!(self.phase, Phase::Done | Phase::Running) && self.claim().is_some();
         let deadlines = [
             after(watch.missing, Some(LAG), Deadline::Missing),
-            after(watch.failed.filter(|_| !overdue), Some(LAG * watch.prodded.into()), Deadline::Failure),
+            after(watch.failed.filter(|_| !overdue), Some(LAG * watch.repeated.into()), Deadline::Failure),
             after(watch.troubled.filter(|_| !overdue), limits.trouble, Deadline::Trouble),
             after(watch.stalled, limits.prolog, Deadline::Stall),
             after(Some(headway), state_limit, Deadline::State),
@@ -108,7 +110,7 @@ impl Job {
             after(matches!(self.phase, Phase::Kept(_)).then_some(self.since), limits.keep, Deadline::Keep),
         ];
         // After a restart the work may well be finished, so a first look is given time to arrive.
-        let not_before = watch.blind.map_or(Moment(0), |since| since + LAG);
+        let not_before = watch.not_ready.map_or(Moment(0), |since| since + LAG);
         deadlines.into_iter().flatten().map(|(due, name)| (due.max(not_before), name)).chain(drain).min()
     }
 }

@@ -6,15 +6,16 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Laggards, Progress, State, Variables};
+use super::{Blockers, Progress, State, Variables};
 use crate::directive::Command;
 use crate::model::{Claim, Moment, NodeName, hostlist};
-use crate::placement::{Applicant, Ask, Decision, Readiness, Standing, Tenure, Verdict};
+use crate::placement::{Candidate, ClaimKind, QueueState, Readiness, Spec, Update, Verdict};
 
 /// Stored as JSON. A field added later needs a default.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Job {
-    pub applicant: Applicant,
+    #[serde(rename = "applicant")]
+    pub candidate: Candidate,
     /// How many nodes it may lose to storage faults and still run.
     pub tolerance: u32,
     pub phase: Phase,
@@ -42,13 +43,16 @@ pub struct Job {
     /// Nodes given up under `tolerance`.
     pub lost: BTreeSet<NodeName>,
     /// Who held up the clean-up, when last asked.
-    pub laggards: Laggards,
+    #[serde(rename = "laggards")]
+    pub blockers: Blockers,
     /// Nodes that would not unmount, until the scheduler is seen to have drained them.
     pub undrained: Option<(BTreeSet<NodeName>, Moment)>,
     /// From the back end, for the scheduler to keep.
-    pub keepsakes: BTreeMap<String, Value>,
+    #[serde(rename = "keepsakes")]
+    pub artifacts: BTreeMap<String, Value>,
     pub watch: Watch,
-    pub(super) errand: Option<(Errand, Moment)>,
+    #[serde(rename = "errand")]
+    pub(super) pending: Option<(Pending, Moment)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,20 +85,23 @@ pub struct Watch {
     pub(super) troubled: Option<Moment>,
     pub(super) failed: Option<Moment>,
     pub(super) missing: Option<Moment>,
-    pub(super) blind: Option<Moment>,
+    #[serde(rename = "blind")]
+    pub(super) not_ready: Option<Moment>,
     pub(super) stalled: Option<Moment>,
     /// The back end has accepted the deletion.
     pub(super) deleted: bool,
     /// The state was forced or retried, so a failure that still shows may be the old one.
-    pub(super) prodded: bool,
+    #[serde(rename = "prodded")]
+    pub(super) repeated: bool,
 }
 
 /// A request to the back end that must be answered before the phase goes on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Errand {
+pub(super) enum Pending {
     /// Find out who is behind this failure. With `free`, an administrator wants the nodes back whatever the answer.
-    Survey {
+    #[serde(rename = "survey")]
+    FindBlockers {
         failure: Failure,
         free: bool,
     },
@@ -176,9 +183,9 @@ pub enum NoteKind {
 }
 
 impl Job {
-    pub fn new(ask: Ask, tolerance: u32, now: Moment) -> Self {
+    pub fn new(spec: Spec, tolerance: u32, now: Moment) -> Self {
         Self {
-            applicant: Applicant::new(ask, Readiness::Held),
+            candidate: Candidate::new(spec, Readiness::Held),
             tolerance,
             phase: Phase::Unproposed,
             submitted: now,
@@ -195,21 +202,21 @@ impl Job {
             timings: BTreeMap::new(),
             variables: Variables::new(),
             lost: BTreeSet::new(),
-            laggards: Laggards::default(),
+            blockers: Blockers::default(),
             undrained: None,
-            keepsakes: BTreeMap::new(),
+            artifacts: BTreeMap::new(),
             watch: Watch::default(),
-            errand: None,
+            pending: None,
         }
     }
 
-    pub fn ask(&self) -> &Ask {
-        &self.applicant.ask
+    pub fn spec(&self) -> &Spec {
+        &self.candidate.spec
     }
 
     pub fn claim(&self) -> Option<&Claim> {
-        match &self.applicant.standing {
-            Standing::Holding(claim, _) => Some(claim),
+        match &self.candidate.queue_state {
+            QueueState::Holding(claim, _) => Some(claim),
             _ => None,
         }
     }
@@ -224,11 +231,11 @@ impl Job {
 
     /// Whether its workflow is ready for Setup, so that it may be given nodes and a claim.
     pub fn is_placeable(&self) -> bool {
-        self.phase == Phase::Proposed && self.watch.missing.is_none() && self.errand.is_none()
+        self.phase == Phase::Proposed && self.watch.missing.is_none() && self.pending.is_none()
     }
 
     pub fn owes_copy_out(&self) -> bool {
-        self.ran && self.ask().commands().any(|command| matches!(command, Command::CopyOut { .. }))
+        self.ran && self.spec().commands().any(|command| matches!(command, Command::CopyOut { .. }))
     }
 
     pub fn is_copying_out(&self) -> bool {
@@ -246,26 +253,26 @@ impl Job {
 
     /// Takes in the scheduler's word on this run. Hearing the same twice changes nothing.
     pub fn hear(&mut self, stage: &Stage, now: Moment) {
-        match (stage, &self.applicant.standing) {
+        match (stage, &self.candidate.queue_state) {
             // What becomes of the volume hangs on the ending, which is told only once Warren lets go.
             (Stage::Ended(Ending::Undisclosed), _)
-                if self.phase == Phase::Running && self.ask().changes_a_volume() =>
+                if self.phase == Phase::Running && self.spec().changes_a_volume() =>
             {
                 self.released = true;
-                self.update_standing();
+                self.update_queue_state();
             }
             (Stage::Ended(ending), _) => self.end(*ending, now),
-            (Stage::Queued(readiness), Standing::Granted(_)) => {
-                self.applicant.standing = Standing::Queued(*readiness);
-                self.applicant.verdict = Verdict::Unheard;
+            (Stage::Queued(readiness), QueueState::Granted(_)) => {
+                self.candidate.queue_state = QueueState::Queued(*readiness);
+                self.candidate.verdict = Verdict::Unplanned;
             }
-            (Stage::Queued(readiness), Standing::Queued(_)) => {
-                self.applicant.standing = Standing::Queued(*readiness)
+            (Stage::Queued(readiness), QueueState::Queued(_)) => {
+                self.candidate.queue_state = QueueState::Queued(*readiness)
             }
-            (Stage::Granted(nodes), Standing::Queued(_) | Standing::Granted(_)) => {
-                self.applicant.standing = Standing::Granted(nodes.clone());
+            (Stage::Granted(nodes), QueueState::Queued(_) | QueueState::Granted(_)) => {
+                self.candidate.queue_state = QueueState::Granted(nodes.clone());
             }
-            (_, Standing::Holding(..) | Standing::Leaving) => {}
+            (_, QueueState::Holding(..) | QueueState::Leaving) => {}
         }
     }
 
@@ -274,47 +281,47 @@ impl Job {
         if self.ended.is_some() {
             return;
         }
-        if let Verdict::Misplaced(reason) = &self.applicant.verdict {
+        if let Verdict::Misplaced(reason) = &self.candidate.verdict {
             self.fail(Cause::Misplaced, reason.clone());
         }
         self.ended = Some((ending, now));
         self.ran &= ending != Ending::Unstarted;
-        self.update_standing();
+        self.update_queue_state();
     }
 
     /// Takes in placement's decision.
-    pub fn obey(&mut self, decision: Decision, now: Moment) {
-        self.applicant.memory = decision.memory;
-        match decision.verdict {
+    pub fn apply_update(&mut self, update: Update, now: Moment) {
+        self.candidate.memory = update.memory;
+        match update.verdict {
             // It will be offered again.
             Verdict::Admit(..) if !self.is_placeable() => {}
-            Verdict::Admit(claim, tenure) => {
+            Verdict::Admit(claim, claim_kind) => {
                 self.nodes = hostlist::encode(&claim.nodes);
-                self.applicant.standing = Standing::Holding(claim, tenure);
-                self.applicant.verdict = Verdict::Unheard;
+                self.candidate.queue_state = QueueState::Holding(claim, claim_kind);
+                self.candidate.verdict = Verdict::Unplanned;
                 self.claimed = Some(now);
                 self.enter(Phase::Entering(State::Setup), now);
             }
             Verdict::Never(reason) => {
-                self.applicant.verdict = Verdict::Never(reason.clone());
+                self.candidate.verdict = Verdict::Never(reason.clone());
                 self.fail(Cause::Refused, reason);
             }
-            verdict => self.applicant.verdict = verdict,
+            verdict => self.candidate.verdict = verdict,
         }
     }
 
     /// The first failure is the one that counts.
     pub fn fail(&mut self, cause: Cause, message: String) {
         self.failure.get_or_insert(Failure { cause, message });
-        self.update_standing();
+        self.update_queue_state();
     }
 
     /// Tells placement that the job has stopped.
-    fn update_standing(&mut self) {
+    fn update_queue_state(&mut self) {
         if self.claim().is_none() {
-            self.applicant.standing = Standing::Leaving;
+            self.candidate.queue_state = QueueState::Leaving;
         }
-        self.applicant.in_doubt = self.ask().changes_a_volume() && !self.took_effect();
+        self.candidate.in_doubt = self.spec().changes_a_volume() && !self.took_effect();
     }
 
     pub(super) fn remark(&mut self, text: String) {
@@ -324,28 +331,28 @@ impl Job {
     }
 
     pub(super) fn enter(&mut self, phase: Phase, now: Moment) {
-        (self.phase, self.since, self.watch, self.errand) = (phase, now, Watch::default(), None);
+        (self.phase, self.since, self.watch, self.pending) = (phase, now, Watch::default(), None);
         match phase {
-            Phase::Kept(_) => self.hold_as(Tenure::Kept),
-            Phase::Collecting => self.errand = Some((Errand::Collect, now)),
-            Phase::Done => self.applicant.standing = Standing::Leaving,
+            Phase::Kept(_) => self.hold_as(ClaimKind::Kept),
+            Phase::Collecting => self.pending = Some((Pending::Collect, now)),
+            Phase::Done => self.candidate.queue_state = QueueState::Leaving,
             _ => {}
         }
     }
 
-    pub(super) fn prod(&mut self, errand: Errand, now: Moment) {
-        (self.errand, self.watch.prodded) = (Some((errand, now)), true);
+    pub(super) fn repeat_state(&mut self, pending: Pending, now: Moment) {
+        (self.pending, self.watch.repeated) = (Some((pending, now)), true);
     }
 
-    pub(super) fn hold_as(&mut self, tenure: Tenure) {
-        if let Standing::Holding(_, held) = &mut self.applicant.standing {
-            *held = tenure;
+    pub(super) fn hold_as(&mut self, claim_kind: ClaimKind) {
+        if let QueueState::Holding(_, held) = &mut self.candidate.queue_state {
+            *held = claim_kind;
         }
     }
 
     /// The owner asks for a failed copy-out to be tried again.
     pub fn retry_copy_out(&mut self, now: Moment) -> Result<(), String> {
-        let label = &self.ask().label;
+        let label = &self.spec().label;
         let state = match self.phase {
             Phase::Kept(state) => state,
             _ if self.is_copying_out() => {
@@ -356,14 +363,14 @@ impl Job {
             _ => return Err(format!("job {label} has no failed copy-out to retry")),
         };
         self.enter(Phase::Entering(state), now);
-        self.prod(Errand::Retry, now);
+        self.repeat_state(Pending::Retry, now);
         Ok(())
     }
 
     /// The owner gives up a copy-out, failed or still running, and the data with it.
     pub fn abandon_copy_out(&mut self, now: Moment) -> Result<(), String> {
         if !(self.is_copying_out() || matches!(self.phase, Phase::Kept(_))) {
-            return Err(format!("job {} has no copy-out under way or kept", self.ask().label));
+            return Err(format!("job {} has no copy-out under way or kept", self.spec().label));
         }
         self.remark("the copy-out was abandoned on request, and what it had not copied is deleted".into());
         self.enter(Phase::Collecting, now);
@@ -374,17 +381,17 @@ impl Job {
     pub fn release(&mut self, now: Moment) -> Result<(), String> {
         let failure =
             Failure { cause: Cause::Released, message: "an administrator ended the wait for storage".into() };
-        let label = &self.ask().label;
+        let label = &self.spec().label;
         match self.phase {
             _ if self.released || self.phase == Phase::Done => {
                 Err(format!("job {label} holds no nodes for storage"))
             }
             Phase::Running => Err(format!("job {label} is running; cancel it with the scheduler")),
-            _ if matches!(self.applicant.standing, Standing::Queued(_)) => {
+            _ if matches!(self.candidate.queue_state, QueueState::Queued(_)) => {
                 Err(format!("job {label} is queued and holds no nodes; cancel it with the scheduler"))
             }
             _ => {
-                self.errand = Some((Errand::Survey { failure, free: true }, now));
+                self.pending = Some((Pending::FindBlockers { failure, free: true }, now));
                 Ok(())
             }
         }

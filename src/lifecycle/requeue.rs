@@ -34,12 +34,12 @@ impl Job {
     }
 
     /// Gives the record over to the next run, with what its owner should still know of this one.
-    pub(super) fn make_way(&mut self, now: Moment) {
+    pub(super) fn start_next_run(&mut self, now: Moment) {
         let Some(mut next) = self.next_run.take() else { return };
-        let (old, new) = (self.ask(), next.ask());
+        let (old, new) = (self.spec(), next.spec());
         // Slurm also hands out an old id to a new job.
         if (old.owner, &old.directives) == (new.owner, &new.directives) && !self.took_effect() {
-            next.applicant.memory = self.applicant.memory.clone();
+            next.candidate.memory = self.candidate.memory.clone();
             let remarks = self.notes.iter().filter(|note| note.kind == NoteKind::Remark);
             let failure = self.failure.iter().map(|failure| &failure.message);
             for text in failure.chain(remarks.map(|note| &note.text)) {

@@ -1,27 +1,27 @@
 //! The state machine: what a job does next, given what the back end shows and the time.
 
 use super::deadline::Deadline;
-use super::job::Errand;
+use super::job::Pending;
 use super::{
     Action, Cause, Ending, Failure, Job, Limits, Phase, Proposal, Reply, State, Status, Trouble, Workflow,
 };
 use crate::model::{Moment, Topology};
-use crate::placement::{Standing, Verdict};
+use crate::placement::{QueueState, Verdict};
 
 /// What the back end shows of one workflow.
 #[derive(Clone, Copy, Debug)]
-pub enum Sight<'a> {
+pub enum Observed<'a> {
     /// Nothing, for this reason.
-    Blind(&'a str),
+    Unknown(&'a str),
     Absent,
-    Seen(&'a Workflow),
+    Present(&'a Workflow),
 }
 
 #[derive(Clone, Copy)]
-pub struct Scene<'a> {
-    pub sight: Sight<'a>,
+pub struct Context<'a> {
+    pub observed: Observed<'a>,
     /// Why the last request for this job failed, if it is being retried.
-    pub snag: Option<&'a str>,
+    pub last_error: Option<&'a str>,
     pub topology: &'a Topology,
     pub limits: &'a Limits,
     pub now: Moment,
@@ -29,16 +29,16 @@ pub struct Scene<'a> {
 
 impl Job {
     /// Goes as far as it can without the back end doing anything more.
-    pub fn step(&mut self, scene: Scene) {
+    pub fn step(&mut self, context: Context) {
         loop {
             let before = self.phase;
-            self.look(scene);
-            if self.errand.is_none() {
-                self.advance(scene);
+            self.look(context);
+            if self.pending.is_none() {
+                self.advance(context);
             }
             if self.phase == before {
-                match self.first_deadline(scene.limits) {
-                    Some((due, deadline)) if due <= scene.now => self.expire(deadline, scene),
+                match self.first_deadline(context.limits) {
+                    Some((due, deadline)) if due <= context.now => self.expire(deadline, context),
                     _ => return,
                 }
             }
@@ -46,23 +46,23 @@ impl Job {
     }
 
     /// What to ask of the back end now. It stays the same until the back end shows that it was done.
-    pub fn action(&self, sight: Sight) -> Option<Action> {
-        let seen = match sight {
-            Sight::Blind(_) => return None,
-            Sight::Absent => None,
-            Sight::Seen(workflow) => Some(workflow),
+    pub fn action(&self, observed: Observed) -> Option<Action> {
+        let seen = match observed {
+            Observed::Unknown(_) => return None,
+            Observed::Absent => None,
+            Observed::Present(workflow) => Some(workflow),
         };
-        match (&self.errand, self.phase, seen) {
-            (Some((Errand::Survey { .. } | Errand::Verify, _)), ..) => Some(Action::Survey),
-            (Some((Errand::Force, _)), ..) => Some(Action::Force(self.working_nodes())),
-            (Some((Errand::Retry, _)), ..) => Some(Action::Retry),
-            (Some((Errand::Collect, _)), ..) => Some(Action::Collect),
+        match (&self.pending, self.phase, seen) {
+            (Some((Pending::FindBlockers { .. } | Pending::Verify, _)), ..) => Some(Action::FindBlockers),
+            (Some((Pending::Force, _)), ..) => Some(Action::Force(self.working_nodes())),
+            (Some((Pending::Retry, _)), ..) => Some(Action::Retry),
+            (Some((Pending::Collect, _)), ..) => Some(Action::Collect),
             (None, Phase::Entering(State::Proposal), None) => {
-                let ask = self.ask();
+                let spec = self.spec();
                 Some(Action::Create(Proposal {
-                    job: ask.label.clone(),
-                    owner: ask.owner,
-                    directives: ask.directives.clone(),
+                    job: spec.label.clone(),
+                    owner: spec.owner,
+                    directives: spec.directives.clone(),
                 }))
             }
             (None, Phase::Entering(state) | Phase::Kept(state), Some(seen))
@@ -81,70 +81,71 @@ impl Job {
     }
 
     /// Takes in the back end's reply to `action`, or its refusal.
-    pub fn receive(&mut self, action: &Action, reply: Result<Reply, String>, scene: Scene) {
-        let errand = self.errand.as_ref().map(|(errand, _)| errand);
-        match (action, errand, reply) {
-            (Action::Survey, Some(Errand::Survey { .. }), Ok(Reply::Laggards(laggards))) => {
-                self.conclude(laggards, scene)
+    pub fn receive(&mut self, action: &Action, reply: Result<Reply, String>, context: Context) {
+        let pending = self.pending.as_ref().map(|(pending, _)| pending);
+        match (action, pending, reply) {
+            (Action::FindBlockers, Some(Pending::FindBlockers { .. }), Ok(Reply::Blockers(blockers))) => {
+                self.conclude(blockers, context)
             }
-            (Action::Collect, Some(Errand::Collect), Ok(Reply::Records(records))) => {
-                (self.keepsakes, self.errand) = (records, None);
+            (Action::Collect, Some(Pending::Collect), Ok(Reply::Records(records))) => {
+                (self.artifacts, self.pending) = (records, None);
             }
-            (Action::Force(_), Some(Errand::Force), Ok(_)) | (Action::Retry, Some(Errand::Retry), Ok(_)) => {
-                self.errand = None
-            }
-            (Action::Retry, Some(Errand::Retry), Err(refusal)) => {
+            (Action::Force(_), Some(Pending::Force), Ok(_))
+            | (Action::Retry, Some(Pending::Retry), Ok(_)) => self.pending = None,
+            (Action::Retry, Some(Pending::Retry), Err(refusal)) => {
                 self.remark(format!("the retry was refused: {refusal}"));
-                self.errand = None;
+                self.pending = None;
             }
-            (Action::Survey, Some(Errand::Survey { .. } | Errand::Verify), _)
-            | (Action::Collect, Some(Errand::Collect), _)
-            | (Action::Force(_), Some(Errand::Force), _) => self.expire(Deadline::Errand, scene),
+            (Action::FindBlockers, Some(Pending::FindBlockers { .. } | Pending::Verify), _)
+            | (Action::Collect, Some(Pending::Collect), _)
+            | (Action::Force(_), Some(Pending::Force), _) => self.expire(Deadline::Request, context),
             (Action::Delete, _, Ok(_)) if matches!(self.phase, Phase::Deleting { .. }) => {
                 self.watch.deleted = true
             }
             // A refusal of something no longer wanted means only that another process got further.
             (Action::Create(_) | Action::SetUp(_) | Action::Advance(_), _, Err(refusal))
-                if self.action(scene.sight).as_ref() == Some(action)
+                if self.action(context.observed).as_ref() == Some(action)
                     && matches!(self.phase, Phase::Entering(_))
                     && !self.is_stuck() =>
             {
                 let cause =
                     if matches!(action, Action::Create(_)) { Cause::Refused } else { Cause::BackendError };
-                self.stumble(Failure { cause, message: refusal }, scene.now);
+                self.fail_state(Failure { cause, message: refusal }, context.now);
             }
             _ => {}
         }
     }
 
-    fn look(&mut self, Scene { sight, snag, now, .. }: Scene) {
+    fn look(&mut self, Context { observed, last_error, now, .. }: Context) {
         let began = |mark: &mut Option<Moment>, holds: bool| *mark = holds.then(|| mark.unwrap_or(now));
-        let blind = matches!(sight, Sight::Blind(_));
-        if self.watch.blind.is_some() && !blind && self.claim().is_none() && !self.is_stopping() {
+        let not_ready = matches!(observed, Observed::Unknown(_));
+        if self.watch.not_ready.is_some() && !not_ready && self.claim().is_none() && !self.is_stopping() {
             self.since = now;
         }
-        began(&mut self.watch.blind, blind);
-        let stalled = blind || matches!(self.applicant.verdict, Verdict::Stalled(_));
-        began(&mut self.watch.stalled, stalled && matches!(self.applicant.standing, Standing::Granted(_)));
+        began(&mut self.watch.not_ready, not_ready);
+        let stalled = not_ready || matches!(self.candidate.verdict, Verdict::Stalled(_));
+        began(
+            &mut self.watch.stalled,
+            stalled && matches!(self.candidate.queue_state, QueueState::Granted(_)),
+        );
 
-        let missing = self.misses_its_workflow(sight);
+        let missing = self.misses_its_workflow(observed);
         began(&mut self.watch.missing, missing);
-        self.errand.take_if(|(errand, _)| *errand == Errand::Verify && !missing);
+        self.pending.take_if(|(pending, _)| *pending == Pending::Verify && !missing);
         // The process that asked for the deletion may have died before it heard back.
-        self.watch.deleted |=
-            matches!((self.phase, sight), (Phase::Deleting { .. }, Sight::Seen(seen)) if seen.deleting);
+        self.watch.deleted |= matches!((self.phase, observed), (Phase::Deleting { .. }, Observed::Present(seen)) if seen.deleting);
 
-        let current = match (sight, self.phase) {
-            (Sight::Seen(seen), Phase::Entering(state)) if seen.state == state => Some(seen),
+        let current = match (observed, self.phase) {
+            (Observed::Present(seen), Phase::Entering(state)) if seen.state == state => Some(seen),
             _ => None,
         };
         let status = current.map(|seen| &seen.status);
         began(&mut self.watch.troubled, matches!(status, Some(Status::Troubled(_))));
         began(&mut self.watch.failed, matches!(status, Some(Status::Failed(_))));
-        self.watch.remark = match (sight, snag, status) {
-            (Sight::Blind(reason), ..) => format!("waiting for {reason}"),
+        self.watch.remark = match (observed, last_error, status) {
+            (Observed::Unknown(reason), ..) => format!("waiting for {reason}"),
             (.., Some(Status::Troubled(trouble) | Status::Failed(trouble))) => self.blame(trouble),
-            (_, Some(snag), _) => format!("retrying: {snag}"),
+            (_, Some(last_error), _) => format!("retrying: {last_error}"),
             (.., Some(Status::Working(remark))) => remark.clone(),
             _ => String::new(),
         };
@@ -155,33 +156,35 @@ impl Job {
         }
     }
 
-    pub(super) fn misses_its_workflow(&self, sight: Sight) -> bool {
-        match (self.phase, sight) {
+    pub(super) fn misses_its_workflow(&self, observed: Observed) -> bool {
+        match (self.phase, observed) {
             (
                 Phase::Unproposed | Phase::Entering(State::Proposal) | Phase::Deleting { .. } | Phase::Done,
                 _,
             )
-            | (_, Sight::Blind(_)) => false,
-            (_, Sight::Absent) => true,
-            (Phase::Entering(State::Teardown), Sight::Seen(seen)) => seen.deleting,
-            (_, Sight::Seen(seen)) => seen.deleting || seen.state == State::Teardown,
+            | (_, Observed::Unknown(_)) => false,
+            (_, Observed::Absent) => true,
+            (Phase::Entering(State::Teardown), Observed::Present(seen)) => seen.deleting,
+            (_, Observed::Present(seen)) => seen.deleting || seen.state == State::Teardown,
         }
     }
 
     fn blame(&self, trouble: &Trouble) -> String {
-        match trouble.directive.and_then(|position| self.ask().directives.get(position)) {
+        match trouble.directive.and_then(|position| self.spec().directives.get(position)) {
             Some(directive) => format!("{} ({})", trouble.message, directive.text()),
             None => trouble.message.clone(),
         }
     }
 
-    fn advance(&mut self, Scene { sight, now, .. }: Scene) {
+    fn advance(&mut self, Context { observed, now, .. }: Context) {
         let stopping = self.is_stopping();
-        match (self.phase, sight) {
+        match (self.phase, observed) {
             (Phase::Unproposed, _) if stopping => self.finish_without_effect(Phase::Done, now),
-            (Phase::Unproposed, Sight::Absent | Sight::Seen(_)) => {
-                if matches!(self.applicant.verdict, Verdict::Dormant | Verdict::Proposing | Verdict::Wait(_))
-                {
+            (Phase::Unproposed, Observed::Absent | Observed::Present(_)) => {
+                if matches!(
+                    self.candidate.verdict,
+                    Verdict::Ineligible | Verdict::Proposing | Verdict::Wait(_)
+                ) {
                     self.enter(Phase::Entering(State::Proposal), now);
                 }
             }
@@ -191,7 +194,7 @@ impl Job {
                 self.finish_without_effect(Phase::Deleting { again: false }, now);
             }
             // A workflow of this name that is past Proposal belongs to an earlier run.
-            (Phase::Entering(State::Proposal) | Phase::Proposed, Sight::Seen(seen))
+            (Phase::Entering(State::Proposal) | Phase::Proposed, Observed::Present(seen))
                 if seen.state > State::Proposal =>
             {
                 self.begin_again(now)
@@ -199,17 +202,19 @@ impl Job {
             (Phase::Entering(State::Setup | State::DataIn | State::PreRun), _) if stopping => {
                 self.enter(Phase::Collecting, now)
             }
-            (Phase::Entering(state) | Phase::Kept(state), Sight::Seen(seen)) if seen.has_finished(state) => {
+            (Phase::Entering(state) | Phase::Kept(state), Observed::Present(seen))
+                if seen.has_finished(state) =>
+            {
                 self.complete(state, seen, now)
             }
             (Phase::Running, _) if self.ended.is_some() => {
                 self.enter(if self.ran { Phase::Entering(State::PostRun) } else { Phase::Collecting }, now);
             }
             (Phase::Collecting, _) => self.tear_down(now),
-            (Phase::Deleting { again }, Sight::Absent) if self.watch.deleted => {
+            (Phase::Deleting { again }, Observed::Absent) if self.watch.deleted => {
                 self.enter(if again { Phase::Unproposed } else { Phase::Done }, now);
             }
-            (Phase::Done, _) if self.undrained.is_none() => self.make_way(now),
+            (Phase::Done, _) if self.undrained.is_none() => self.start_next_run(now),
             _ => {}
         }
     }
@@ -218,7 +223,7 @@ impl Job {
         self.timings.insert(state, now.since(self.since));
         let next = match state {
             State::Proposal => {
-                self.applicant.needs = Some(seen.needs.clone());
+                self.candidate.needs = Some(seen.needs.clone());
                 Phase::Proposed
             }
             State::PreRun => {
@@ -241,7 +246,7 @@ impl Job {
 
     /// Teardown is what makes a create or a destroy final, so only a job that succeeded gets there.
     pub(super) fn tear_down(&mut self, now: Moment) {
-        if self.ask().changes_a_volume() && !self.took_effect() {
+        if self.spec().changes_a_volume() && !self.took_effect() {
             self.finish_without_effect(Phase::Deleting { again: false }, now);
         } else {
             self.enter(Phase::Entering(State::Teardown), now);
@@ -256,7 +261,7 @@ impl Job {
             }
             _ => "because the job did not run and exit 0",
         };
-        match (self.ask().creates(), self.ask().destroys()) {
+        match (self.spec().creates(), self.spec().destroys()) {
             _ if refused => {}
             (Some(name), _) => self.remark(format!("persistent volume {name} was not created, {because}")),
             (_, Some(name)) => self.remark(format!("persistent volume {name} was not destroyed, {because}")),
@@ -266,7 +271,7 @@ impl Job {
     }
 
     pub(super) fn begin_again(&mut self, now: Moment) {
-        (self.applicant.needs, self.applicant.verdict) = (None, Verdict::Unheard);
+        (self.candidate.needs, self.candidate.verdict) = (None, Verdict::Unplanned);
         self.enter(Phase::Deleting { again: true }, now);
     }
 }

@@ -125,8 +125,8 @@ pub enum Action {
     /// Remove the workflow and whatever it still holds. Without a Teardown first, a volume that it was
     /// creating goes too, and one that it was to destroy stays.
     Delete,
-    /// Answer with [`Reply::Laggards`].
-    Survey,
+    /// Answer with [`Reply::Blockers`].
+    FindBlockers,
     /// Answer with [`Reply::Records`]. Asked just before Teardown.
     Collect,
     /// Answer with [`Reply::Token`].
@@ -136,7 +136,7 @@ pub enum Action {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reply {
     Done,
-    Laggards(Laggards),
+    Blockers(Blockers),
     /// What is worth keeping after the job, under flux-coral2's KVS key names.
     Records(BTreeMap<String, serde_json::Value>),
     /// The workflow token, if the job has one.
@@ -145,16 +145,17 @@ pub enum Reply {
 
 /// Who is holding up the current state.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Laggards {
+pub struct Blockers {
     /// Not yet mounted in PreRun, or still mounted in PostRun and Teardown.
     pub nodes: BTreeSet<NodeName>,
     /// Allocations not yet made in Setup, or not yet freed in Teardown.
     pub rabbits: BTreeSet<RabbitName>,
     /// Where the job's data is now, in words for its owner.
-    pub whereabouts: String,
+    #[serde(rename = "whereabouts")]
+    pub data_location: String,
 }
 
-impl Laggards {
+impl Blockers {
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.nodes.iter().map(AsRef::as_ref).chain(self.rabbits.iter().map(AsRef::as_ref))
     }

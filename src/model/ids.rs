@@ -71,15 +71,15 @@ pub struct JobId(pub u64);
 
 impl JobId {
     /// Neither scheduler gives ids this high.
-    const ERRANDS: u64 = 1 << 63;
+    const INTERNAL: u64 = 1 << 63;
 
     /// The id of a job that Warren runs by itself, for `warren destroy`.
-    pub fn errand(number: u64) -> Self {
-        Self(Self::ERRANDS | number)
+    pub fn internal(number: u64) -> Self {
+        Self(Self::INTERNAL | number)
     }
 
-    pub fn is_errand(self) -> bool {
-        self.0 >= Self::ERRANDS
+    pub fn is_internal(self) -> bool {
+        self.0 >= Self::INTERNAL
     }
 }
 

@@ -110,9 +110,9 @@ impl Controller {
     }
 
     fn pair<'a>(&'a self, nsid: u32, reported: Option<&'a Namespace>) -> Pair<'a> {
-        let judged =
-            self.disks.iter().filter(|disk| disk.nsid == nsid).map(|disk| (disk, judge(disk, reported)));
-        let telling = judged
+        let compared =
+            self.disks.iter().filter(|disk| disk.nsid == nsid).map(|disk| (disk, fault_of(disk, reported)));
+        let telling = compared
             .filter(|(disk, fault)| fault.is_some() || disk.can_be_opened)
             .max_by_key(|(disk, fault)| (fault.is_some(), disk.can_be_opened));
         match telling {
@@ -133,7 +133,7 @@ impl Controller {
     }
 }
 
-fn judge(disk: &Disk, reported: Option<&Namespace>) -> Option<Fault> {
+fn fault_of(disk: &Disk, reported: Option<&Namespace>) -> Option<Fault> {
     let Some(reported) = reported else { return Some(Fault::Stale) };
     if !disk.shows.identity.is_borne_out_by(&reported.identity) {
         return Some(Fault::Reused);

@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
 
-use super::terrain::Shares;
-use super::{Ask, Terrain, listed};
+use super::node_map::Shares;
+use super::{NodeMap, Spec, listed};
 use crate::directive::{Command, Directive};
 use crate::model::{Bytes, FsType, Need, RabbitName, Request, Spread, Volume, VolumeName, counted, hostlist};
 
@@ -58,13 +58,13 @@ pub(super) struct Demand<'a> {
 }
 
 impl<'a> Demand<'a> {
-    pub fn of(ask: &'a Ask, needs: Option<&'a [Need]>, volumes: &'a BTreeMap<VolumeName, Volume>) -> Self {
+    pub fn of(spec: &'a Spec, needs: Option<&'a [Need]>, volumes: &'a BTreeMap<VolumeName, Volume>) -> Self {
         let laid_out = |(_, volume): &(_, &Volume)| !volume.slices.is_empty();
         Self {
-            request: &ask.request,
-            needs: needs.map_or_else(|| estimate(&ask.directives).into(), Cow::Borrowed),
-            volumes: ask.uses().filter_map(|name| volumes.get_key_value(name)).filter(laid_out).collect(),
-            persists: ask.creates().is_some(),
+            request: &spec.request,
+            needs: needs.map_or_else(|| estimate(&spec.directives).into(), Cow::Borrowed),
+            volumes: spec.uses().filter_map(|name| volumes.get_key_value(name)).filter(laid_out).collect(),
+            persists: spec.creates().is_some(),
         }
     }
 
@@ -93,17 +93,17 @@ impl<'a> Demand<'a> {
     }
 
     /// How many such jobs could be on one node at once.
-    pub fn sharing(&self, terrain: &Terrain) -> u64 {
-        self.request.shared_cores.map_or(1, |cores| (terrain.most_cores() / cores.max(1)).max(1).into())
+    pub fn sharing(&self, node_map: &NodeMap) -> u64 {
+        self.request.shared_cores.map_or(1, |cores| (node_map.most_cores() / cores.max(1)).max(1).into())
     }
 
     /// The most nodes that the job may have on each rabbit, if its volumes set a limit.
-    pub fn ceilings(&self, terrain: &Terrain) -> Option<Shares> {
+    pub fn ceilings(&self, node_map: &NodeMap) -> Option<Shares> {
         let (_, first) = self.sliced_volumes().next()?;
         let ceiling = |(rabbit, slices): (&RabbitName, &u32)| {
             let others = self.sliced_volumes().skip(1).map(|(_, volume)| volume.slices.get(rabbit).copied());
             let fewest = others.fold(Some(*slices), Option::min).filter(|slices| *slices > 0)?;
-            Some((terrain.topology.position(rabbit)?, fewest))
+            Some((node_map.topology.position(rabbit)?, fewest))
         };
         Some(first.slices.iter().filter_map(ceiling).collect())
     }

@@ -4,45 +4,45 @@ use super::demand::Demand;
 use super::layout::lay_out;
 use super::ledger::Room;
 use super::line::Line;
+use super::node_map::Shares;
 use super::pick::View;
-use super::terrain::Shares;
-use super::wish::quota;
-use super::{Applicant, Ledger, Tenure, Verdict, World};
+use super::requirements::quota;
+use super::{Candidate, ClaimKind, Ledger, Verdict, World};
 use crate::model::{Allotment, Claim, NodeName, Size, counted, hostlist};
 
 pub(super) struct Grant<'a> {
     world: World<'a>,
-    job: &'a Applicant,
+    job: &'a Candidate,
     demand: Demand<'a>,
     nodes: &'a [NodeName],
     shares: Shares,
 }
 
 impl<'a> Grant<'a> {
-    pub fn new(world: World<'a>, job: &'a Applicant, nodes: &'a [NodeName]) -> Self {
-        let terrain = world.terrain;
+    pub fn new(world: World<'a>, job: &'a Candidate, nodes: &'a [NodeName]) -> Self {
+        let node_map = world.node_map;
         let mut shares = Shares::new();
         for node in nodes {
             *shares
-                .entry(terrain.topology.position_for(node).unwrap_or(terrain.rabbitless()))
+                .entry(node_map.topology.position_for(node).unwrap_or(node_map.rabbitless()))
                 .or_default() += 1;
         }
         Self { world, job, demand: world.demand(job), nodes, shares }
     }
 
     /// If the nodes are right, takes the job's place in `line`, and once it can have it, its space in `ledger`.
-    pub fn judge(&self, line: &mut Line<'a>, ideal: &Ledger, ledger: &mut Ledger) -> Verdict {
-        let World { machine, terrain, busy, policy, .. } = self.world;
+    pub fn verify(&self, line: &mut Line<'a>, ideal: &Ledger, ledger: &mut Ledger) -> Verdict {
+        let World { machine, node_map, busy, policy, .. } = self.world;
         if let Err(reason) = self.check_reach() {
             return self.misplaced(&reason);
         }
-        if let Err(reason) = policy.check(&self.job.ask, &machine.abilities, self.nodes.len() as u32) {
+        if let Err(reason) = policy.check(&self.job.spec, &machine.abilities, self.nodes.len() as u32) {
             return Verdict::Never(reason);
         }
-        let view = View { terrain, ledger, busy: Some(busy) };
+        let view = View { node_map, ledger, busy: Some(busy) };
         let layout = self.lay_out(view);
         if layout.is_err()
-            && let Some(hopeless) = self.hopeless(View { terrain, ledger: ideal, busy: None })
+            && let Some(hopeless) = self.hopeless(View { node_map, ledger: ideal, busy: None })
         {
             return hopeless;
         }
@@ -58,9 +58,9 @@ impl<'a> Grant<'a> {
             }
             (None, Ok(()), Err(reason)) => Verdict::Stalled(format!("waiting because {reason}")),
             (None, Ok(()), Ok(allotments)) => {
-                let tenure = self.tenure(view);
-                ledger.book(&allotments, &tenure, !self.demand.persists);
-                Verdict::Admit(Claim { nodes: self.nodes.to_vec(), allotments }, tenure)
+                let claim_kind = self.claim_kind(view);
+                ledger.book(&allotments, &claim_kind, !self.demand.persists);
+                Verdict::Admit(Claim { nodes: self.nodes.to_vec(), allotments }, claim_kind)
             }
         }
     }
@@ -71,21 +71,21 @@ impl<'a> Grant<'a> {
 
     /// Whether every node could reach a slice of its own.
     fn check_reach(&self) -> Result<(), String> {
-        let (terrain, demand) = (self.world.terrain, &self.demand);
-        if demand.needs_a_rabbit() && self.shares.contains_key(&terrain.rabbitless()) {
-            let rabbitless = self.nodes.iter().filter(|node| terrain.topology.position_for(node).is_none());
+        let (node_map, demand) = (self.world.node_map, &self.demand);
+        if demand.needs_a_rabbit() && self.shares.contains_key(&node_map.rabbitless()) {
+            let rabbitless = self.nodes.iter().filter(|node| node_map.topology.position_for(node).is_none());
             return Err(format!("no rabbit is wired to {}", hostlist::encode(rabbitless)));
         }
         // Where the scheduler chose how many nodes to use, any of the slices will do.
         let ceilings = match demand.request.size {
-            Size::Slots { .. } => demand.ceilings(terrain),
-            _ => quota(terrain, demand, self.nodes.len() as u32)?,
+            Size::Slots { .. } => demand.ceilings(node_map),
+            _ => quota(node_map, demand, self.nodes.len() as u32)?,
         };
         let Some(ceilings) = ceilings else { return Ok(()) };
         for (&rabbit, &share) in &self.shares {
             let most = ceilings.get(&rabbit).copied().unwrap_or(0);
             if share > most {
-                let (most, rabbit) = (counted(most, "node"), &terrain.rabbits()[rabbit].name);
+                let (most, rabbit) = (counted(most, "node"), &node_map.rabbits()[rabbit].name);
                 return Err(format!("it may have {most} on {rabbit}: {}", demand.describe_slices()));
             }
         }
@@ -94,7 +94,7 @@ impl<'a> Grant<'a> {
 
     fn check_health(&self, view: View) -> Result<(), String> {
         view.check_volume_rabbits(&self.demand)?;
-        let topology = &view.terrain.topology;
+        let topology = &view.node_map.topology;
         for node in self.nodes.iter().filter(|_| self.demand.needs_a_rabbit()) {
             let Some(position) = topology.position_for(node) else { continue };
             let (rabbit, room) = (&topology.rabbits()[position], &view.ledger.rooms[position]);
@@ -125,10 +125,10 @@ impl<'a> Grant<'a> {
         rooms.any(|(rabbit, room)| room.turning_over && (floats || self.shares.contains_key(&rabbit)))
     }
 
-    fn tenure(&self, view: View) -> Tenure {
-        let mut rabbits = self.shares.range(..view.terrain.rabbitless()).map(|(&rabbit, _)| rabbit);
+    fn claim_kind(&self, view: View) -> ClaimKind {
+        let mut rabbits = self.shares.range(..view.node_map.rabbitless()).map(|(&rabbit, _)| rabbit);
         let is_spare = self.demand.floating_needs().next().is_none()
             && view.roominess(&self.demand, &[]).is_some_and(|is_roomy| rabbits.all(is_roomy));
-        if is_spare { Tenure::Spare } else { Tenure::Reserved }
+        if is_spare { ClaimKind::Spare } else { ClaimKind::Reserved }
     }
 }

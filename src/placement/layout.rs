@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::iter::successors;
 
 use super::ledger::Room;
+use super::node_map::Shares;
 use super::pick::View;
-use super::terrain::Shares;
-use super::{Ledger, Terrain};
+use super::{Ledger, NodeMap};
 use crate::model::{Allotment, Bytes, Need, Spread};
 
 /// Lustre slows down with more metadata targets than a few dozen.
@@ -18,12 +18,12 @@ const MOST_TARGETS_PER_RABBIT: u32 = 8;
 /// One allotment for each need, in order, out of the `space` of each rabbit. The error names what there
 /// is no room for.
 pub(super) fn lay_out<'a>(
-    View { terrain, ledger, .. }: View<'a>,
+    View { node_map, ledger, .. }: View<'a>,
     space: fn(&Room) -> Bytes,
     needs: impl IntoIterator<Item = &'a Need>,
     shares: &'a Shares,
 ) -> Result<Vec<Allotment>, String> {
-    let mut draft = Draft { terrain, ledger, space, shares, taken: BTreeMap::new() };
+    let mut draft = Draft { node_map, ledger, space, shares, taken: BTreeMap::new() };
     // The needs with the least choice go first.
     let mut order: Vec<_> = needs.into_iter().enumerate().collect();
     order.sort_by_key(|(_, need)| (!need.is_local(), need.exclusive.is_empty(), need.bytes));
@@ -36,7 +36,7 @@ pub(super) fn lay_out<'a>(
 }
 
 struct Draft<'a> {
-    terrain: &'a Terrain,
+    node_map: &'a NodeMap,
     ledger: &'a Ledger,
     space: fn(&Room) -> Bytes,
     shares: &'a Shares,
@@ -66,7 +66,7 @@ impl<'a> Draft<'a> {
             bytes,
             counts: counts
                 .iter()
-                .map(|&(rabbit, count)| (self.terrain.rabbits()[rabbit].name.clone(), count))
+                .map(|&(rabbit, count)| (self.node_map.rabbits()[rabbit].name.clone(), count))
                 .collect(),
             exclusive: need.exclusive.clone(),
         })
@@ -85,7 +85,7 @@ impl<'a> Draft<'a> {
         let room = &self.ledger.rooms[rabbit];
         let ours = self.taken.get(&rabbit).map(|(_, keys)| keys.as_slice()).unwrap_or_default();
         room.is_fit()
-            && need.rabbit_labels.iter().all(|label| self.terrain.rabbits()[rabbit].labels.contains(label))
+            && need.rabbit_labels.iter().all(|label| self.node_map.rabbits()[rabbit].labels.contains(label))
             && !need.exclusive.iter().any(|key| room.exclusive.contains(key) || ours.contains(&key))
     }
 
@@ -97,22 +97,24 @@ impl<'a> Draft<'a> {
 
     fn beside_nodes(&self, need: &Need, count_for: impl Fn(u32) -> u32) -> Result<Shape, String> {
         let bytes = need.bytes.max(self.ledger.smallest_allocation);
-        let own = self.shares.range(..self.terrain.rabbitless());
+        let own = self.shares.range(..self.node_map.rabbitless());
         let counts: Vec<_> = own.map(|(&rabbit, &nodes)| (rabbit, count_for(nodes))).collect();
         let lacks_room = |&&(rabbit, count): &&(_, _)| {
             !self.accepts(rabbit, need) || self.slots(rabbit, need, bytes) < count
         };
         match counts.iter().find(lacks_room) {
-            Some(&(rabbit, count)) => {
-                Err(format!("{count} x {bytes} of {} on {}", need.label, self.terrain.rabbits()[rabbit].name))
-            }
+            Some(&(rabbit, count)) => Err(format!(
+                "{count} x {bytes} of {} on {}",
+                need.label,
+                self.node_map.rabbits()[rabbit].name
+            )),
             None => Ok((bytes, counts)),
         }
     }
 
     /// Equal allocations on the job's own rabbits if they can take them, and otherwise on any.
     fn across(&self, need: &Need, count: Option<u32>, scale: Option<u32>) -> Result<Shape, String> {
-        let own = self.pool(need, self.shares.range(..self.terrain.rabbitless()).map(|(&rabbit, _)| rabbit));
+        let own = self.pool(need, self.shares.range(..self.node_map.rabbitless()).map(|(&rabbit, _)| rabbit));
         let wanted = scaled(own.len().max(1) as u32, scale);
         let fit = |pool: &[usize]| match count {
             Some(count) => self.deal(pool, need, count),
@@ -120,7 +122,7 @@ impl<'a> Draft<'a> {
                 target_counts(need, wanted, pool.len() as u32).find_map(|count| self.deal(pool, need, count))
             }
         };
-        let anywhere = || fit(&self.pool(need, 0..self.terrain.rabbitless()));
+        let anywhere = || fit(&self.pool(need, 0..self.node_map.rabbitless()));
         fit(&own).or_else(anywhere).ok_or_else(|| describe(need, count))
     }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::{Applicant, Standing, Tenure};
+use super::{Candidate, ClaimKind, QueueState};
 use crate::model::{Allocation, Allotment, Bytes, Health, Holder, Machine, RabbitName, Topology};
 
 #[derive(Clone, Debug)]
@@ -20,7 +20,7 @@ pub struct Room {
     pub used: Bytes,
     /// The rabbit's own health, or Warren's fence around it.
     pub health: Health,
-    /// The part of `used` that is not [`Tenure::Spare`].
+    /// The part of `used` that is not [`ClaimKind::Spare`].
     committed: Bytes,
     /// What the rabbit would hold if every node took as much as its hungriest spare claim does.
     spare_peak: Bytes,
@@ -45,9 +45,9 @@ impl Room {
         self.health == Health::Ready
     }
 
-    fn occupy(&mut self, bytes: Bytes, exclusive: &[String], tenure: &Tenure) {
+    fn occupy(&mut self, bytes: Bytes, exclusive: &[String], claim_kind: &ClaimKind) {
         self.used += bytes;
-        if *tenure != Tenure::Spare {
+        if *claim_kind != ClaimKind::Spare {
             self.committed += bytes;
         }
         self.exclusive.extend_from_slice(exclusive);
@@ -75,25 +75,29 @@ impl Ledger {
 
     /// The machine as it is. A job's claim and its allocations are the same space, so the larger counts:
     /// allocations lag behind the claim, and a rabbit rounds them up.
-    pub fn actual<'a>(machine: &Machine, jobs: impl IntoIterator<Item = &'a Applicant>) -> Self {
+    pub fn actual<'a>(machine: &Machine, jobs: impl IntoIterator<Item = &'a Candidate>) -> Self {
         let mut ledger = Self::ideal(&machine.topology, machine.abilities.smallest_allocation);
         for (room, rabbit) in ledger.rooms.iter_mut().zip(machine.topology.rabbits()) {
             (room.total, room.health) = (rabbit.capacity, rabbit.health.clone());
         }
         let mut claimed = HashMap::new();
         for job in jobs {
-            match &job.standing {
-                Standing::Holding(_, Tenure::Stuck(rabbits)) => {
+            match &job.queue_state {
+                QueueState::Holding(_, ClaimKind::Stuck(rabbits)) => {
                     let fenced = rabbits.iter().filter_map(|rabbit| machine.topology.position(rabbit));
-                    fenced.for_each(|rabbit| ledger.fence(rabbit, &job.ask.label));
+                    fenced.for_each(|rabbit| ledger.fence(rabbit, &job.spec.label));
                 }
-                Standing::Holding(claim, tenure) => {
-                    let creates = job.ask.creates().cloned().map(Holder::Volume);
-                    ledger.book(&claim.allotments, tenure, creates.is_none() && *tenure != Tenure::Kept);
-                    let holder = creates.unwrap_or_else(|| Holder::Workflow(job.ask.workflow.clone()));
-                    claimed.insert(holder, (claim, tenure));
+                QueueState::Holding(claim, claim_kind) => {
+                    let creates = job.spec.creates().cloned().map(Holder::Volume);
+                    ledger.book(
+                        &claim.allotments,
+                        claim_kind,
+                        creates.is_none() && *claim_kind != ClaimKind::Kept,
+                    );
+                    let holder = creates.unwrap_or_else(|| Holder::Workflow(job.spec.workflow.clone()));
+                    claimed.insert(holder, (claim, claim_kind));
                 }
-                Standing::Queued(_) | Standing::Granted(_) | Standing::Leaving => {}
+                QueueState::Queued(_) | QueueState::Granted(_) | QueueState::Leaving => {}
             }
         }
         let mut unmatched = HashMap::new();
@@ -101,12 +105,12 @@ impl Ledger {
             let Some(position) = machine.topology.position(rabbit) else { continue };
             let room = &mut ledger.rooms[position];
             match claimed.get(holder) {
-                None => room.occupy(*bytes, exclusive, &Tenure::Reserved),
-                Some((claim, tenure)) => {
+                None => room.occupy(*bytes, exclusive, &ClaimKind::Reserved),
+                Some((claim, claim_kind)) => {
                     let booked = unmatched
                         .entry((holder, position))
                         .or_insert_with(|| bytes_on(&claim.allotments, rabbit));
-                    room.occupy(*bytes - *booked, exclusive, tenure);
+                    room.occupy(*bytes - *booked, exclusive, claim_kind);
                     *booked = *booked - *bytes;
                 }
             }
@@ -122,15 +126,15 @@ impl Ledger {
     }
 
     /// `comes_back` is whether the space is freed when its job ends.
-    pub(super) fn book(&mut self, allotments: &[Allotment], tenure: &Tenure, comes_back: bool) {
+    pub(super) fn book(&mut self, allotments: &[Allotment], claim_kind: &ClaimKind, comes_back: bool) {
         let per_node: Bytes = allotments.iter().map(|allotment| allotment.bytes).sum();
         for allotment in allotments {
             for (rabbit, &count) in &allotment.counts {
                 let Some(rabbit) = self.topology.position(rabbit) else { continue };
                 let room = &mut self.rooms[rabbit];
-                room.occupy(allotment.bytes * count.into(), &allotment.exclusive, tenure);
+                room.occupy(allotment.bytes * count.into(), &allotment.exclusive, claim_kind);
                 room.turning_over |= comes_back;
-                if *tenure == Tenure::Spare {
+                if *claim_kind == ClaimKind::Spare {
                     let nodes = self.topology.rabbits()[rabbit].nodes.len() as u64;
                     room.spare_peak = room.spare_peak.max(per_node * nodes);
                 }

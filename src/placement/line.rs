@@ -2,16 +2,16 @@
 
 use std::collections::HashMap;
 
-use super::applicant::{Door, Pin};
+use super::candidate::{Cutoff, Pin};
 use super::registry::{Destroyer, Failures};
 use super::{
-    Applicant, Ask, Memory, Policy, Readiness, Registry, Seniority, Standing, Tenure, Verdict, listed,
+    Candidate, ClaimKind, Memory, Policy, QueueState, Readiness, Registry, Seniority, Spec, Verdict, listed,
 };
 use crate::model::{Machine, VolumeName};
 
 /// A job's place in the line.
 pub(super) struct Entry<'a> {
-    pub job: &'a Applicant,
+    pub job: &'a Candidate,
     /// These two are copied from the job, which spares a long queue a cache miss on each pass.
     pub seniority: Seniority,
     changes_a_volume: bool,
@@ -22,8 +22,8 @@ pub(super) struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    pub fn new(job: &'a Applicant) -> Self {
-        let (seniority, changes_a_volume) = (job.ask.seniority, job.ask.changes_a_volume());
+    pub fn new(job: &'a Candidate) -> Self {
+        let (seniority, changes_a_volume) = (job.spec.seniority, job.spec.changes_a_volume());
         Self { job, seniority, changes_a_volume, memory: None, verdict: None }
     }
 
@@ -36,7 +36,7 @@ impl<'a> Entry<'a> {
     }
 
     fn is_waiting(&self) -> bool {
-        matches!(self.job.standing, Standing::Queued(_) | Standing::Granted(_))
+        matches!(self.job.queue_state, QueueState::Queued(_) | QueueState::Granted(_))
     }
 
     fn is_refused(&self) -> bool {
@@ -56,7 +56,7 @@ impl<'a> Entry<'a> {
         if self.awaits_outcome(registry, name) {
             return;
         }
-        match registry.find(&self.job.ask, name, self.memory().pins.get(name), failures) {
+        match registry.find(&self.job.spec, name, self.memory().pins.get(name), failures) {
             Err(reason) if !self.is_refused() => self.verdict = Some(Verdict::Never(reason)),
             Err(_) => {}
             Ok(found) => {
@@ -81,11 +81,11 @@ pub(super) struct Blocked {
 pub(super) struct Line<'a> {
     pub registry: Registry,
     /// For each volume, the users that a destroy of it waits for.
-    users: HashMap<&'a VolumeName, Vec<&'a Applicant>>,
+    users: HashMap<&'a VolumeName, Vec<&'a Candidate>>,
     /// For each one-job-at-a-time volume, the last job so far that holds it or is ahead in line for it.
-    taken: HashMap<&'a VolumeName, &'a Applicant>,
+    taken: HashMap<&'a VolumeName, &'a Candidate>,
     /// The volumes whose destroy has begun, and can no longer wait for anyone.
-    doomed: HashMap<&'a VolumeName, &'a Applicant>,
+    doomed: HashMap<&'a VolumeName, &'a Candidate>,
 }
 
 impl<'a> Line<'a> {
@@ -95,13 +95,13 @@ impl<'a> Line<'a> {
         entries: &mut [Entry<'a>],
         machine: &Machine,
         policy: &Policy,
-        node_count: impl Fn(&Ask) -> u32,
+        node_count: impl Fn(&Spec) -> u32,
         failures: Failures,
     ) -> Self {
         let registry = Registry::of(&machine.volumes);
         let mut line =
             Self { registry, users: HashMap::new(), taken: HashMap::new(), doomed: HashMap::new() };
-        let newest = entries.iter().rfind(|entry| entry.job.ask.volumes().next().is_some());
+        let newest = entries.iter().rfind(|entry| entry.job.spec.volumes().next().is_some());
         if let Some(newest) = newest.map(|entry| entry.seniority) {
             let mut changers: Vec<_> = entries.iter_mut().filter(|entry| entry.changes_a_volume).collect();
             changers.iter().for_each(|entry| line.enter_doubt(entry.job));
@@ -111,7 +111,7 @@ impl<'a> Line<'a> {
         for entry in entries.iter_mut() {
             let job = entry.job;
             if entry.is_waiting() {
-                job.ask.uses().for_each(|name| entry.resolve(&line.registry, name, failures));
+                job.spec.uses().for_each(|name| entry.resolve(&line.registry, name, failures));
             }
             if !entry.is_refused() {
                 line.enter_user(job);
@@ -120,11 +120,11 @@ impl<'a> Line<'a> {
         line
     }
 
-    fn enter_doubt(&mut self, job: &Applicant) {
-        let named = job.ask.creates().filter(|_| !job.memory.pins.is_empty());
-        let begun = job.ask.destroys().filter(|_| matches!(job.standing, Standing::Holding(..)));
+    fn enter_doubt(&mut self, job: &Candidate) {
+        let named = job.spec.creates().filter(|_| !job.memory.pins.is_empty());
+        let begun = job.spec.destroys().filter(|_| matches!(job.queue_state, QueueState::Holding(..)));
         if let Some(name) = named.or(begun).filter(|_| job.in_doubt) {
-            self.registry.in_doubt.insert(name.clone(), job.ask.label.clone());
+            self.registry.in_doubt.insert(name.clone(), job.spec.label.clone());
         }
     }
 
@@ -132,22 +132,22 @@ impl<'a> Line<'a> {
         &mut self,
         entries: &mut [&mut Entry],
         policy: &Policy,
-        node_count: impl Fn(&Ask) -> u32,
+        node_count: impl Fn(&Spec) -> u32,
     ) {
         // A creator that has been let in keeps the name: the volume that now exists is its own.
         let owns_name = |entry: &Entry| !entry.job.memory.pins.is_empty();
-        for entry in entries.iter().filter(|entry| entry.job.ask.creates().is_some() && owns_name(entry)) {
-            self.registry.enter_creator(entry.job, node_count(&entry.job.ask));
+        for entry in entries.iter().filter(|entry| entry.job.spec.creates().is_some() && owns_name(entry)) {
+            self.registry.enter_creator(entry.job, node_count(&entry.job.spec));
         }
         for entry in entries.iter_mut().filter(|entry| entry.is_waiting() && !owns_name(entry)) {
-            let ask = &entry.job.ask;
-            let Some(name) = ask.creates().filter(|name| !entry.awaits_outcome(&self.registry, name)) else {
+            let spec = &entry.job.spec;
+            let Some(name) = spec.creates().filter(|name| !entry.awaits_outcome(&self.registry, name)) else {
                 continue;
             };
-            match self.registry.check_creation(ask, name, node_count(ask), policy) {
+            match self.registry.check_creation(spec, name, node_count(spec), policy) {
                 Ok(()) => {
-                    self.registry.enter_creator(entry.job, node_count(ask));
-                    entry.remember().pins.insert(name.clone(), Pin::MadeBy(ask.id));
+                    self.registry.enter_creator(entry.job, node_count(spec));
+                    entry.remember().pins.insert(name.clone(), Pin::MadeBy(spec.id));
                 }
                 Err(reason) => entry.verdict = Some(Verdict::Never(reason)),
             }
@@ -157,73 +157,77 @@ impl<'a> Line<'a> {
     /// `newest` is the last job so far that names a volume.
     fn enter_destroyers(&mut self, mut entries: Vec<&mut Entry<'a>>, newest: Seniority, failures: Failures) {
         // The one that has already closed the door keeps it.
-        entries.sort_by_key(|entry| !matches!(entry.job.memory.door, Door::ClosedAfter(_)));
+        entries.sort_by_key(|entry| !matches!(entry.job.memory.cutoff, Cutoff::ClosedAfter(_)));
         for entry in entries {
-            let (job, ask) = (entry.job, &entry.job.ask);
-            let Some(name) = ask.destroys() else { continue };
-            match job.standing {
-                Standing::Queued(_) | Standing::Granted(_) if entry.awaits_outcome(&self.registry, name) => {
+            let (job, spec) = (entry.job, &entry.job.spec);
+            let Some(name) = spec.destroys() else { continue };
+            match job.queue_state {
+                QueueState::Queued(_) | QueueState::Granted(_)
+                    if entry.awaits_outcome(&self.registry, name) =>
+                {
                     continue;
                 }
-                Standing::Queued(_) | Standing::Granted(_) => entry.resolve(&self.registry, name, failures),
-                Standing::Holding(..) => drop(self.doomed.insert(name, job)),
-                Standing::Leaving => {}
-            }
-            let door = match (&entry.job.standing, entry.job.memory.door) {
-                _ if entry.is_refused() => Door::Open,
-                (Standing::Queued(Readiness::Held | Readiness::Dependent) | Standing::Leaving, _) => {
-                    Door::Open
+                QueueState::Queued(_) | QueueState::Granted(_) => {
+                    entry.resolve(&self.registry, name, failures)
                 }
-                (_, Door::Unseen) => Door::ClosedAfter(ask.seniority),
-                (_, Door::Open) => Door::ClosedAfter(newest),
-                (_, closed @ Door::ClosedAfter(_)) => closed,
-            };
-            if door != entry.job.memory.door {
-                entry.remember().door = door;
+                QueueState::Holding(..) => drop(self.doomed.insert(name, job)),
+                QueueState::Leaving => {}
             }
-            if let Door::ClosedAfter(closed_after) = door {
+            let cutoff = match (&entry.job.queue_state, entry.job.memory.cutoff) {
+                _ if entry.is_refused() => Cutoff::Open,
+                (QueueState::Queued(Readiness::Held | Readiness::Dependent) | QueueState::Leaving, _) => {
+                    Cutoff::Open
+                }
+                (_, Cutoff::Unseen) => Cutoff::ClosedAfter(spec.seniority),
+                (_, Cutoff::Open) => Cutoff::ClosedAfter(newest),
+                (_, closed @ Cutoff::ClosedAfter(_)) => closed,
+            };
+            if cutoff != entry.job.memory.cutoff {
+                entry.remember().cutoff = cutoff;
+            }
+            if let Cutoff::ClosedAfter(closed_after) = cutoff {
                 self.registry
                     .destroyers
-                    .insert(name.clone(), Destroyer { id: ask.id, label: ask.label.clone(), closed_after });
+                    .insert(name.clone(), Destroyer { id: spec.id, label: spec.label.clone(), closed_after });
             }
         }
     }
 
-    fn enter_user(&mut self, job: &'a Applicant) {
-        for name in job.ask.uses().filter(|name| self.registry.destroyers.contains_key(*name)) {
-            let is_awaited = match job.standing {
-                Standing::Holding(..) => true,
+    fn enter_user(&mut self, job: &'a Candidate) {
+        for name in job.spec.uses().filter(|name| self.registry.destroyers.contains_key(*name)) {
+            let is_awaited = match job.queue_state {
+                QueueState::Holding(..) => true,
                 // One that was turned away at the door has no workflow to clear up.
-                Standing::Leaving => job.memory.pins.contains_key(name),
-                Standing::Queued(_) | Standing::Granted(_) => self.follows_destroy(job, name).is_none(),
+                QueueState::Leaving => job.memory.pins.contains_key(name),
+                QueueState::Queued(_) | QueueState::Granted(_) => self.follows_destroy(job, name).is_none(),
             };
             if is_awaited {
                 self.users.entry(name).or_default().push(job);
             }
         }
-        if matches!(job.standing, Standing::Holding(..)) {
+        if matches!(job.queue_state, QueueState::Holding(..)) {
             self.take(job);
         }
     }
 
     /// The destroy of `name` that goes ahead of `job`, because `job` depends on it.
-    fn follows_destroy(&self, job: &Applicant, name: &VolumeName) -> Option<&Destroyer> {
-        self.registry.destroyers.get(name).filter(|destroyer| job.ask.upstream.contains(&destroyer.id))
+    fn follows_destroy(&self, job: &Candidate, name: &VolumeName) -> Option<&Destroyer> {
+        self.registry.destroyers.get(name).filter(|destroyer| job.spec.upstream.contains(&destroyer.id))
     }
 
     /// Puts `job` ahead of all who ask after it, for all of its one-job-at-a-time volumes at once.
-    pub fn take(&mut self, job: &'a Applicant) {
+    pub fn take(&mut self, job: &'a Candidate) {
         let is_sliced = |name: &&VolumeName| {
             self.registry.volumes.get(*name).is_some_and(|volume| volume.kind.is_sliced())
         };
-        self.taken.extend(job.ask.uses().filter(is_sliced).map(|name| (name, job)));
+        self.taken.extend(job.spec.uses().filter(is_sliced).map(|name| (name, job)));
     }
 
-    pub fn blocked(&self, job: &Applicant) -> Option<Blocked> {
-        match job.ask.destroys() {
+    pub fn blocked(&self, job: &Candidate) -> Option<Blocked> {
+        match job.spec.destroys() {
             Some(name) => self.blocked_destroy(name),
             None => job
-                .ask
+                .spec
                 .uses()
                 .filter_map(|name| self.blocked_use(job, name))
                 .min_by_key(|blocked| blocked.keeps_its_place),
@@ -237,7 +241,7 @@ impl<'a> Line<'a> {
         if users.is_empty() && outsiders.is_empty() {
             return None;
         }
-        let jobs = users.iter().map(|user| format!("job {}", user.ask.label));
+        let jobs = users.iter().map(|user| format!("job {}", user.spec.label));
         let names = listed(jobs.chain(outsiders.iter().map(|outsider| format!("workflow {outsider}"))));
         Some(Blocked {
             reason: format!("waiting to destroy volume {name} until its users are done: {names}"),
@@ -246,13 +250,13 @@ impl<'a> Line<'a> {
         })
     }
 
-    fn blocked_use(&self, job: &Applicant, name: &VolumeName) -> Option<Blocked> {
+    fn blocked_use(&self, job: &Candidate, name: &VolumeName) -> Option<Blocked> {
         let stalled = |cause: String| {
             let reason = format!("waiting for volume {name}, {cause}");
             Some(Blocked { reason, ends_by_itself: false, keeps_its_place: false })
         };
         if let Some(destroyer) = self.doomed.get(name) {
-            return stalled(format!("which job {} is destroying", destroyer.ask.label));
+            return stalled(format!("which job {} is destroying", destroyer.spec.label));
         }
         if let Some(destroyer) = self.follows_destroy(job, name) {
             return stalled(format!("which job {} is to destroy first", destroyer.label));
@@ -262,12 +266,12 @@ impl<'a> Line<'a> {
             return stalled(format!("which workflow {outsider} of another tool is using"));
         }
         let ahead = self.taken.get(name)?;
-        let label = &ahead.ask.label;
-        match ahead.standing {
-            Standing::Holding(_, Tenure::Kept) => {
+        let label = &ahead.spec.label;
+        match ahead.queue_state {
+            QueueState::Holding(_, ClaimKind::Kept) => {
                 stalled(format!("which job {label} holds until its failed copy-out is retried or abandoned"))
             }
-            Standing::Holding(_, Tenure::Stuck(_)) => {
+            QueueState::Holding(_, ClaimKind::Stuck(_)) => {
                 stalled(format!("which job {label} holds because its teardown is stuck"))
             }
             _ => Some(Blocked {
@@ -280,6 +284,6 @@ impl<'a> Line<'a> {
 }
 
 /// One that is leaving does not count: the deletion of its workflow may hang for good.
-fn is_running(job: &Applicant) -> bool {
-    matches!(job.standing, Standing::Holding(_, Tenure::Spare | Tenure::Reserved))
+fn is_running(job: &Candidate) -> bool {
+    matches!(job.queue_state, QueueState::Holding(_, ClaimKind::Spare | ClaimKind::Reserved))
 }

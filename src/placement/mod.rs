@@ -1,44 +1,44 @@
 //! Who may run where and when, with a reason for each no. Pure.
 //!
-//! [`plan`] is the whole decision for a queue. [`Outlook`] runs the part of it that says "never",
+//! [`plan`] is the whole decision for a queue. [`Snapshot`] runs the part of it that says "never",
 //! quickly enough for submission. `docs/placement.md` gives the rules.
 //!
 //! - When: `registry` says what a volume's name means, and `line` whose turn it is.
-//! - Where: a job's `demand` meets the `terrain` as a `wish`, whose `sieve` leaves the nodes that it may
+//! - Where: a job's `demand` meets the `node_map` as a `requirements`, whose `eligibility` leaves the nodes that it may
 //!   have. `pick` chooses among them, with `selection`, or `shortfall` says why it cannot. `picker` does
 //!   so for one job after another, and `grant` checks what the scheduler made of it.
 //! - Space: the `ledger` counts it, and `layout` shares it out.
 
-mod applicant;
+mod candidate;
 mod demand;
+mod eligibility;
 mod grant;
 mod layout;
 mod ledger;
 mod line;
-mod outlook;
+mod node_map;
 mod pick;
 mod picker;
 mod plan;
 mod policy;
 mod registry;
+mod requirements;
 mod selection;
 mod shortfall;
-mod sieve;
-mod terrain;
-mod wish;
+mod snapshot;
 
-pub use applicant::{Applicant, Ask, Memory, Pick, Readiness, Seniority, Standing, Tenure, Verdict};
+pub use candidate::{Candidate, ClaimKind, Memory, Pick, QueueState, Readiness, Seniority, Spec, Verdict};
 pub use demand::estimate;
+pub use eligibility::Exclusion;
 pub use ledger::Ledger;
-pub use outlook::Outlook;
-pub use picker::Footing;
+pub use node_map::NodeMap;
+pub use picker::Basis;
 #[cfg(feature = "internals")]
 pub use plan::Plan;
-pub use plan::{Decision, World, explain, plan};
+pub use plan::{Update, World, explain, plan};
 pub use policy::Policy;
 pub use registry::Registry;
-pub use sieve::Exclusion;
-pub use terrain::Terrain;
+pub use snapshot::Snapshot;
 
 /// The first few items, and how many more there are.
 fn listed(mut items: impl Iterator<Item = String>) -> String {

@@ -8,15 +8,15 @@
 use super::demand::Demand;
 use super::layout::lay_out;
 use super::ledger::{Room, bytes_on};
+use super::requirements::Requirements;
 use super::selection::{Pool, Selection};
-use super::wish::Wish;
-use super::{Ledger, Pick, Terrain};
+use super::{Ledger, NodeMap, Pick};
 use crate::model::{Allotment, Bytes, Need, NodeSet, Size, Spread};
 
 /// The machine at one moment, or as it would be at best.
 #[derive(Clone, Copy)]
 pub(super) struct View<'a> {
-    pub terrain: &'a Terrain,
+    pub node_map: &'a NodeMap,
     pub ledger: &'a Ledger,
     /// The nodes that are in use; `None` for the machine at its best, with every node up.
     pub busy: Option<&'a NodeSet>,
@@ -35,16 +35,16 @@ impl View<'_> {
     }
 
     /// `previous` is kept for as long as nothing is better. The error is why not, as a clause.
-    pub fn pick(self, wish: &Wish, previous: &NodeSet) -> Result<Choice, String> {
-        match self.roam(wish) {
+    pub fn pick(self, requirements: &Requirements, previous: &NodeSet) -> Result<Choice, String> {
+        match self.roam(requirements) {
             Some(pick) => Ok(Choice { pick, likely: NodeSet::default() }),
-            None => self.settle(wish, previous),
+            None => self.settle(requirements, previous),
         }
     }
 
     /// Whether there is any pick at all.
     pub fn check(self, demand: &Demand) -> Result<(), String> {
-        self.pick(&Wish::new(self, demand.clone())?, &NodeSet::default()).map(drop)
+        self.pick(&Requirements::new(self, demand.clone())?, &NodeSet::default()).map(drop)
     }
 
     /// NNF mounts a volume on every rabbit that holds a part of it, whether the job is there or not.
@@ -52,7 +52,7 @@ impl View<'_> {
         for (name, volume) in &demand.volumes {
             for rabbit in volume.slices.keys() {
                 let state =
-                    match self.terrain.topology.position(rabbit).map(|rabbit| &self.ledger.rooms[rabbit]) {
+                    match self.node_map.topology.position(rabbit).map(|rabbit| &self.ledger.rooms[rabbit]) {
                         Some(room) if room.is_fit() => continue,
                         Some(room) => room.health.to_string(),
                         None => "not part of this machine".into(),
@@ -69,55 +69,61 @@ impl View<'_> {
         let goes_with_nodes =
             |need: &Need| need.spread == Spread::PerNode && need.exclusive.is_empty() && !demand.persists;
         let per_node =
-            demand.bytes(Spread::PerNode, self.ledger.smallest_allocation) * demand.sharing(self.terrain);
+            demand.bytes(Spread::PerNode, self.ledger.smallest_allocation) * demand.sharing(self.node_map);
         demand.local_needs().all(goes_with_nodes).then_some(move |rabbit: usize| {
-            let lustre = bytes_on(besides, &self.terrain.rabbits()[rabbit].name);
-            per_node * self.terrain.groups[rabbit].len() <= self.ledger.rooms[rabbit].headroom() - lustre
+            let lustre = bytes_on(besides, &self.node_map.rabbits()[rabbit].name);
+            per_node * self.node_map.groups[rabbit].len() <= self.ledger.rooms[rabbit].headroom() - lustre
         })
     }
 
     /// Leaves the choice of nodes to the scheduler, if the job can go on any roomy rabbit.
-    fn roam(self, wish: &Wish) -> Option<Pick> {
-        let (demand, terrain) = (&wish.demand, self.terrain);
-        if wish.quota.is_some() || wish.is_cramped.get() {
+    fn roam(self, requirements: &Requirements) -> Option<Pick> {
+        let (demand, node_map) = (&requirements.demand, self.node_map);
+        if requirements.quota.is_some() || requirements.is_cramped.get() {
             return None;
         }
         let sample = |besides: &[Allotment]| {
             let is_roomy = self.roominess(demand, besides)?;
             let room = |rabbit| if is_roomy(rabbit) { u32::MAX } else { 0 };
-            Pool { terrain, nodes: &wish.sieve.eligible, busy: &NodeSet::default(), room: &room }.select(wish)
+            Pool {
+                node_map,
+                nodes: &requirements.eligibility.eligible,
+                busy: &NodeSet::default(),
+                room: &room,
+            }
+            .select(requirements)
         };
         let Some(Selection { shares, .. }) = sample(&[]) else {
-            wish.is_cramped.set(true);
+            requirements.is_cramped.set(true);
             return None;
         };
-        let floats_freely = self.floats_freely(wish);
+        let floats_freely = self.floats_freely(requirements);
         let space = if floats_freely { Room::headroom } else { Room::free };
         let lustre = lay_out(self, space, demand.floating_needs(), &shares).ok()?;
         if !lustre.is_empty() {
             sample(&lustre)?;
         }
         let is_roomy = self.roominess(demand, &lustre)?;
-        let cramped = terrain.nodes_on(|rabbit| !is_roomy(rabbit));
-        let roomy = &wish.sieve.permitted - &cramped;
+        let cramped = node_map.nodes_on(|rabbit| !is_roomy(rabbit));
+        let roomy = &requirements.eligibility.permitted - &cramped;
         // What happens to nodes that the job could not have anyway must not change its pick.
-        let permitted = &roomy | &wish.sieve.unsuitable;
-        let is_everywhere = (&terrain.cluster.all() - &permitted).is_subset(&terrain.excluded);
+        let permitted = &roomy | &requirements.eligibility.unsuitable;
+        let is_everywhere = (&node_map.cluster.all() - &permitted).is_subset(&node_map.excluded);
         Some(Pick {
             nodes: (!is_everywhere).then_some(permitted),
             reserved: if floats_freely { Vec::new() } else { lustre.clone() },
             follows_idle_nodes: false,
-            leeway: Some(wish.leeway(&(&wish.sieve.eligible - &cramped))),
+            leeway: Some(requirements.leeway(&(&requirements.eligibility.eligible - &cramped))),
         })
     }
 
     /// Whether the job's lustre would still fit if jobs like it filled the machine.
-    fn floats_freely(self, Wish { demand, count, .. }: &Wish) -> bool {
+    fn floats_freely(self, Requirements { demand, count, .. }: &Requirements) -> bool {
         let smallest = self.ledger.smallest_allocation;
         let lustre: Bytes = demand.floating_needs().map(|need| need.bytes.max(smallest)).sum();
         let each = lustre + demand.bytes(Spread::PerNode, smallest) * (*count).into();
-        let jobs =
-            self.terrain.cluster.all().len().div_ceil((*count).max(1).into()) * demand.sharing(self.terrain);
+        let jobs = self.node_map.cluster.all().len().div_ceil((*count).max(1).into())
+            * demand.sharing(self.node_map);
         let room: Bytes = self.ledger.rooms.iter().filter(|room| room.is_fit()).map(Room::headroom).sum();
         !demand.persists
             && each * jobs <= room
@@ -125,36 +131,38 @@ impl View<'_> {
     }
 
     /// Chooses idle nodes if there are enough, and keeps to the `previous` ones if they are as good.
-    fn settle(self, wish: &Wish, previous: &NodeSet) -> Result<Choice, String> {
+    fn settle(self, requirements: &Requirements, previous: &NodeSet) -> Result<Choice, String> {
         let nobody = NodeSet::default();
-        let (eligible, busy) = (&wish.sieve.eligible, self.busy.unwrap_or(&nobody));
+        let (eligible, busy) = (&requirements.eligibility.eligible, self.busy.unwrap_or(&nobody));
         let kept = previous & eligible;
-        let room = self.room(&wish.demand);
+        let room = self.room(&requirements.demand);
         let mut no_room_for = None;
         for (nodes, avoided) in [(&kept, busy), (eligible, busy), (&kept, &nobody), (eligible, &nobody)] {
-            let nodes = &(nodes - avoided) | &wish.required;
-            let pool = Pool { terrain: self.terrain, nodes: &nodes, busy, room: &room };
-            let Some(selection) = pool.select(wish) else { continue };
-            match lay_out(self, Room::free, wish.demand.needs.iter(), &selection.shares) {
-                Ok(reserved) => return Ok(self.offer(wish, selection, reserved)),
+            let nodes = &(nodes - avoided) | &requirements.required;
+            let pool = Pool { node_map: self.node_map, nodes: &nodes, busy, room: &room };
+            let Some(selection) = pool.select(requirements) else { continue };
+            match lay_out(self, Room::free, requirements.demand.needs.iter(), &selection.shares) {
+                Ok(reserved) => return Ok(self.offer(requirements, selection, reserved)),
                 Err(what) => no_room_for = Some(what),
             }
         }
-        Err(no_room_for.map_or_else(|| self.shortfall(wish), |what| self.no_room(&what)))
+        Err(no_room_for.map_or_else(|| self.shortfall(requirements), |what| self.no_room(&what)))
     }
 
     /// Any nodes of one rabbit will do. Across several, only naming the very nodes keeps 2+2 from becoming 3+1.
     fn offer(
         self,
-        wish: &Wish,
+        requirements: &Requirements,
         Selection { nodes: likely, shares }: Selection,
         reserved: Vec<Allotment>,
     ) -> Choice {
-        let has_fixed_count = matches!(wish.demand.request.size, Size::Nodes(_) | Size::Chassis { .. });
+        let has_fixed_count =
+            matches!(requirements.demand.request.size, Size::Nodes(_) | Size::Chassis { .. });
         let (nodes, follows_idle_nodes) = match shares.keys().next() {
-            Some(&group) if shares.len() == 1 && has_fixed_count => {
-                (&self.terrain.groups[group] & &wish.sieve.permitted, wish.quota.is_none())
-            }
+            Some(&group) if shares.len() == 1 && has_fixed_count => (
+                &self.node_map.groups[group] & &requirements.eligibility.permitted,
+                requirements.quota.is_none(),
+            ),
             _ => (likely.clone(), true),
         };
         Choice { pick: Pick { nodes: Some(nodes), reserved, follows_idle_nodes, leeway: None }, likely }

@@ -6,13 +6,13 @@ use std::collections::HashMap;
 
 use super::demand::Demand;
 use super::pick::{Choice, View};
-use super::wish::Wish;
-use super::{Ledger, Seniority, Tenure, Terrain};
+use super::requirements::Requirements;
+use super::{ClaimKind, Ledger, NodeMap, Seniority};
 use crate::model::{Bytes, NodeSet};
 
-/// All that the verdicts of [settled](super::Applicant::is_settled) jobs take from the rest of a plan.
+/// All that the verdicts of [settled](super::Candidate::is_settled) jobs take from the rest of a plan.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Footing {
+pub struct Basis {
     /// The headroom of each fit rabbit, as the first job in the queue finds it.
     headroom: Vec<Option<Bytes>>,
     /// What each reservation leaves of a rabbit's headroom for the jobs behind it.
@@ -20,43 +20,43 @@ pub struct Footing {
 }
 
 pub(super) struct Picker<'a> {
-    terrain: &'a Terrain,
+    node_map: &'a NodeMap,
     ideal: Ledger,
     ledger: Ledger,
     /// The nodes in use, and those that earlier jobs are expected to take.
     busy: NodeSet,
-    pub footing: Footing,
+    pub basis: Basis,
     at_best: HashMap<Demand<'a>, Result<(), String>>,
     /// Good until a job takes space or nodes.
     choices: HashMap<Demand<'a>, Result<Choice, String>>,
     /// Only the last is kept, since a wish can be large.
-    wish: Option<Wish<'a>>,
+    requirements: Option<Requirements<'a>>,
 }
 
 impl<'a> Picker<'a> {
     /// `ledger` has every claim in it.
-    pub fn new(terrain: &'a Terrain, ideal: Ledger, ledger: Ledger, busy: NodeSet) -> Self {
+    pub fn new(node_map: &'a NodeMap, ideal: Ledger, ledger: Ledger, busy: NodeSet) -> Self {
         let headroom = ledger.rooms.iter().map(|room| room.is_fit().then(|| room.headroom())).collect();
-        let footing = Footing { headroom, reservations: Vec::new() };
+        let basis = Basis { headroom, reservations: Vec::new() };
         Self {
-            terrain,
+            node_map,
             ideal,
             ledger,
             busy,
-            footing,
+            basis,
             at_best: HashMap::new(),
             choices: HashMap::new(),
-            wish: None,
+            requirements: None,
         }
     }
 
     pub fn view(&self) -> View<'_> {
-        View { terrain: self.terrain, ledger: &self.ledger, busy: Some(&self.busy) }
+        View { node_map: self.node_map, ledger: &self.ledger, busy: Some(&self.busy) }
     }
 
     /// Whether the demand could be met if the machine were empty and healthy.
     pub fn check_at_best(&mut self, demand: Demand<'a>) -> Result<(), String> {
-        let at_best = View { terrain: self.terrain, ledger: &self.ideal, busy: None };
+        let at_best = View { node_map: self.node_map, ledger: &self.ideal, busy: None };
         self.at_best.entry(demand).or_insert_with_key(|demand| at_best.check(demand)).clone()
     }
 
@@ -74,12 +74,13 @@ impl<'a> Picker<'a> {
     }
 
     fn choose_afresh(&mut self, demand: &Demand<'a>, previous: &NodeSet) -> Result<Choice, String> {
-        let wish = match self.wish.take().filter(|wish| wish.demand == *demand) {
-            Some(wish) => wish,
-            None => Wish::new(self.view(), demand.clone())?,
-        };
-        let choice = self.view().pick(&wish, previous);
-        self.wish = Some(wish);
+        let requirements =
+            match self.requirements.take().filter(|requirements| requirements.demand == *demand) {
+                Some(requirements) => requirements,
+                None => Requirements::new(self.view(), demand.clone())?,
+            };
+        let choice = self.view().pick(&requirements, previous);
+        self.requirements = Some(requirements);
         choice
     }
 
@@ -89,10 +90,10 @@ impl<'a> Picker<'a> {
         }
         self.choices.clear();
         self.busy = &self.busy | likely;
-        self.ledger.book(&pick.reserved, &Tenure::Reserved, false);
+        self.ledger.book(&pick.reserved, &ClaimKind::Reserved, false);
         let rabbits = pick.reserved.iter().flat_map(|allotment| allotment.counts.keys());
-        for rabbit in rabbits.filter_map(|rabbit| self.terrain.topology.position(rabbit)) {
-            self.footing.reservations.push((seniority, rabbit, self.ledger.rooms[rabbit].headroom()));
+        for rabbit in rabbits.filter_map(|rabbit| self.node_map.topology.position(rabbit)) {
+            self.basis.reservations.push((seniority, rabbit, self.ledger.rooms[rabbit].headroom()));
         }
     }
 }

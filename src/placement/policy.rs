@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Ask;
+use super::Spec;
 use crate::directive::{Command, Location};
 use crate::model::{Abilities, Bytes, FsType, VolumeName, counted};
 
@@ -19,24 +19,25 @@ pub struct Policy {
 
 impl Policy {
     /// `nodes` is how many the job will have.
-    pub(super) fn check(&self, ask: &Ask, abilities: &Abilities, nodes: u32) -> Result<(), String> {
-        let uid = ask.owner.uid;
+    pub(super) fn check(&self, spec: &Spec, abilities: &Abilities, nodes: u32) -> Result<(), String> {
+        let uid = spec.owner.uid;
         if let Some(only) = abilities.only_user.filter(|only| *only != uid) {
             return Err(format!(
                 "the local back end is not running as root, so it serves uid {only} alone, not uid {uid}"
             ));
         }
-        if !abilities.containers && ask.commands().any(|command| matches!(command, Command::Container { .. }))
+        if !abilities.containers
+            && spec.commands().any(|command| matches!(command, Command::Container { .. }))
         {
             return Err("the local back end cannot run a container; remove the #DW container line".into());
         }
-        if ask.creates().is_some() && self.only_creator.is_some_and(|creator| ![0, creator].contains(&uid)) {
+        if spec.creates().is_some() && self.only_creator.is_some_and(|creator| ![0, creator].contains(&uid)) {
             return Err(
                 "only an administrator may use create_persistent here (restrict_persistent_creation)".into(),
             );
         }
         for (&kind, &most) in &self.maximums {
-            let volumes = ask.commands().filter_map(Command::new_volume);
+            let volumes = spec.commands().filter_map(Command::new_volume);
             let asked: Bytes = volumes.filter(|(asked, _)| *asked == kind).map(|(_, bytes)| bytes).sum();
             let per_node = if kind.is_sliced() { asked } else { asked.split(nodes.into()) };
             if per_node > most {
@@ -61,9 +62,9 @@ impl Policy {
 }
 
 /// The rules for directives that need a persistent volume's type, which its `persistentdw` line does not give.
-pub(super) fn check_use(ask: &Ask, name: &VolumeName, kind: FsType) -> Result<(), String> {
+pub(super) fn check_use(spec: &Spec, name: &VolumeName, kind: FsType) -> Result<(), String> {
     let is_within = |end: &Location| matches!(end, Location::Persistent { volume, .. } if volume == name);
-    ask.commands().try_for_each(|command| match (command, kind) {
+    spec.commands().try_for_each(|command| match (command, kind) {
         (Command::CopyIn { source, destination } | Command::CopyOut { source, destination }, FsType::Raw)
             if is_within(source) || is_within(destination) =>
         {

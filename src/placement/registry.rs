@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::applicant::Pin;
-use super::{Applicant, Ask, Policy, Readiness, Seniority, Standing, policy};
+use super::candidate::Pin;
+use super::{Candidate, Policy, QueueState, Readiness, Seniority, Spec, policy};
 use crate::directive::Command;
 use crate::model::{Bytes, FsType, JobId, Volume, VolumeName, VolumeState, nearest};
 
@@ -55,10 +55,10 @@ impl Registry {
         Self { volumes: volumes.clone(), ..Self::default() }
     }
 
-    /// May `ask` create `name`, on `nodes` nodes?
+    /// May `spec` create `name`, on `nodes` nodes?
     pub(super) fn check_creation(
         &self,
-        ask: &Ask,
+        spec: &Spec,
         name: &VolumeName,
         nodes: u32,
         policy: &Policy,
@@ -74,32 +74,32 @@ impl Registry {
                 "persistent volume {name} already exists; choose another name, or destroy it first"
             ));
         }
-        let uid = ask.owner.uid;
+        let uid = spec.owner.uid;
         let made = self
             .volumes
             .iter()
             .filter(|(name, volume)| volume.owner == uid && !self.creators.contains_key(*name));
         let coming =
             self.creators.values().filter(|creator| creator.owner == uid).map(|creator| creator.bytes);
-        policy.check_quota(made.map(|(_, volume)| volume.bytes).chain(coming).sum(), total_bytes(ask, nodes))
+        policy.check_quota(made.map(|(_, volume)| volume.bytes).chain(coming).sum(), total_bytes(spec, nodes))
     }
 
-    pub(super) fn enter_creator(&mut self, Applicant { ask, standing, .. }: &Applicant, nodes: u32) {
-        let dependent = (*standing == Standing::Queued(Readiness::Dependent)).then_some(ask.seniority);
-        for command in ask.commands() {
+    pub(super) fn enter_creator(&mut self, Candidate { spec, queue_state, .. }: &Candidate, nodes: u32) {
+        let dependent = (*queue_state == QueueState::Queued(Readiness::Dependent)).then_some(spec.seniority);
+        for command in spec.commands() {
             let Command::CreatePersistent { name, kind, .. } = command else { continue };
-            let (id, label, owner) = (ask.id, ask.label.clone(), ask.owner.uid);
+            let (id, label, owner) = (spec.id, spec.label.clone(), spec.owner.uid);
             self.creators.insert(
                 name.clone(),
-                Creator { id, label, owner, kind: *kind, bytes: total_bytes(ask, nodes), dependent },
+                Creator { id, label, owner, kind: *kind, bytes: total_bytes(spec, nodes), dependent },
             );
         }
     }
 
-    /// May `ask` use or destroy `name`? `pin` is what the name meant to it before.
+    /// May `spec` use or destroy `name`? `pin` is what the name meant to it before.
     pub(super) fn find(
         &self,
-        ask: &Ask,
+        spec: &Spec,
         name: &VolumeName,
         pin: Option<&Pin>,
         failures: Failures,
@@ -119,7 +119,7 @@ impl Registry {
         }
         let (found, owner, shared, kind) = match (creator, volume) {
             (Some(Creator { label, dependent: Some(creator), .. }), _)
-                if pin.is_none() && ask.seniority < *creator =>
+                if pin.is_none() && spec.seniority < *creator =>
             {
                 return Err(format!(
                     "job {label} creates persistent volume {name}, and could be waiting for this job; submit the creator first"
@@ -129,20 +129,20 @@ impl Registry {
                 let unborn = Some(format!("waiting for job {} to create volume {name}", creator.label));
                 (Found { pin: Pin::MadeBy(creator.id), unborn }, creator.owner, false, creator.kind)
             }
-            (None, Some(volume)) => (found(name, volume, ask)?, volume.owner, volume.shared, volume.kind),
+            (None, Some(volume)) => (found(name, volume, spec)?, volume.owner, volume.shared, volume.kind),
             (None, None) => return Err(self.missing(name)),
         };
-        let destroying = ask.destroys().is_some();
-        if owner != ask.owner.uid && (destroying || !shared) {
-            let deed = if destroying { "destroy" } else { "use" };
+        let destroying = spec.destroys().is_some();
+        if owner != spec.owner.uid && (destroying || !shared) {
+            let change = if destroying { "destroy" } else { "use" };
             return Err(format!(
-                "persistent volume {name} belongs to uid {owner}, and only its owner may {deed} it"
+                "persistent volume {name} belongs to uid {owner}, and only its owner may {change} it"
             ));
         }
-        policy::check_use(ask, name, kind)?;
+        policy::check_use(spec, name, kind)?;
         match self.destroyers.get(name) {
             Some(destroyer)
-                if destroyer.id != ask.id && (destroying || ask.seniority > destroyer.closed_after) =>
+                if destroyer.id != spec.id && (destroying || spec.seniority > destroyer.closed_after) =>
             {
                 Err(format!("persistent volume {name} is being destroyed by job {}", destroyer.label))
             }
@@ -168,10 +168,10 @@ impl Registry {
     }
 }
 
-fn found(name: &VolumeName, volume: &Volume, ask: &Ask) -> Result<Found, String> {
+fn found(name: &VolumeName, volume: &Volume, spec: &Spec) -> Result<Found, String> {
     let unborn = match volume.state {
         VolumeState::Destroying => return Err(format!("persistent volume {name} is being destroyed")),
-        _ if ask.destroys().is_some() => None,
+        _ if spec.destroys().is_some() => None,
         VolumeState::Creating => Some(format!("waiting for volume {name}, which another tool is creating")),
         VolumeState::Degraded => Some(format!("waiting for volume {name}, which is degraded")),
         // With no slices to go by, a job would be free to land on the wrong rabbit.
@@ -183,7 +183,7 @@ fn found(name: &VolumeName, volume: &Volume, ask: &Ask) -> Result<Found, String>
     Ok(Found { pin: Pin::Identity(volume.identity.clone()), unborn })
 }
 
-fn total_bytes(ask: &Ask, nodes: u32) -> Bytes {
+fn total_bytes(spec: &Spec, nodes: u32) -> Bytes {
     let total = |(kind, bytes): (FsType, Bytes)| if kind.is_sliced() { bytes * nodes.into() } else { bytes };
-    ask.commands().filter_map(Command::new_volume).map(total).sum()
+    spec.commands().filter_map(Command::new_volume).map(total).sum()
 }

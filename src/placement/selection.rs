@@ -2,9 +2,9 @@
 
 use std::cmp::Reverse;
 
-use super::Terrain;
-use super::terrain::Shares;
-use super::wish::Wish;
+use super::NodeMap;
+use super::node_map::Shares;
+use super::requirements::Requirements;
 use crate::model::{NodeSet, Size};
 
 pub(super) struct Selection {
@@ -13,7 +13,7 @@ pub(super) struct Selection {
 }
 
 pub(super) struct Pool<'a> {
-    pub terrain: &'a Terrain,
+    pub node_map: &'a NodeMap,
     /// Includes those that the job requires.
     pub nodes: &'a NodeSet,
     /// Taken only when a group has no others.
@@ -24,25 +24,27 @@ pub(super) struct Pool<'a> {
 
 impl Pool<'_> {
     /// Takes the required nodes, and then the largest on as few rabbits as will do. Finds a set if there is one.
-    pub fn select(&self, wish: &Wish) -> Option<Selection> {
+    pub fn select(&self, requirements: &Requirements) -> Option<Selection> {
         let (mut nodes, mut shares) =
-            (Vec::from_iter(wish.required.iter()), self.terrain.tally(&wish.required));
-        if shares.iter().any(|(&group, &required)| required > self.offer(wish, group)) {
+            (Vec::from_iter(requirements.required.iter()), self.node_map.tally(&requirements.required));
+        if shares.iter().any(|(&group, &required)| required > self.offer(requirements, group)) {
             return None;
         }
-        let offers = self.offers(wish, &shares);
-        let mut left = wish.goal().saturating_sub(wish.tiers.worths(wish.required.clone()).sum());
-        for (worth, tier) in &wish.tiers.0 {
+        let offers = self.offers(requirements, &shares);
+        let mut left = requirements
+            .goal()
+            .saturating_sub(requirements.tiers.worths(requirements.required.clone()).sum());
+        for (worth, tier) in &requirements.tiers.0 {
             let is_open = |node: usize| {
-                self.nodes.contains(node) && tier.contains(node) && !wish.required.contains(node)
+                self.nodes.contains(node) && tier.contains(node) && !requirements.required.contains(node)
             };
             for &(group, offer) in &offers {
-                let wanted = if wish.quota.is_some() { u64::MAX } else { left.div_ceil(*worth) };
+                let wanted = if requirements.quota.is_some() { u64::MAX } else { left.div_ceil(*worth) };
                 if wanted == 0 {
                     break;
                 }
                 let vacancies = offer - shares.get(&group).unwrap_or(&0);
-                let (before, members) = (nodes.len(), &self.terrain.groups[group]);
+                let (before, members) = (nodes.len(), &self.node_map.groups[group]);
                 let fresh = [false, true].map(|is_busy| {
                     members.iter().filter(move |&node| self.busy.contains(node) == is_busy && is_open(node))
                 });
@@ -53,7 +55,7 @@ impl Pool<'_> {
                 }
             }
         }
-        let has_its_shape = match (&wish.quota, wish.demand.request.size) {
+        let has_its_shape = match (&requirements.quota, requirements.demand.request.size) {
             (Some(quota), _) => shares == *quota,
             (None, Size::Chassis { count, .. }) => shares.len() == count as usize,
             (None, _) => true,
@@ -64,29 +66,29 @@ impl Pool<'_> {
     }
 
     /// The groups worth taking from, best first, and how many nodes each can give.
-    fn offers(&self, wish: &Wish, required: &Shares) -> Vec<(usize, u32)> {
-        let every_group = 0..self.terrain.groups.len();
-        let groups: Vec<_> = match &wish.quota {
+    fn offers(&self, requirements: &Requirements, required: &Shares) -> Vec<(usize, u32)> {
+        let every_group = 0..self.node_map.groups.len();
+        let groups: Vec<_> = match &requirements.quota {
             Some(quota) => quota.keys().copied().collect(),
             None if self.nodes.len() < every_group.len() as u64 => {
-                self.terrain.tally(self.nodes).into_keys().collect()
+                self.node_map.tally(self.nodes).into_keys().collect()
             }
             None => every_group.collect(),
         };
-        let any_node_will_do = required.is_empty() && wish.tiers.0.len() == 1;
+        let any_node_will_do = required.is_empty() && requirements.tiers.0.len() == 1;
         let (mut offers, mut unbeatable) = (Vec::new(), 0);
         for group in groups {
-            let offer = self.offer(wish, group);
+            let offer = self.offer(requirements, group);
             // `is_subset` would count the whole pool for each group.
-            let is_whole = || self.terrain.groups[group].iter().all(|node| self.nodes.contains(node));
+            let is_whole = || self.node_map.groups[group].iter().all(|node| self.nodes.contains(node));
             // Nothing beats one rabbit with all its nodes to give, so the rest of the machine goes unread.
-            if any_node_will_do && offer >= wish.count && is_whole() {
+            if any_node_will_do && offer >= requirements.count && is_whole() {
                 return vec![(group, offer)];
             }
             offers.extend((offer > 0).then_some((group, offer)));
             // Nor does anything beat enough of the largest offers that there can be.
-            unbeatable += if offer == self.terrain.largest_group { offer } else { 0 };
-            if any_node_will_do && unbeatable >= wish.count.max(1) {
+            unbeatable += if offer == self.node_map.largest_group { offer } else { 0 };
+            if any_node_will_do && unbeatable >= requirements.count.max(1) {
                 break;
             }
         }
@@ -94,14 +96,14 @@ impl Pool<'_> {
         offers
     }
 
-    fn offer(&self, wish: &Wish, group: usize) -> u32 {
-        let is_rabbit = group != self.terrain.rabbitless();
+    fn offer(&self, requirements: &Requirements, group: usize) -> u32 {
+        let is_rabbit = group != self.node_map.rabbitless();
         let room = if is_rabbit { (self.room)(group) } else { u32::MAX };
         if room == 0 {
             return 0;
         }
-        let most = room.min(self.terrain.groups[group].overlap(self.nodes) as u32);
-        match (&wish.quota, wish.demand.request.size) {
+        let most = room.min(self.node_map.groups[group].overlap(self.nodes) as u32);
+        match (&requirements.quota, requirements.demand.request.size) {
             (Some(quota), _) => quota.get(&group).map_or(0, |&share| share.min(most)),
             (None, Size::Chassis { nodes, .. }) if is_rabbit && most >= nodes => nodes,
             (None, Size::Chassis { .. }) => 0,

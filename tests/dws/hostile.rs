@@ -11,7 +11,7 @@ use warren::internals::lifecycle::{Action, State, Status};
 use warren::internals::model::Health;
 
 use crate::cluster::{self, Meddling, OWNER, Proxy, Request, proposal, wait_for};
-use crate::{Site, XFS, open, until_blind, until_sighted};
+use crate::{Site, XFS, open, until_not_ready, until_sighted};
 
 /// Meddles with the first `count` requests that match.
 fn first(
@@ -53,16 +53,16 @@ fn a_missing_or_half_written_kubeconfig_is_waited_for() {
     let path = site.state_dir.path().join("kubeconfig");
     let mut dws =
         open(cluster::opening(Config { kubeconfig: Some(path.clone()), ..site.config() }, Scope::Everything));
-    until_blind(&mut dws, &format!("a usable kubeconfig at {}: No such file", path.display()));
+    until_not_ready(&mut dws, &format!("a usable kubeconfig at {}: No such file", path.display()));
     assert!(
-        matches!(dws.try_to("early", create_xfs()), Err(Fault::Passing(why)) if why.contains("kubeconfig"))
+        matches!(dws.try_to("early", create_xfs()), Err(Fault::Transient(why)) if why.contains("kubeconfig"))
     );
 
-    let missing = dws.blind.clone();
+    let missing = dws.not_ready.clone();
     std::fs::write(&path, "apiVersion: v1\nusers:\n- name: x\n  user: {token: \"hunter2").unwrap();
-    dws.until("the file to be read again", |seen| seen.blind != missing);
-    until_blind(&mut dws, "a usable kubeconfig");
-    assert!(!format!("{:?}", dws.blind).contains("hunter2"));
+    dws.until("the file to be read again", |seen| seen.not_ready != missing);
+    until_not_ready(&mut dws, "a usable kubeconfig");
+    assert!(!format!("{:?}", dws.not_ready).contains("hunter2"));
 
     std::fs::copy(site.cluster.kubeconfig(), &path).unwrap();
     until_sighted(&mut dws);
@@ -76,9 +76,9 @@ fn a_server_that_goes_down_is_reported_and_jobs_carry_on_when_it_is_back() {
     dws.run("survivor", &[XFS], &["compute0"], State::Setup);
     site.cluster.stop_api();
     let refusal = dws.try_to("survivor", Action::Advance(State::DataIn));
-    until_blind(&mut dws, "the Kubernetes API at https://127.0.0.1:");
+    until_not_ready(&mut dws, "the Kubernetes API at https://127.0.0.1:");
     site.cluster.restart_api();
-    assert!(matches!(refusal, Err(Fault::Passing(_))));
+    assert!(matches!(refusal, Err(Fault::Transient(_))));
     until_sighted(&mut dws);
     dws.enter("survivor", &[], State::Teardown);
     dws.finish("survivor");
@@ -96,7 +96,7 @@ fn a_server_that_never_answers_is_reported_and_does_not_hold_up_closing() {
         Meddling::Refuse(503)
     });
     let mut dws = site.open_through(&proxy);
-    until_blind(&mut dws, "slow to answer");
+    until_not_ready(&mut dws, "slow to answer");
     drop(dws);
     closed.wait();
 }
@@ -114,7 +114,7 @@ fn a_long_first_look_is_not_blindness_while_pages_keep_coming() {
         }
         Meddling::Pass
     });
-    assert!(!site.open_through(&proxy).was_blind);
+    assert!(!site.open_through(&proxy).was_not_ready);
 }
 
 #[test]
@@ -143,7 +143,7 @@ fn cut_and_expired_watches_miss_nothing_and_are_not_blindness() {
         dws.until("the deletion in the gap", |seen| !seen.workflows.contains_key("leaves"));
         dws.delete("arrives");
     }
-    assert!(!dws.was_blind);
+    assert!(!dws.was_not_ready);
 }
 
 #[test]
@@ -162,7 +162,7 @@ fn a_list_that_breaks_off_loses_no_workflow() {
         false => Meddling::Pass,
     });
     proxy.drop_watches();
-    until_blind(&mut dws, "injected 500");
+    until_not_ready(&mut dws, "injected 500");
     proxy.behave();
     wait_for("sight", || {
         let seen = dws.backend.observe().ok()?;
@@ -186,7 +186,7 @@ fn conflicts_and_server_errors_pass() {
         proxy.meddle(first(usize::MAX, patches, Meddling::Refuse(code)));
         assert_eq!(
             dws.try_to("tried", set_up.clone()),
-            Err(Fault::Passing(format!("Kubernetes: injected {code}")))
+            Err(Fault::Transient(format!("Kubernetes: injected {code}")))
         );
     }
     proxy.behave();
@@ -202,7 +202,7 @@ fn an_order_whose_answer_was_lost_can_be_given_again() {
     let mut dws = site.open_through(&proxy);
     for action in [create_xfs(), Action::Advance(State::Teardown), Action::Delete] {
         proxy.meddle(first(1, |request| request.method != "GET", Meddling::LoseAnswer));
-        assert!(matches!(dws.try_to("lossy", action.clone()), Err(Fault::Passing(_))));
+        assert!(matches!(dws.try_to("lossy", action.clone()), Err(Fault::Transient(_))));
         dws.act("lossy", action);
     }
     dws.until("the workflow to go", |seen| seen.workflows.is_empty());
@@ -295,7 +295,7 @@ fn a_webhook_that_is_down_passes_and_one_that_objects_refuses() {
     let mut dws = site.open();
     site.cluster.set_webhook_up(false);
     assert!(
-        matches!(dws.try_to("hooked", create_xfs()), Err(Fault::Passing(why)) if why.contains("failed calling webhook"))
+        matches!(dws.try_to("hooked", create_xfs()), Err(Fault::Transient(why)) if why.contains("failed calling webhook"))
     );
     site.cluster.set_webhook_up(true);
     dws.create("hooked", &[XFS]);
@@ -314,7 +314,7 @@ fn a_missing_permission_is_named_and_waited_for() {
         Config { kubeconfig: Some(path), ..site.config() },
         Scope::Workflow("job".into()),
     ));
-    until_blind(&mut dws, "User \"newcomer\" cannot list resource");
+    until_not_ready(&mut dws, "User \"newcomer\" cannot list resource");
     assert!(
         dws.backend
             .diagnose()
@@ -334,7 +334,7 @@ fn a_missing_permission_is_named_and_waited_for() {
     until_sighted(&mut dws);
     let refusal = dws.try_to("job", create_xfs());
     assert!(
-        matches!(refusal, Err(Fault::Passing(why)) if why.contains("cannot create resource \"workflows\""))
+        matches!(refusal, Err(Fault::Transient(why)) if why.contains("cannot create resource \"workflows\""))
     );
 }
 
@@ -349,7 +349,7 @@ fn a_malformed_object_spoils_neither_a_list_nor_a_watch() {
     let mut dws = site.open_through(&proxy);
     plain.finish("spoilt");
     dws.run("sound", &[], &[], State::Proposal);
-    assert!(!dws.was_blind && dws.workflows.len() == 1);
+    assert!(!dws.was_not_ready && dws.workflows.len() == 1);
     dws.delete("sound");
 }
 
@@ -405,8 +405,8 @@ fn the_configured_version_is_tried_first_and_then_the_known_ones() {
                 Config { kubeconfig, dws_api_version, ..site.config() },
                 Scope::Everything,
             ));
-            if let Some(blind) = dws.blind {
-                return format!("{blind:?}");
+            if let Some(not_ready) = dws.not_ready {
+                return format!("{not_ready:?}");
             }
             dws.create("versioned", &[]);
             dws.delete("versioned");

@@ -8,7 +8,7 @@ use warren::internals::lifecycle::{Action, State};
 use warren::internals::model::{Bytes, FsType, Health, Holder, Machine, VolumeState};
 
 use crate::cluster::{self, Meddling, Proxy, dws_path};
-use crate::{Site, XFS, XFS_SLICE, open, until_blind, until_sighted};
+use crate::{Site, XFS, XFS_SLICE, open, until_not_ready, until_sighted};
 
 fn held(machine: &Machine, rabbit: &str, by: &Holder) -> u64 {
     let allocations = machine.allocations.iter().filter(|it| &*it.rabbit == rabbit && it.holder == *by);
@@ -70,7 +70,7 @@ fn the_wiring_is_waited_for_and_the_optional_kinds_are_not() {
         _ => Meddling::Pass,
     });
     let mut dws = site.open_through(&proxy);
-    until_blind(&mut dws, "SystemConfiguration default/default");
+    until_not_ready(&mut dws, "SystemConfiguration default/default");
     wiring["metadata"] = json!({ "name": "default" });
     admin.post(&path, &wiring).unwrap();
     until_sighted(&mut dws);

@@ -14,7 +14,7 @@ use std::sync::{LazyLock, PoisonError, RwLock};
 use cluster::{Driver, Proxy, Size, TestCluster};
 use tempfile::TempDir;
 use warren::internals::backend::dws::Dws;
-use warren::internals::backend::{Blind, Opening, Scope};
+use warren::internals::backend::{NotReady, Opening, Scope};
 use warren::internals::config::Config;
 
 const XFS: &str = "jobdw type=xfs capacity=10GiB name=scratch";
@@ -73,13 +73,13 @@ fn open(opening: Opening) -> Driver<Dws> {
     Driver::open(opening, |opening| Box::new(Dws::open(opening)))
 }
 
-fn until_blind(dws: &mut Driver<Dws>, because: &str) {
+fn until_not_ready(dws: &mut Driver<Dws>, because: &str) {
     dws.until(
         because,
-        |seen| matches!(&seen.blind, Some(Blind::Unavailable(reason)) if reason.contains(because)),
+        |seen| matches!(&seen.not_ready, Some(NotReady::Unavailable(reason)) if reason.contains(because)),
     );
 }
 
 fn until_sighted(dws: &mut Driver<Dws>) {
-    dws.until("sight", |seen| seen.blind.is_none());
+    dws.until("sight", |seen| seen.not_ready.is_none());
 }

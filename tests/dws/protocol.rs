@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::json;
 use warren::internals::backend::{Backend, Fault, Opening, Order, Scope};
 use warren::internals::config::Config;
-use warren::internals::lifecycle::{Action, Laggards, Progress, Reply, State, Status, Trouble};
+use warren::internals::lifecycle::{Action, Blockers, Progress, Reply, State, Status, Trouble};
 use warren::internals::model::{Bytes, Spread};
 
 use crate::cluster::{self, Driver, Fault as Injected, Meddling, OWNER, Proxy, proposal, wait_for};
@@ -13,9 +13,11 @@ use crate::{Dws, Site, XFS, XFS_SLICE, open};
 
 const COPY_OUT: &str = "copy_out source=$DW_JOB_scratch/out destination=/lus/results";
 
-fn survey(dws: &mut Driver<Dws>, name: &str) -> Laggards {
-    let Reply::Laggards(laggards) = dws.act(name, Action::Survey) else { panic!("a survey gives laggards") };
-    laggards
+fn survey(dws: &mut Driver<Dws>, name: &str) -> Blockers {
+    let Reply::Blockers(blockers) = dws.act(name, Action::FindBlockers) else {
+        panic!("a survey gives laggards")
+    };
+    blockers
 }
 
 fn until_waiting(dws: &mut Driver<Dws>, name: &str, on: &str) {
@@ -104,7 +106,7 @@ fn errors_that_pass_leave_no_trace() {
     dws.create("shaky", &[XFS]);
     dws.enter("shaky", &["compute0"], State::Setup);
     assert_eq!(until_troubled(&mut dws, "shaky"), Trouble { directive: Some(0), message: "broken".into() });
-    assert!(matches!(dws.try_to("shaky", Action::Advance(State::DataIn)), Err(Fault::Passing(_))));
+    assert!(matches!(dws.try_to("shaky", Action::Advance(State::DataIn)), Err(Fault::Transient(_))));
     dws.act("shaky", Action::Force(vec!["compute0".into()]));
     dws.enter("shaky", &[], State::DataIn);
     dws.until_ready("shaky");
@@ -143,7 +145,7 @@ fn a_workflow_deleted_by_hand_is_reported_gone_and_can_be_made_again() {
     let mut dws = site.open();
     dws.run("removed", &[XFS], &["compute0"], State::Setup);
     site.cluster.delete_workflow("removed");
-    assert!(matches!(dws.try_to("removed", Action::Advance(State::DataIn)), Err(Fault::Passing(_))));
+    assert!(matches!(dws.try_to("removed", Action::Advance(State::DataIn)), Err(Fault::Transient(_))));
     dws.until("the deletion", |seen| seen.workflows.is_empty());
     assert_eq!(dws.run("removed", &[XFS], &[], State::Proposal).needs.len(), 1);
     dws.delete("removed");
@@ -238,11 +240,11 @@ fn a_survey_names_only_the_faulty_rabbit_or_node() {
         site.cluster.inject("late", state, fault.clone());
         dws.enter("late", &["compute0", "compute4"], state);
         until_waiting(&mut dws, "late", waiting_on);
-        let Laggards { nodes, rabbits, whereabouts } = survey(&mut dws, "late");
+        let Blockers { nodes, rabbits, data_location } = survey(&mut dws, "late");
         let named: Vec<&str> =
             nodes.iter().map(|node| &**node).chain(rabbits.iter().map(|it| &**it)).collect();
         assert_eq!(named, [expected], "in {state}");
-        assert!(whereabouts.starts_with("on rabbit"), "{whereabouts}");
+        assert!(data_location.starts_with("on rabbit"), "{data_location}");
         site.cluster.heal();
     }
     dws.finish("late");

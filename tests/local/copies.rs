@@ -100,7 +100,7 @@ fn a_failed_copy_out_keeps_the_data_within_reach_and_can_be_retried() {
     assert_eq!(host.failure("job").directive, Some(1));
     let result = |directory: &Path| sh(r#"cat "$1/rabbit0-0/result""#, directory).unwrap();
     assert_eq!(result(&site.home().join("spare")), "42");
-    assert_eq!(result(host.survey("job").whereabouts.strip_prefix("aa is in ").unwrap().as_ref()), "42");
+    assert_eq!(result(host.survey("job").data_location.strip_prefix("aa is in ").unwrap().as_ref()), "42");
 
     sh(r#"chmod 700 "$1/out""#, &site.home()).unwrap();
     host.act("job", Action::Retry).unwrap();

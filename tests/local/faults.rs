@@ -51,9 +51,9 @@ fn a_worker_takes_nothing_from_its_host_and_outlives_it() {
     assert_eq!(getsid(Some(worker)), Ok(worker));
     let open =
         fs::read_dir(process_file(worker, "fd")).unwrap().flat_map(|fd| fs::read_link(fd.unwrap().path()));
-    let strays: Vec<_> =
+    let orphans: Vec<_> =
         open.filter(|path| !path.starts_with(&site.config.state_dir) && !path.starts_with("/dev")).collect();
-    assert!(strays.is_empty(), "{strays:?}");
+    assert!(orphans.is_empty(), "{orphans:?}");
     kill_process(worker, Signal::TERM).unwrap();
     eventually("the worker's end", || has_ended(worker));
     drop(operation);
@@ -151,8 +151,8 @@ fn a_busy_node_is_named_and_waited_for_while_the_others_are_freed() {
         host.act("job", Action::Advance(state)).unwrap();
         let names_it = |status: &Status| matches!(status, Status::Working(reason) if reason.starts_with("n1 to unmount"));
         host.until(|| Some(host.workflow("job")?.status).filter(names_it));
-        let laggards = host.survey("job");
-        assert_eq!((laggards.nodes, laggards.rabbits.len()), (["n1".into()].into(), 0));
+        let blockers = host.survey("job");
+        assert_eq!((blockers.nodes, blockers.rabbits.len()), (["n1".into()].into(), 0));
     }
     assert_eq!(host.machine().allocations.len(), 1);
     drop(squatter);

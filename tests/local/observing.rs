@@ -3,7 +3,7 @@
 use std::fs;
 use std::sync::Arc;
 
-use warren::internals::backend::{Backend, Blind, Order, Scope};
+use warren::internals::backend::{Backend, NotReady, Order, Scope};
 use warren::internals::config::Config;
 use warren::internals::lifecycle::*;
 use warren::internals::model::*;
@@ -14,7 +14,7 @@ const JOB: &str = "jobdw type=raw capacity=1MiB name=aa";
 
 fn awaited(host: &Host) -> String {
     match host.look() {
-        Err(Blind::Unavailable(reason)) => reason,
+        Err(NotReady::Unavailable(reason)) => reason,
         other => panic!("{other:?}"),
     }
 }

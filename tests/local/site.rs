@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, getegid, geteuid};
 use tempfile::TempDir;
 use warren::internals::backend::local::{self, Local};
-use warren::internals::backend::{Backend, Blind, Fault, Opening, Order, Scope};
+use warren::internals::backend::{Backend, Fault, NotReady, Opening, Order, Scope};
 use warren::internals::config::Config;
 use warren::internals::lifecycle::*;
 use warren::internals::model::*;
@@ -215,7 +215,7 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn look(&self) -> Result<Option<Machine>, Blind> {
+    pub fn look(&self) -> Result<Option<Machine>, NotReady> {
         let mut seen = self.seen.lock().unwrap();
         let observation = self.backend.observe()?;
         for (name, workflow) in observation.workflows {
@@ -350,9 +350,11 @@ impl Host {
         self.workflow(job).unwrap().variables[variable].replace(NODE_PLACEHOLDER, node).into()
     }
 
-    pub fn survey(&self, job: &str) -> Laggards {
-        let Ok(Reply::Laggards(laggards)) = self.act(job, Action::Survey) else { panic!("no laggards") };
-        laggards
+    pub fn survey(&self, job: &str) -> Blockers {
+        let Ok(Reply::Blockers(blockers)) = self.act(job, Action::FindBlockers) else {
+            panic!("no laggards")
+        };
+        blockers
     }
 
     #[track_caller]

@@ -51,13 +51,13 @@ fn a_job_gets_exactly_the_first_slices_and_is_refused_if_there_are_too_few() {
 fn the_first_slices_go_by_rabbit_number_and_the_job_is_told_that_it_sees_only_those() {
     let mut site = Site::new(11, 1, 1000);
     site.volume("data", FsType::Xfs, &[(10, 1), (2, 1)]);
-    let ask = site.submit(1, 1, USE).ask.clone();
+    let spec = site.submit(1, 1, USE).spec.clone();
     site.expect(1, "go n2");
     assert_eq!(
-        site.outlook().notices(&ask, 1),
+        site.snapshot().notices(&spec, 1),
         ["the job has 1 node, so it sees only the first 1 of the 2 slices of volume data"]
     );
-    assert!(site.outlook().notices(&ask, 2).is_empty());
+    assert!(site.snapshot().notices(&spec, 2).is_empty());
 }
 
 #[test]
@@ -103,7 +103,7 @@ fn the_jobs_own_constraints_hold_too() {
         ("n[0-11]", "n[4-5]", "never: the job requires 2 nodes of r1 but can have 1: …"),
     ] {
         let mut site = with_volume(FsType::Xfs, &[(0, 2), (1, 2)]);
-        let request = &mut site.submit(1, 3, USE).ask.request;
+        let request = &mut site.submit(1, 3, USE).spec.request;
         (request.filter, request.required) = (hosts(allowed), required.into());
         site.expect(1, expected);
     }
@@ -122,7 +122,7 @@ fn every_kind_of_size_keeps_to_the_slices() {
         (Size::Chassis { count: 1, nodes: 3 }, "never: the job needs 3 nodes on each chassis, but …"),
     ] {
         let mut site = with_volume(FsType::Xfs, &[(0, 2), (1, 2)]);
-        site.submit(1, 0, USE).ask.request.size = size;
+        site.submit(1, 0, USE).spec.request.size = size;
         site.expect(1, expected);
     }
 }
@@ -131,8 +131,8 @@ fn every_kind_of_size_keeps_to_the_slices() {
 fn one_small_node_does_not_make_a_job_of_cores_look_too_large() {
     let mut site = Site::new(1, 2, 1000);
     site.edit_nodes(|nodes| nodes[0].cores = 1);
-    site.submit(1, 0, &jobdw("xfs", 10)).ask.request.size = Size::Slots { count: 5, cores: 1, gpus: 0 };
-    site.submit(2, 0, &jobdw("xfs", 10)).ask.request.size = Size::Slots { count: 6, cores: 1, gpus: 0 };
+    site.submit(1, 0, &jobdw("xfs", 10)).spec.request.size = Size::Slots { count: 5, cores: 1, gpus: 0 };
+    site.submit(2, 0, &jobdw("xfs", 10)).spec.request.size = Size::Slots { count: 6, cores: 1, gpus: 0 };
     site.expect(1, "go anywhere");
     site.expect(2, "never: the job needs 6 slots of 1 core, and 2 nodes can be used");
 }

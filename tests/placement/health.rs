@@ -88,7 +88,7 @@ fn a_node_going_down_does_not_rewrite_a_pick_that_the_scheduler_can_keep() {
     site.submit(2, 2, &jobdw("xfs", 10));
     site.settle();
     site.edit_nodes(|nodes| nodes[0].state = NodeState::Down);
-    assert_eq!(site.plan().decisions, []);
+    assert_eq!(site.plan().updates, []);
 }
 
 #[test]
@@ -107,10 +107,10 @@ fn an_administrator_can_empty_an_unfit_rabbit() {
     let mut site = Site::new(1, 4, 1000);
     site.volume("data", FsType::Xfs, &[(0, 1)]);
     site.edit_rabbit(0, |rabbit| rabbit.health = offline());
-    let JobId(errand) = JobId::errand(1);
-    site.submit(errand, 0, DESTROY);
-    site.expect(errand, "go anywhere");
-    site.start(errand, "");
+    let JobId(internal) = JobId::internal(1);
+    site.submit(internal, 0, DESTROY);
+    site.expect(internal, "go anywhere");
+    site.start(internal, "");
 }
 
 #[test]

@@ -11,13 +11,13 @@ use std::sync::Arc;
 
 use stateright::{Checker, Model, Property};
 use warren::internals::lifecycle::{
-    Action, Ending, Gate, Job, Limits, Phase, Reply, Scene, Sight, Stage, State, Status, Workflow,
+    Action, Context, Desired, Ending, Job, Limits, Observed, Phase, Reply, Stage, State, Status, Workflow,
 };
 use warren::internals::model::{FsType, JobId, Machine, Moment, Request};
-use warren::internals::placement::{Ask, Readiness, Standing, Verdict, World, estimate, plan};
+use warren::internals::placement::{QueueState, Readiness, Spec, Verdict, World, estimate, plan};
 
 use crate::script::{CREATE, DESTROY, USE};
-use crate::site::{Site, ask};
+use crate::site::{Site, spec};
 
 const SCRIPTS: [&str; 5] = [CREATE, USE, USE, DESTROY, USE];
 const CREATOR: usize = 0;
@@ -74,12 +74,12 @@ impl Hash for Snapshot {
         for (seat, job) in self.seats.iter().zip(0..) {
             discriminant(seat).hash(hasher);
             let Some(record) = self.job(job) else { continue };
-            let (applicant, readiness) = (&record.applicant, self.readiness(job));
+            let (candidate, readiness) = (&record.candidate, self.readiness(job));
             (
-                discriminant(&applicant.standing),
+                discriminant(&candidate.queue_state),
                 readiness,
-                discriminant(&applicant.verdict),
-                &applicant.memory,
+                discriminant(&candidate.verdict),
+                &candidate.memory,
             )
                 .hash(hasher);
             (discriminant(&record.phase), record.ended.is_some(), record.took_effect()).hash(hasher);
@@ -94,7 +94,7 @@ impl Snapshot {
     }
 
     fn readiness(&self, job: usize) -> Option<Readiness> {
-        let Standing::Queued(readiness) = self.job(job)?.applicant.standing else { return None };
+        let QueueState::Queued(readiness) = self.job(job)?.candidate.queue_state else { return None };
         Some(readiness)
     }
 
@@ -132,17 +132,17 @@ struct Contest {
     kind: FsType,
     /// Without the volume, and with it.
     sites: [Site; 2],
-    asks: Vec<Ask>,
+    specs: Vec<Spec>,
 }
 
 impl Contest {
     fn new(kind: FsType) -> Self {
         let mut sites = [Site::new(1, 1, 1000), Site::new(1, 1, 1000)];
         sites[1].volume("data", kind, &[(0, 1)]);
-        let asks = (0..)
+        let specs = (0..)
             .zip(SCRIPTS)
-            .map(|(id, script)| ask(id, Request::nodes(1), &script.replace("gfs2", kind.name())));
-        Self { kind, sites, asks: asks.collect() }
+            .map(|(id, script)| spec(id, Request::nodes(1), &script.replace("gfs2", kind.name())));
+        Self { kind, sites, specs: specs.collect() }
     }
 
     fn machine(&self, now: &Snapshot) -> &Machine {
@@ -153,9 +153,11 @@ impl Contest {
     fn is_progress(&self, now: &Snapshot, job: usize, event: Event) -> bool {
         let Some(record) = now.job(job) else { return true };
         match event {
-            Event::Grant => matches!(record.ruling(&self.machine(now).topology).gate, Gate::Schedule(_)),
+            Event::Grant => {
+                matches!(record.decision(&self.machine(now).topology).desired, Desired::Schedule(_))
+            }
             // A stalled job has a deadline.
-            Event::Cancel => matches!(record.applicant.verdict, Verdict::Stalled(_)),
+            Event::Cancel => matches!(record.candidate.verdict, Verdict::Stalled(_)),
             Event::Hold => false,
             Event::Submit(_) | Event::Release | Event::Succeed | Event::CleanUp => true,
         }
@@ -165,23 +167,23 @@ impl Contest {
     fn drive(&self, now: &mut Snapshot, seat: usize, cleans_up: bool) -> bool {
         let Seat::Taken(job, workflow) = &mut now.seats[seat] else { return false };
         let job = Arc::make_mut(job);
-        let had_needs = job.applicant.needs.is_some();
+        let had_needs = job.candidate.needs.is_some();
         if job.failure.is_some() {
             job.hear(&Stage::Ended(Ending::Otherwise), NOW);
         }
         loop {
             let seen = workflow.clone();
-            let sight = seen.as_ref().map_or(Sight::Absent, Sight::Seen);
-            let scene = Scene {
-                sight,
-                snag: None,
+            let observed = seen.as_ref().map_or(Observed::Absent, Observed::Present);
+            let context = Context {
+                observed,
+                last_error: None,
                 topology: &self.sites[0].machine.topology,
                 limits: &NO_LIMITS,
                 now: NOW,
             };
-            job.step(scene);
+            job.step(context);
             let is_paused = job.ended.is_some() && job.claim().is_some() && !cleans_up;
-            let Some(action) = job.action(sight).filter(|_| !is_paused) else { break };
+            let Some(action) = job.action(observed).filter(|_| !is_paused) else { break };
             let was_torn_down = seen.as_ref().is_some_and(|seen| seen.state == State::Teardown);
             match (&action, seat) {
                 (Action::SetUp(_), CREATOR) => now.has_volume = true,
@@ -192,7 +194,7 @@ impl Contest {
             let ready = |state| Workflow {
                 state,
                 status: Status::Ready,
-                needs: estimate(&job.ask().directives),
+                needs: estimate(&job.spec().directives),
                 variables: BTreeMap::new(),
                 progress: None,
                 deleting: false,
@@ -205,10 +207,10 @@ impl Contest {
                 _ => {}
             }
             let reply = if action == Action::Collect { Reply::Records(BTreeMap::new()) } else { Reply::Done };
-            job.receive(&action, Ok(reply), scene);
+            job.receive(&action, Ok(reply), context);
         }
         if !job.is_over() {
-            return job.applicant.needs.is_some() != had_needs;
+            return job.candidate.needs.is_some() != had_needs;
         }
         now.creator_failed |= seat == CREATOR && !job.took_effect();
         now.seats[seat] = Seat::Over;
@@ -217,18 +219,18 @@ impl Contest {
 
     /// Plans once. True if that calls for another plan.
     fn plan(&self, now: &mut Snapshot) -> bool {
-        let Site { terrain, busy, policy, .. } = &self.sites[0];
+        let Site { node_map, busy, policy, .. } = &self.sites[0];
         let failures = |_: JobId| now.creator_failed.then(|| "it failed".to_owned());
-        let world = World { machine: self.machine(now), terrain, busy, policy, failures: &failures };
-        let decisions = plan(world, (0..5).filter_map(|job| Some(&now.job(job)?.applicant))).decisions;
+        let world = World { machine: self.machine(now), node_map, busy, policy, failures: &failures };
+        let updates = plan(world, (0..5).filter_map(|job| Some(&now.job(job)?.candidate))).updates;
         let mut again = false;
-        for decision in decisions {
-            let (seat, admitted) = (decision.id.0 as usize, matches!(decision.verdict, Verdict::Admit(..)));
+        for update in updates {
+            let (seat, admitted) = (update.id.0 as usize, matches!(update.verdict, Verdict::Admit(..)));
             now.destroy_jumped_the_line |= seat == DESTROYER
                 && admitted
                 && USERS.into_iter().any(|user| user < DESTROYER && now.job(user).is_some());
             if let Seat::Taken(job, _) = &mut now.seats[seat] {
-                Arc::make_mut(job).obey(decision, NOW);
+                Arc::make_mut(job).apply_update(update, NOW);
             }
             again |= self.drive(now, seat, false) || admitted;
         }
@@ -252,7 +254,7 @@ impl Model for Contest {
     fn next_state(&self, before: &Snapshot, (seat, event): (usize, Event)) -> Option<Snapshot> {
         let mut now = before.clone();
         if let Event::Submit(_) = event {
-            now.seats[seat] = Seat::Taken(Job::new(self.asks[seat].clone(), 0, NOW).into(), None);
+            now.seats[seat] = Seat::Taken(Job::new(self.specs[seat].clone(), 0, NOW).into(), None);
         }
         let stage = match event {
             Event::Submit(readiness) => Stage::Queued(readiness),

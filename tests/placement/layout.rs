@@ -1,7 +1,7 @@
 //! Which rabbits get which allocations.
 
 use warren::internals::model::{Allocation, Allotment, Bytes, Holder, Need, Spread};
-use warren::internals::placement::Standing;
+use warren::internals::placement::QueueState;
 
 use crate::script::jobdw;
 use crate::site::Site;
@@ -28,10 +28,10 @@ fn submit(site: &mut Site, id: u64, nodes: u32, needs: &[Need]) {
 }
 
 fn allotments(site: &mut Site, id: u64, nodes: &str, needs: &[Need]) -> Vec<Allotment> {
-    let count = site.terrain.cluster.named(nodes).len() as u32;
+    let count = site.node_map.cluster.named(nodes).len() as u32;
     submit(site, id, count, needs);
     site.start(id, nodes);
-    let Standing::Holding(claim, _) = &site.jobs[&id].standing else { unreachable!() };
+    let QueueState::Holding(claim, _) = &site.jobs[&id].queue_state else { unreachable!() };
     claim.allotments.clone()
 }
 

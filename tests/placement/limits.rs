@@ -4,13 +4,13 @@ use warren::internals::model::{Bytes, FsType, Request};
 use warren::internals::placement::Verdict;
 
 use crate::script::{CREATE, DESTROY, USE, jobdw};
-use crate::site::{OWNER, Site, ask};
+use crate::site::{OWNER, Site, spec};
 
 #[track_caller]
 fn expect(site: &Site, nodes: u32, directives: &str, expected: &str) {
     let mut site = site.clone();
     site.settle();
-    let at_submission = site.outlook().judge(&ask(99, Request::nodes(nodes), directives), |_| false);
+    let at_submission = site.snapshot().check(&spec(99, Request::nodes(nodes), directives), |_| false);
     site.submit(99, nodes, directives);
     site.expect(99, expected);
     match &site.jobs[&99].verdict {
@@ -116,8 +116,8 @@ fn what_can_never_work_is_refused_at_submission() {
 
 #[test]
 fn submission_accepts_a_name_that_it_is_unsure_of() {
-    let outlook = Site::new(1, 4, 100).outlook();
-    let user = ask(1, Request::nodes(1), USE);
-    assert!(outlook.judge(&user, |_| false).is_err());
-    assert_eq!(outlook.judge(&user, |_| true), Ok(()));
+    let snapshot = Site::new(1, 4, 100).snapshot();
+    let user = spec(1, Request::nodes(1), USE);
+    assert!(snapshot.check(&user, |_| false).is_err());
+    assert_eq!(snapshot.check(&user, |_| true), Ok(()));
 }

@@ -1,7 +1,7 @@
 //! Who creates, uses and destroys a volume, and in what order.
 
 use warren::internals::model::{FsType, JobId, VolumeState};
-use warren::internals::placement::{Readiness, Standing, Tenure};
+use warren::internals::placement::{ClaimKind, QueueState, Readiness};
 
 use crate::script::{CREATE, DESTROY, USE, offline};
 use crate::site::Site;
@@ -90,13 +90,13 @@ fn a_job_with_no_viable_pick_does_not_hold_up_the_users_of_its_other_volumes() {
 
 #[test]
 fn waiters_are_told_why_a_volume_stays_held() {
-    for (tenure, expected) in [
-        (Tenure::Kept, "wait: … which job 1 holds until its failed copy-out is retried or abandoned"),
-        (Tenure::Stuck([].into()), "wait: … which job 1 holds because its teardown is stuck"),
+    for (claim_kind, expected) in [
+        (ClaimKind::Kept, "wait: … which job 1 holds until its failed copy-out is retried or abandoned"),
+        (ClaimKind::Stuck([].into()), "wait: … which job 1 holds because its teardown is stuck"),
     ] {
         let mut site = queue(&[USE, USE, USE]);
         site.start(1, "n0");
-        site.hold_as(1, tenure);
+        site.hold_as(1, claim_kind);
         site.expect(2, expected);
         site.expect(3, expected);
     }
@@ -205,7 +205,7 @@ fn a_held_destroy_lets_users_in_and_waits_for_them_once_released() {
 fn a_destroy_does_not_wait_for_a_user_that_depends_on_it() {
     let mut site = queue(&[USE, DESTROY]);
     site.set(1, Readiness::Dependent);
-    site.job(1).ask.upstream.insert(JobId(2));
+    site.job(1).spec.upstream.insert(JobId(2));
     site.expect(2, "go anywhere");
 }
 
@@ -218,7 +218,7 @@ fn an_earlier_user_heard_of_only_after_the_destroy_began_does_not_get_the_volume
     site.expect(1, "wait: waiting for volume data, which job 2 is destroying");
     site.grant(1, "n0");
     site.expect(1, "stalled: …");
-    site.job(2).standing = Standing::Leaving;
+    site.job(2).queue_state = QueueState::Leaving;
     site.expect(1, "admit");
 }
 
@@ -247,8 +247,8 @@ fn newcomers_wait_to_see_whether_a_destroy_that_has_ended_counts() {
         site.start(1, "n0");
         site.job(1).in_doubt = true;
         for (id, directives) in [(2, USE), (3, DESTROY)] {
-            let ask = site.submit(id, 1, directives).ask.clone();
-            assert_eq!(site.outlook().judge(&ask, |_| false), Ok(()));
+            let spec = site.submit(id, 1, directives).spec.clone();
+            assert_eq!(site.snapshot().check(&spec, |_| false), Ok(()));
             site.expect(id, "early: waiting to see what job 1 has left of volume data");
         }
         site.finish(1);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use warren::internals::model::{Bytes, Health, Node, NodeSet, NodeState, Rabbit, Size, Spread, Volume};
-use warren::internals::placement::{Applicant, Standing, Verdict};
+use warren::internals::placement::{Candidate, QueueState, Verdict};
 
 use crate::random::{self, one_in};
 use crate::script::jobdw;
@@ -14,7 +14,7 @@ const SEEDS: u64 = 3000;
 
 struct Case {
     site: Site,
-    job: Applicant,
+    job: Candidate,
     verdict: Verdict,
 }
 
@@ -45,20 +45,20 @@ impl Case {
             _ => directives.push(jobdw("xfs", gib)),
         }
         let job = site.submit(1, 0, &directives.join(";"));
-        job.ask.request = request;
+        job.spec.request = request;
         for need in job.needs.iter_mut().flatten() {
             need.rabbit_labels.extend(one_in(rng, 6).then(|| "tier=fast".into()));
             need.exclusive.extend(one_in(rng, 10).then(|| "alone".into()));
             need.spread = if one_in(rng, 10) { Spread::PerRabbit } else { Spread::PerNode };
         }
         let job = job.clone();
-        let verdict = site.plan().decisions.remove(0).verdict;
+        let verdict = site.plan().updates.remove(0).verdict;
         Self { site, job, verdict }
     }
 
     /// Every set of nodes that the scheduler might give the job if Warren left it alone.
     fn grants(&self, when: When) -> impl Iterator<Item = NodeSet> {
-        let (cluster, request) = (&self.site.terrain.cluster, &self.job.ask.request);
+        let (cluster, request) = (&self.site.node_map.cluster, &self.job.spec.request);
         let is_open = |node: &Node| {
             node.state == NodeState::Up || (when == When::AtBest && node.state != NodeState::Excluded)
         };
@@ -73,7 +73,7 @@ impl Case {
 
     fn has_the_size(&self, nodes: &NodeSet) -> bool {
         let length = nodes.len() as u32;
-        match self.job.ask.request.size {
+        match self.job.spec.request.size {
             Size::Nodes(count) => length == count,
             Size::AtLeast(count) => length >= count,
             Size::Chassis { count, nodes: each } => {
@@ -82,7 +82,7 @@ impl Case {
             }
             Size::Slots { count, cores, gpus } => {
                 let slots = |node: usize| {
-                    let node = &self.site.terrain.cluster.nodes()[node];
+                    let node = &self.site.node_map.cluster.nodes()[node];
                     (node.cores / cores).min(node.gpus.checked_div(gpus).unwrap_or(u32::MAX))
                 };
                 length <= count
@@ -98,13 +98,13 @@ impl Case {
 
     fn shares(&self, nodes: &NodeSet) -> Vec<u32> {
         let on = |rabbit: &Rabbit| {
-            self.site.terrain.cluster.names(nodes).filter(|node| rabbit.nodes.contains(node)).count()
+            self.site.node_map.cluster.names(nodes).filter(|node| rabbit.nodes.contains(node)).count()
         };
         self.rabbits().iter().map(|rabbit| on(rabbit) as u32).collect()
     }
 
     fn volumes(&self) -> impl Iterator<Item = &Volume> {
-        self.job.ask.uses().map(|name| &self.site.machine.volumes[name])
+        self.job.spec.uses().map(|name| &self.site.machine.volumes[name])
     }
 
     fn ceiling(&self, rabbit: &Rabbit) -> Option<u32> {
@@ -119,7 +119,7 @@ impl Case {
         let suits = |(rabbit, &share): (&Rabbit, &u32)| {
             let holds_a_volume = self.volumes().any(|volume| volume.slices.contains_key(&rabbit.name));
             let is_sound = (rabbit.health == Health::Ready || (share == 0 && !holds_a_volume))
-                && !self.site.terrain.cluster.names(nodes).any(|node| rabbit.unlinked.contains(node));
+                && !self.site.node_map.cluster.names(nodes).any(|node| rabbit.unlinked.contains(node));
             let there =
                 self.site.machine.allocations.iter().filter(|allocation| allocation.rabbit == rabbit.name);
             let used: Bytes = there.filter(|_| when == When::Now).map(|allocation| allocation.bytes).sum();
@@ -172,10 +172,11 @@ fn every_set_of_nodes_that_a_pick_allows_works_and_is_admitted() {
         let mut site = case.site.clone();
         for nodes in grants {
             assert!(case.works_on(&nodes, When::Now), "seed {seed}: {nodes} of {pick:?}");
-            let sets_its_own_count = matches!(case.job.ask.request.size, Size::Slots { .. });
+            let sets_its_own_count = matches!(case.job.spec.request.size, Size::Slots { .. });
             assert!(sets_its_own_count || case.is_on_the_first_slices(&nodes), "seed {seed}: {nodes}");
-            site.job(1).standing = Standing::Granted(site.terrain.cluster.names(&nodes).cloned().collect());
-            let verdict = site.plan().decisions.remove(0).verdict;
+            site.job(1).queue_state =
+                QueueState::Granted(site.node_map.cluster.names(&nodes).cloned().collect());
+            let verdict = site.plan().updates.remove(0).verdict;
             assert!(matches!(verdict, Verdict::Admit(..)), "seed {seed}: {nodes}: {verdict:?}");
             tried += 1;
         }
@@ -202,11 +203,11 @@ fn submission_refuses_just_what_a_plan_would_before_proposal() {
     for seed in 0..SEEDS {
         let Case { mut site, job, .. } = Case::new(seed);
         site.job(1).needs = None;
-        let refusal = match site.plan().decisions.remove(0).verdict {
+        let refusal = match site.plan().updates.remove(0).verdict {
             Verdict::Never(reason) => Some(reason),
             _ => None,
         };
         site.finish(1);
-        assert_eq!(site.outlook().judge(&job.ask, |_| false).err(), refusal, "seed {seed}");
+        assert_eq!(site.snapshot().check(&job.spec, |_| false).err(), refusal, "seed {seed}");
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use fastrand::Rng;
 use warren::internals::model::{Bytes, Need, NodeSet, Size, Spread};
-use warren::internals::placement::{Readiness, Standing, Verdict, plan};
+use warren::internals::placement::{QueueState, Readiness, Verdict, plan};
 
 use crate::random::{self, one_in};
 use crate::script::jobdw;
@@ -29,21 +29,21 @@ fn happen(rng: &mut Rng, site: &mut Site, next_id: u64) {
     let Some(id) = rng.choice(site.jobs.keys()).copied().filter(|_| !one_in(rng, 3)) else {
         return submit(rng, site, next_id);
     };
-    let all = site.terrain.cluster.all();
-    match (&site.jobs[&id].standing, rng.u32(..8)) {
-        (Standing::Leaving, _) | (_, 0) => site.finish(id),
-        (Standing::Queued(Readiness::Held), _) => site.set(id, Readiness::Eligible),
-        (Standing::Queued(_), 1) => site.set(id, Readiness::Held),
-        (Standing::Queued(_), 2..=5) => {
+    let all = site.node_map.cluster.all();
+    match (&site.jobs[&id].queue_state, rng.u32(..8)) {
+        (QueueState::Leaving, _) | (_, 0) => site.finish(id),
+        (QueueState::Queued(Readiness::Held), _) => site.set(id, Readiness::Eligible),
+        (QueueState::Queued(_), 1) => site.set(id, Readiness::Held),
+        (QueueState::Queued(_), 2..=5) => {
             let job = &site.jobs[&id];
             // Jobs that were not picked for are granted nodes too, as from a stale pick.
             let offered = match &job.verdict {
                 Verdict::Go(pick) => pick.nodes.clone().unwrap_or(all),
                 _ => all,
             };
-            let count = if let Size::Nodes(count) = job.ask.request.size { count } else { 2 };
+            let count = if let Size::Nodes(count) = job.spec.request.size { count } else { 2 };
             let nodes: NodeSet = rng.choose_multiple(offered.iter(), count as usize).into_iter().collect();
-            site.grant(id, &site.terrain.cluster.hostlist(&nodes));
+            site.grant(id, &site.node_map.cluster.hostlist(&nodes));
         }
         _ => site.busy = all.iter().filter(|_| rng.bool()).collect(),
     }
@@ -67,7 +67,7 @@ fn submit(rng: &mut Rng, site: &mut Site, id: u64) {
     };
     let request = one_in(rng, 3).then(|| random::request(rng, site));
     let job = site.submit(id, rng.u32(1..=3), &directives);
-    job.ask.request = request.unwrap_or(job.ask.request.clone());
+    job.spec.request = request.unwrap_or(job.spec.request.clone());
     let needs = job.needs.as_mut().unwrap();
     if let Some(ost) = needs.iter().find(|need| need.label == "ost" && rng.bool()) {
         needs.push(Need {
@@ -83,9 +83,9 @@ fn submit(rng: &mut Rng, site: &mut Site, id: u64) {
 fn claims_and_reservations_never_overcommit_a_rabbit_or_share_what_is_exclusive() {
     let mut nearly_full = 0;
     histories(|seed, site, _| {
-        let allotments = site.jobs.values().flat_map(|job| match (&job.standing, &job.verdict) {
-            (Standing::Holding(claim, _), _) => &claim.allotments[..],
-            (Standing::Queued(_), Verdict::Go(pick)) => &pick.reserved,
+        let allotments = site.jobs.values().flat_map(|job| match (&job.queue_state, &job.verdict) {
+            (QueueState::Holding(claim, _), _) => &claim.allotments[..],
+            (QueueState::Queued(_), Verdict::Go(pick)) => &pick.reserved,
             _ => &[],
         });
         for rabbit in site.machine.topology.rabbits() {
@@ -100,10 +100,10 @@ fn claims_and_reservations_never_overcommit_a_rabbit_or_share_what_is_exclusive(
             assert!(here().filter(|(set, _)| !set.exclusive.is_empty()).count() <= 1, "seed {seed}");
             nearly_full += u32::from(rabbit.capacity - used < Bytes::gib(10));
         }
-        let holders = site.jobs.values().filter(|job| matches!(job.standing, Standing::Holding(..)));
+        let holders = site.jobs.values().filter(|job| matches!(job.queue_state, QueueState::Holding(..)));
         let mut held = BTreeSet::new();
         let mut sliced = holders
-            .flat_map(|job| job.ask.uses())
+            .flat_map(|job| job.spec.uses())
             .filter(|name| site.machine.volumes[*name].kind.is_sliced());
         assert!(sliced.all(|name| held.insert(name)), "seed {seed}: a volume has two holders");
     });
@@ -112,16 +112,16 @@ fn claims_and_reservations_never_overcommit_a_rabbit_or_share_what_is_exclusive(
 
 #[test]
 fn planning_again_changes_nothing() {
-    histories(|seed, site, _| assert_eq!(site.plan().decisions, [], "seed {seed}"));
+    histories(|seed, site, _| assert_eq!(site.plan().updates, [], "seed {seed}"));
 }
 
 #[test]
-fn leaving_settled_jobs_out_changes_no_verdict_while_the_footing_holds() {
+fn leaving_settled_jobs_out_changes_no_verdict_while_the_basis_holds() {
     let mut shortcuts = 0;
     histories(|seed, before, site| {
         let partial = site.in_world(|world| plan(world, site.jobs.values().filter(|job| !job.is_settled())));
-        if partial.footing == before.plan().footing {
-            assert_eq!(partial.decisions, site.plan().decisions, "seed {seed}");
+        if partial.basis == before.plan().basis {
+            assert_eq!(partial.updates, site.plan().updates, "seed {seed}");
             shortcuts += u32::from(site.jobs.values().any(|job| job.is_settled()));
         }
     });

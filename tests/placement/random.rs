@@ -46,12 +46,12 @@ pub fn site(rng: &mut Rng) -> Site {
         };
         site.volume(name, kind, &(0..rabbits).filter_map(slices_on).collect::<Vec<_>>());
     }
-    site.busy = site.terrain.cluster.all().iter().filter(|_| one_in(rng, 3)).collect();
+    site.busy = site.node_map.cluster.all().iter().filter(|_| one_in(rng, 3)).collect();
     site
 }
 
 pub fn request(rng: &mut Rng, site: &Site) -> Request {
-    let cluster = &site.terrain.cluster;
+    let cluster = &site.node_map.cluster;
     let size = match rng.u32(..6) {
         0 => Size::AtLeast(rng.u32(1..=3)),
         1 => Size::Chassis { count: rng.u32(1..=2), nodes: rng.u32(1..=2) },

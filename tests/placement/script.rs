@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use warren::internals::model::{Filter, Health, Node, Rabbit, hostlist};
-use warren::internals::placement::{Applicant, Readiness, Standing, Tenure, Terrain, Verdict};
+use warren::internals::placement::{Candidate, ClaimKind, NodeMap, QueueState, Readiness, Verdict};
 
 use crate::site::Site;
 
@@ -28,30 +28,30 @@ impl Site {
         let mut rabbits = self.machine.topology.rabbits().to_vec();
         change(&mut rabbits[rabbit]);
         self.machine.topology = Arc::new(rabbits.into());
-        self.terrain = Arc::new(Terrain::new(self.machine.topology.clone(), self.terrain.cluster.clone()));
+        self.node_map = Arc::new(NodeMap::new(self.machine.topology.clone(), self.node_map.cluster.clone()));
     }
 
     pub fn edit_nodes(&mut self, change: impl FnOnce(&mut Vec<Node>)) {
-        let mut nodes = self.terrain.cluster.nodes().to_vec();
+        let mut nodes = self.node_map.cluster.nodes().to_vec();
         change(&mut nodes);
-        self.terrain = Arc::new(Terrain::new(self.machine.topology.clone(), Arc::new(nodes.into())));
+        self.node_map = Arc::new(NodeMap::new(self.machine.topology.clone(), Arc::new(nodes.into())));
     }
 
     pub fn remove_volume(&mut self, name: &str) {
         Arc::make_mut(&mut self.machine.volumes).remove(name);
     }
 
-    pub fn job(&mut self, id: u64) -> &mut Applicant {
+    pub fn job(&mut self, id: u64) -> &mut Candidate {
         self.jobs.get_mut(&id).unwrap()
     }
 
     pub fn set(&mut self, id: u64, readiness: Readiness) {
-        self.job(id).standing = Standing::Queued(readiness);
+        self.job(id).queue_state = QueueState::Queued(readiness);
     }
 
     pub fn grant(&mut self, id: u64, nodes: &str) {
         let nodes = hostlist::expand(nodes).unwrap().into_iter().map(Into::into).collect();
-        self.job(id).standing = Standing::Granted(nodes);
+        self.job(id).queue_state = QueueState::Granted(nodes);
     }
 
     /// Grants nodes on which the job must then be admitted.
@@ -62,9 +62,11 @@ impl Site {
         self.expect(id, "admit");
     }
 
-    pub fn hold_as(&mut self, id: u64, tenure: Tenure) {
-        let Standing::Holding(_, held) = &mut self.job(id).standing else { panic!("job {id} has no claim") };
-        *held = tenure;
+    pub fn hold_as(&mut self, id: u64, claim_kind: ClaimKind) {
+        let QueueState::Holding(_, held) = &mut self.job(id).queue_state else {
+            panic!("job {id} has no claim")
+        };
+        *held = claim_kind;
     }
 
     pub fn finish(&mut self, id: u64) {
@@ -79,7 +81,7 @@ impl Site {
                 let nodes = pick
                     .nodes
                     .as_ref()
-                    .map_or("anywhere".into(), |nodes| self.terrain.cluster.hostlist(nodes));
+                    .map_or("anywhere".into(), |nodes| self.node_map.cluster.hostlist(nodes));
                 format!("go {nodes}{}", if pick.reserved.is_empty() { "" } else { " reserved" })
             }
             Verdict::Admit(..) => "admit".into(),

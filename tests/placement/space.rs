@@ -1,7 +1,7 @@
 //! The ledger, and the jobs that compete for what is in it.
 
 use warren::internals::model::{Bytes, FsType, Holder};
-use warren::internals::placement::{Ledger, Readiness, Tenure, plan};
+use warren::internals::placement::{ClaimKind, Ledger, Readiness, plan};
 
 use crate::script::{CREATE, jobdw};
 use crate::site::Site;
@@ -64,7 +64,7 @@ fn a_job_roams_within_its_nodes_share_and_is_otherwise_steered_to_room() {
     ] {
         let mut site = Site::new(2, 4, 100);
         site.occupy(Holder::Other, 0, Bytes::gib(60));
-        site.submit(1, 2, &directives).ask.request.shared_cores = shared_cores;
+        site.submit(1, 2, &directives).spec.request.shared_cores = shared_cores;
         site.expect(1, expected);
     }
 }
@@ -91,7 +91,7 @@ fn a_job_that_loses_the_race_waits_on_its_nodes_with_a_deadline_only_if_the_spac
     }
     site.expect(1, "admit");
     site.expect(2, "wait: waiting because there is no space for 1 x 60GiB of xfs on r0");
-    site.hold_as(1, Tenure::Kept);
+    site.hold_as(1, ClaimKind::Kept);
     site.expect(2, "stalled: waiting because there is no space …");
     site.finish(1);
     site.expect(2, "admit");
@@ -132,7 +132,7 @@ fn space_that_could_not_be_freed_stays_counted_and_its_rabbit_is_avoided() {
     site.submit(1, 1, &jobdw("xfs", 80));
     site.start(1, "n0");
     site.occupy(Holder::Workflow("bb1".into()), 0, Bytes::gib(80));
-    site.hold_as(1, Tenure::Stuck(["r0".into()].into()));
+    site.hold_as(1, ClaimKind::Stuck(["r0".into()].into()));
     site.submit(2, 1, &jobdw("xfs", 80));
     site.submit(3, 1, &jobdw("xfs", 4));
     site.expect(2, "go n[4-7] reserved");
@@ -150,19 +150,19 @@ fn a_rabbit_that_has_not_reported_its_size_refuses_nothing() {
 }
 
 #[test]
-fn the_footing_moves_when_a_later_job_claims_its_reservation_but_not_when_a_roaming_job_starts() {
+fn the_basis_moves_when_a_later_job_claims_its_reservation_but_not_when_a_roaming_job_starts() {
     let mut site = Site::new(2, 4, 100);
-    let footing = |site: &Site| {
-        site.in_world(|world| plan(world, site.jobs.values().filter(|job| !job.is_settled())).footing)
+    let basis = |site: &Site| {
+        site.in_world(|world| plan(world, site.jobs.values().filter(|job| !job.is_settled())).basis)
     };
     for (id, gib) in [(1, 20), (2, 20), (3, 90)] {
         site.submit(id, 1, &jobdw("xfs", gib));
     }
     site.expect(1, "go anywhere");
-    let before = footing(&site);
+    let before = basis(&site);
     site.start(2, "n4");
-    assert_eq!(footing(&site), before);
+    assert_eq!(basis(&site), before);
     site.start(3, "n0");
-    assert_ne!(footing(&site), before);
+    assert_ne!(basis(&site), before);
     site.expect(1, "go n[4-7]");
 }

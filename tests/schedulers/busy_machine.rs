@@ -72,7 +72,7 @@ fn a_destroy_waits_for_earlier_users_and_turns_later_ones_away(setup: Setup) {
 
     let destroyer = destroy().submit();
     destroyer.waits_for("until its users are done");
-    assert!(user().downfall().contains(&format!("being destroyed by job {}", destroyer.id)));
+    assert!(user().failure_summary().contains(&format!("being destroyed by job {}", destroyer.id)));
     sandbox.open("gate");
     [running, dependent, destroyer].iter().for_each(|job| _ = job.succeeds());
     sandbox.until("the volume is gone", || sandbox.volumes().is_empty());

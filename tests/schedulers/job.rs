@@ -147,7 +147,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Why it never runs, whether that is known at submission or only afterwards.
-    pub fn downfall(&self) -> String {
+    pub fn failure_summary(&self) -> String {
         let submitted = self.sandbox.attempt(&self.command());
         if submitted.ok {
             self.sandbox.known_job(submitted.text.lines().next().unwrap()).fails()

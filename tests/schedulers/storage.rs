@@ -21,7 +21,9 @@ fn a_misspelling_is_refused_and_a_plain_job_is_untouched(setup: Setup) {
     assert!(refusal.contains("`capactiy`") && refusal.contains("capacity="), "{refusal}");
     assert!(sandbox.job("jobdw type=xfs capacity=2.5TiB name=work").refusal().contains("2560GiB"));
     assert!(sandbox.job("jobdw type=xfs capacity=900TiB name=work").refusal().contains("900TiB a node"));
-    assert!(sandbox.job("persistentdw name=absent").downfall().contains("no persistent volume absent"));
+    assert!(
+        sandbox.job("persistentdw name=absent").failure_summary().contains("no persistent volume absent")
+    );
 
     let plain = sandbox.job("").script("env | grep -c '^DW_\\|^WARREN_JOB' || true").submit();
     assert!(plain.ends());

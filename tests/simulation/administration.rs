@@ -10,7 +10,7 @@ use crate::model::{Life, Mishap, OPERATOR, OWNER, Script, World};
 const STRANGER: u32 = 1001;
 
 fn release(world: &mut World, id: JobId, dry_run: bool) -> Result<String, String> {
-    world.ask(OPERATOR, Query::Release { job: id.to_string(), dry_run }).map(|deed| deed.to_string())
+    world.ask(OPERATOR, Query::Release { job: id.to_string(), dry_run }).map(|change| change.to_string())
 }
 
 #[test]
@@ -49,18 +49,18 @@ fn an_administrators_destroy_waits_its_turn_and_acts_as_the_owner() {
         };
         assert_says!(destroy(world, "dta", false).unwrap_err(), "did you mean data?");
         assert_says!(destroy(world, "data", true).unwrap(), "owned by uid 1000", "goes first");
-        assert!(world.find(JobId::errand(1)).is_none());
+        assert!(world.find(JobId::internal(1)).is_none());
 
         destroy(world, "data", false).unwrap();
         world.restart(5);
         world.run_for(60);
-        assert_eq!(world.record(JobId::errand(1)).ask().owner.uid, OWNER);
+        assert_eq!(world.record(JobId::internal(1)).spec().owner.uid, OWNER);
         let latecomer = world.submit(Script::user(2));
         assert_says!(world.fails(latecomer).1, "being destroyed by job destroy-1");
 
         world.queue.job(held).script.held = false;
         world.succeeds(held);
-        world.until_phase(JobId::errand(1), Phase::Done);
+        world.until_phase(JobId::internal(1), Phase::Done);
         assert!(world.storage.instances.is_empty());
     });
 }

@@ -1,6 +1,6 @@
 //! Random jobs under random faults. Everything follows from the seed.
 //!
-//! `WARREN_SEEDS=0..100000` picks the seeds. `WARREN_SEEDS=17` plays one, and tells its story.
+//! `WARREN_SEEDS=0..100000` picks the seeds. `WARREN_SEEDS=17` plays one, and tells its history.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -8,7 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{self, RecvTimeoutError};
 
 use fastrand::Rng;
-use warren::internals::engine::{Query, Setting};
+use warren::internals::engine::{Query, Settings};
 use warren::internals::lifecycle::{Cause, Ending, Phase, Stage, State};
 use warren::internals::model::{JobId, NodeState, Scheduler};
 use warren::internals::placement::Readiness;
@@ -26,7 +26,7 @@ enum Weather {
     Storm,
 }
 
-fn climates() -> Vec<(Weather, Setting)> {
+fn climates() -> Vec<(Weather, Settings)> {
     let configs = [
         (Weather::Unsettled, String::new()),
         (Weather::Storm, DEADLINES.into()),
@@ -36,7 +36,7 @@ fn climates() -> Vec<(Weather, Setting)> {
     // Slurm's many processes make a seed several times as costly.
     let styles = [Scheduler::Flux, Scheduler::Slurm, Scheduler::Flux];
     let climate =
-        |style| configs.iter().map(move |(weather, config)| (*weather, World::setting(style, config)));
+        |style| configs.iter().map(move |(weather, config)| (*weather, World::settings(style, config)));
     styles.into_iter().flat_map(climate).collect()
 }
 
@@ -254,8 +254,8 @@ fn every_promise_holds_and_all_comes_to_rest_whatever_fails() {
         let mut tales = BTreeMap::from(TALES.map(|words| (words, 0)));
         let fails = |&seed: &u64| {
             begins.send(seed).unwrap();
-            let (weather, setting) = &climates[seed as usize % climates.len()];
-            let mut world = World::new(setting.clone(), seed);
+            let (weather, settings) = &climates[seed as usize % climates.len()];
+            let mut world = World::new(settings.clone(), seed);
             world.verbose = verbose;
             let outcome = catch_unwind(AssertUnwindSafe(|| play(&mut world, *weather)));
             turns += world.turns;

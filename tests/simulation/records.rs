@@ -4,9 +4,9 @@ use std::path::Path;
 
 use rusqlite::Connection;
 use serde_json::Value;
-use warren::internals::backend::Blind;
+use warren::internals::backend::NotReady;
 use warren::internals::engine::{Engine, Input, Query, Question, Store};
-use warren::internals::lifecycle::{Gate, Phase, State};
+use warren::internals::lifecycle::{Desired, Phase, State};
 use warren::internals::model::{JobId, Moment, Scheduler};
 
 use crate::model::{Glimpse, Script, World};
@@ -39,7 +39,7 @@ fn a_store_in_format_1_opens_whole() {
 
     let store = Store::open(state_dir.path()).unwrap();
     assert_eq!(store.site().unwrap(), "5f3c9a1e77d04b62");
-    let mut engine = Engine::new(World::setting(Scheduler::Slurm, ""), store);
+    let mut engine = Engine::new(World::settings(Scheduler::Slurm, ""), store);
     let phases = [
         Phase::Done,
         Phase::Kept(State::DataOut),
@@ -59,12 +59,12 @@ fn a_store_in_format_1_opens_whole() {
     }
 
     let mut inputs = vec![Input::Question(Question { ticket: 0, caller: 0, query: Query::Statistics })];
-    let outage = Glimpse(Err(Blind::Unavailable("the API server".into())));
+    let outage = Glimpse(Err(NotReady::Unavailable("the API server".into())));
     let mut output = engine.turn(&outage, &mut inputs, Moment(1_800_001_712_000)).unwrap();
     assert_eq!(engine.jobs().count(), 6);
     assert_eq!(output.answers.remove(0).1.unwrap().value["failures"]["timeout"], 3);
     assert!(
-        matches!(&output.rulings[&JobId(5)].gate, Gate::Run(variables) if variables.contains_key("DW_JOB_work"))
+        matches!(&output.decisions[&JobId(5)].desired, Desired::Run(variables) if variables.contains_key("DW_JOB_work"))
     );
 }
 

@@ -2,7 +2,7 @@
 
 use warren::internals::backend::{Observation, Order};
 use warren::internals::engine::{Engine, Input, Query};
-use warren::internals::lifecycle::{Action, Gate, Laggards, Phase, Reply, State};
+use warren::internals::lifecycle::{Action, Blockers, Desired, Phase, Reply, State};
 use warren::internals::model::{NodeSet, Scheduler};
 
 use crate::model::{Fate, Glimpse, Life, Mishap, OWNER, Script, World, seconds};
@@ -31,11 +31,11 @@ fn a_queued_job_whose_workflow_vanished_gets_a_new_one_before_it_is_given_nodes(
     World::play("", |world| {
         let hog = world.start(Script { runtime: 600, ..Script::scratch(8) });
         let id = world.submit(Script::scratch(2));
-        world.until(|world| matches!(world.job(id).ruling.gate, Gate::Schedule(_)));
+        world.until(|world| matches!(world.job(id).decision.desired, Desired::Schedule(_)));
         let first = world.storage.flow_of(id).unwrap().uid;
         world.restart(60);
         world.storage.delete_by_hand(id, world.now);
-        world.until(|world| world.job(id).ruling.gate == Gate::Hold);
+        world.until(|world| world.job(id).decision.desired == Desired::Hold);
         world.cancel(hog);
         world.until_life(id, Life::Running);
         assert_ne!(world.storage.flow_of(id).unwrap().uid, first);
@@ -118,17 +118,17 @@ fn a_workflow_deleted_under_a_running_job_is_noticed_and_the_job_released() {
 fn a_view_that_lags_far_behind_is_not_taken_for_a_deletion() {
     World::play_on(Scheduler::Slurm, "", |world| {
         let id = world.start(Script::with_results(1));
-        let mut laggard = Engine::new(world.setting.clone(), world.store());
+        let mut blocker = Engine::new(world.settings.clone(), world.store());
         let nothing = Glimpse(Ok(Observation::default()));
-        laggard.turn(&nothing, &mut Vec::new(), world.now).unwrap();
+        blocker.turn(&nothing, &mut Vec::new(), world.now).unwrap();
         world.now = world.now + seconds(10);
-        let question = laggard.turn(&nothing, &mut Vec::new(), world.now).unwrap().tasks.remove(0);
+        let question = blocker.turn(&nothing, &mut Vec::new(), world.now).unwrap().tasks.remove(0);
         let name = Scheduler::Slurm.workflow(id);
-        assert_eq!(question.order, Order::Workflow(name.clone(), Action::Survey));
+        assert_eq!(question.order, Order::Workflow(name.clone(), Action::FindBlockers));
 
         let workflows = vec![(name, world.storage.flow_of(id).map(|flow| flow.shown.clone()))];
-        let mut reply = vec![Input::Finished(question, Ok(Reply::Laggards(Laggards::default())))];
-        laggard.turn(&Glimpse(Ok(Observation { machine: None, workflows })), &mut reply, world.now).unwrap();
+        let mut reply = vec![Input::Finished(question, Ok(Reply::Blockers(Blockers::default())))];
+        blocker.turn(&Glimpse(Ok(Observation { machine: None, workflows })), &mut reply, world.now).unwrap();
         world.succeeds(id);
     });
 }
@@ -139,7 +139,7 @@ fn queued_jobs_outwait_an_outage_and_say_why() {
         world.network.outage = world.now + seconds(7200);
         let id = world.submit(Script::scratch(1));
         world.run_for(7000);
-        assert_says!(world.job(id).ruling.waiting.clone().unwrap(), "waiting for the API server");
+        assert_says!(world.job(id).decision.waiting.clone().unwrap(), "waiting for the API server");
         world.succeeds(id);
     });
 }

@@ -31,7 +31,7 @@ fn a_failure_in_the_last_runs_clean_up_is_told_but_does_not_end_the_next() {
         world.befall(id, State::DataOut, Mishap::LastingError);
         world.queue.requeue(id, false, world.now);
         world.run_for(600);
-        assert_says!(world.job(id).ruling.waiting.clone().unwrap(), "previous run", "copy-out retry");
+        assert_says!(world.job(id).decision.waiting.clone().unwrap(), "previous run", "copy-out retry");
         world.storage.mishaps.clear();
         world.succeeds(id);
         assert_says!(world.why(id), "in an earlier run, DataOut failed", "since been completed");

@@ -8,8 +8,8 @@ use warren::internals::model::{
     Owner, Rabbit, Request, Scheduler, Topology, Volume, VolumeState,
 };
 use warren::internals::placement::{
-    Applicant, Ask, Outlook, Plan, Policy, Readiness, Seniority, Standing, Terrain, Verdict, World, estimate,
-    plan,
+    Candidate, NodeMap, Plan, Policy, QueueState, Readiness, Seniority, Snapshot, Spec, Verdict, World,
+    estimate, plan,
 };
 
 pub const OWNER: u32 = 1000;
@@ -18,16 +18,16 @@ pub const OWNER: u32 = 1000;
 #[derive(Clone)]
 pub struct Site {
     pub machine: Machine,
-    pub terrain: Arc<Terrain>,
+    pub node_map: Arc<NodeMap>,
     pub busy: NodeSet,
     pub policy: Policy,
-    pub jobs: BTreeMap<u64, Applicant>,
+    pub jobs: BTreeMap<u64, Candidate>,
     pub failures: BTreeMap<u64, String>,
 }
 
 /// A job of [`OWNER`]'s, whose id is also its place in the order of submission. `;` separates directives.
-pub fn ask(id: u64, request: Request, directives: &str) -> Ask {
-    Ask {
+pub fn spec(id: u64, request: Request, directives: &str) -> Spec {
+    Spec {
         id: JobId(id),
         label: id.to_string(),
         workflow: Scheduler::Slurm.workflow(JobId(id)),
@@ -59,7 +59,7 @@ impl Site {
             Abilities { containers: true, smallest_allocation: Bytes::gib(4), ..Abilities::default() };
         Self {
             machine: Machine { topology: topology.clone(), abilities, ..Machine::default() },
-            terrain: Arc::new(Terrain::new(topology, cluster)),
+            node_map: Arc::new(NodeMap::new(topology, cluster)),
             busy: NodeSet::default(),
             policy: Policy::default(),
             jobs: BTreeMap::new(),
@@ -95,43 +95,43 @@ impl Site {
     }
 
     /// Queues an eligible job whose Proposal is done.
-    pub fn submit(&mut self, id: u64, nodes: u32, directives: &str) -> &mut Applicant {
-        let ask = ask(id, Request::nodes(nodes), directives);
-        let needs = Some(estimate(&ask.directives));
-        self.jobs.entry(id).or_insert(Applicant { needs, ..Applicant::new(ask, Readiness::Eligible) })
+    pub fn submit(&mut self, id: u64, nodes: u32, directives: &str) -> &mut Candidate {
+        let spec = spec(id, Request::nodes(nodes), directives);
+        let needs = Some(estimate(&spec.directives));
+        self.jobs.entry(id).or_insert(Candidate { needs, ..Candidate::new(spec, Readiness::Eligible) })
     }
 
     pub fn in_world<T>(&self, work: impl FnOnce(World) -> T) -> T {
-        let Self { machine, terrain, busy, policy, .. } = self;
-        work(World { machine, terrain, busy, policy, failures: &|id| self.failures.get(&id.0).cloned() })
+        let Self { machine, node_map, busy, policy, .. } = self;
+        work(World { machine, node_map, busy, policy, failures: &|id| self.failures.get(&id.0).cloned() })
     }
 
     pub fn plan(&self) -> Plan {
         self.in_world(|world| plan(world, self.jobs.values()))
     }
 
-    pub fn outlook(&self) -> Outlook {
+    pub fn snapshot(&self) -> Snapshot {
         let (abilities, policy) = (self.machine.abilities.clone(), self.policy.clone());
-        Outlook { terrain: self.terrain.clone(), registry: self.plan().registry, abilities, policy }
+        Snapshot { node_map: self.node_map.clone(), registry: self.plan().registry, abilities, policy }
     }
 
-    /// Takes in a plan as the lifecycle does. True if any job's standing changed, which calls for another.
-    pub fn obey(&mut self, plan: Plan) -> bool {
+    /// Takes in a plan as the lifecycle does. True if any job's queue state changed, which calls for another.
+    pub fn apply_update(&mut self, plan: Plan) -> bool {
         let mut moved = false;
-        for decision in plan.decisions {
-            let job = self.jobs.get_mut(&decision.id.0).unwrap();
-            let standing = match &decision.verdict {
-                Verdict::Admit(claim, tenure) => Standing::Holding(claim.clone(), tenure.clone()),
-                Verdict::Never(_) => Standing::Leaving,
-                _ => job.standing.clone(),
+        for update in plan.updates {
+            let job = self.jobs.get_mut(&update.id.0).unwrap();
+            let queue_state = match &update.verdict {
+                Verdict::Admit(claim, claim_kind) => QueueState::Holding(claim.clone(), claim_kind.clone()),
+                Verdict::Never(_) => QueueState::Leaving,
+                _ => job.queue_state.clone(),
             };
-            moved |= standing != job.standing;
-            (job.standing, job.verdict, job.memory) = (standing, decision.verdict, decision.memory);
+            moved |= queue_state != job.queue_state;
+            (job.queue_state, job.verdict, job.memory) = (queue_state, update.verdict, update.memory);
         }
         moved
     }
 
     pub fn settle(&mut self) {
-        while self.obey(self.plan()) {}
+        while self.apply_update(self.plan()) {}
     }
 }

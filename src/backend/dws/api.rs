@@ -66,13 +66,13 @@ impl From<ApiError> for Fault {
         match error.denial() {
             // DWS denies everything until its driver is installed.
             Some(objection) if objection.starts_with("unable to find ruleset") => {
-                Self::Passing(format!("DWS: {objection}"))
+                Self::Transient(format!("DWS: {objection}"))
             }
             Some(objection) => Self::Refused(format!("DWS: {objection}")),
             None if hopeless.into_iter().any(|code| error.is(code)) => {
                 Self::Refused(format!("Kubernetes: {error}"))
             }
-            None => Self::Passing(format!("Kubernetes: {error}")),
+            None => Self::Transient(format!("Kubernetes: {error}")),
         }
     }
 }

@@ -13,7 +13,7 @@ use super::servers::{Servers, usage};
 use super::store::Store;
 use super::volume::{Instance, Peer};
 use super::workflow::DwsWorkflow;
-use crate::backend::{Blind, Observation, Opening, Scope};
+use crate::backend::{NotReady, Observation, Opening, Scope};
 use crate::lifecycle::Workflow;
 use crate::model::{Abilities, Bytes, Machine};
 
@@ -58,9 +58,9 @@ impl Cache {
         }
     }
 
-    pub fn observe(&mut self, now: Instant) -> Result<Observation, Blind> {
+    pub fn observe(&mut self, now: Instant) -> Result<Observation, NotReady> {
         if self.machine.is_some() && self.wiring.get(DEFAULT).is_none() {
-            return Err(Blind::Unavailable(format!("DWS's SystemConfiguration {DEFAULT}/{DEFAULT}")));
+            return Err(NotReady::Unavailable(format!("DWS's SystemConfiguration {DEFAULT}/{DEFAULT}")));
         }
         let mut names = self.workflows.take_changed();
         for name in &names {

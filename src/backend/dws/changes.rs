@@ -47,15 +47,15 @@ impl Errand<'_> {
             (Action::Force(nodes), Some(workflow)) => self.force(name, workflow, nodes).await?,
             (Action::Retry, Some(workflow)) => self.retry(name, workflow).await?,
             (Action::Delete, Some(workflow)) => self.delete(name, workflow).await?,
-            (Action::Survey, Some(workflow)) => {
-                return self.survey(name, workflow).await.map(Reply::Laggards);
+            (Action::FindBlockers, Some(workflow)) => {
+                return self.survey(name, workflow).await.map(Reply::Blockers);
             }
             (Action::Collect, Some(workflow)) => {
                 return Ok(Reply::Records(self.collect(name, workflow).await));
             }
             (Action::Token, Some(workflow)) => return self.token(workflow).await.map(Reply::Token),
             // Cleaning up after a workflow that is gone succeeds.
-            (Action::Survey, None) => return Ok(Reply::Laggards(Default::default())),
+            (Action::FindBlockers, None) => return Ok(Reply::Blockers(Default::default())),
             (Action::Collect, None) => return Ok(Reply::Records(BTreeMap::new())),
             (Action::Advance(State::Teardown) | Action::Delete, None) => {}
             (_, None) => return Err(gone(name)),
@@ -131,7 +131,7 @@ impl Errand<'_> {
             Some(Err(wlm)) => Err(Fault::Refused(format!(
                 "{taken}, and is not this site's (its wlmID is {wlm:?}); delete it, or change rabbit.namespace"
             ))),
-            _ => Err(Fault::Passing(format!("an earlier workflow named {name} is being deleted"))),
+            _ => Err(Fault::Transient(format!("an earlier workflow named {name} is being deleted"))),
         }
     }
 
@@ -140,7 +140,7 @@ impl Errand<'_> {
             return Ok(());
         }
         if self.shared.cache().workflow(name).is_none_or(|seen| seen.status != Status::Ready) {
-            return Err(Fault::Passing(format!("the Proposal of {name} is not ready")));
+            return Err(Fault::Transient(format!("the Proposal of {name} is not ready")));
         }
         let mut layouts = Vec::new();
         for (directive, storage) in self.storage_of(name, workflow) {
@@ -221,7 +221,7 @@ impl Errand<'_> {
         }
         match self.amend(name, workflow, patch).await? {
             Some(now) if now.state() < state => {
-                let fault = if Some(now.state()) == before { Fault::Passing } else { Fault::Refused };
+                let fault = if Some(now.state()) == before { Fault::Transient } else { Fault::Refused };
                 Err(fault(format!("{name} cannot go from {} to {state}", now.state())))
             }
             _ => Ok(()),
@@ -244,7 +244,7 @@ impl Errand<'_> {
             set("/spec/forceReady", true),
         ];
         match self.amend(name, workflow, patch).await? {
-            Some(now) if now.state() == state => Err(Fault::Passing(format!("DWS has not begun {state}"))),
+            Some(now) if now.state() == state => Err(Fault::Transient(format!("DWS has not begun {state}"))),
             _ => Ok(()),
         }
     }
@@ -260,7 +260,7 @@ impl Errand<'_> {
             Ok(object) => self.remember(object),
             // The order of states is tested above, so DWS can only mean "not yet".
             Err(error) if error.denial().is_some() => {
-                return Err(Fault::Passing(Fault::from(error).to_string()));
+                return Err(Fault::Transient(Fault::from(error).to_string()));
             }
             Err(error) if error.is(StatusCode::UNPROCESSABLE_ENTITY) || error.is(StatusCode::NOT_FOUND) => {
                 let now = self.fetch(name).await?.and_then(Result::ok).filter(|now| now.uid == old.uid);
@@ -325,7 +325,7 @@ impl Errand<'_> {
 
 /// Passing, because the watch is about to say so, and the lifecycle decides what follows.
 fn gone(name: &str) -> Fault {
-    Fault::Passing(format!("the workflow {name} is gone"))
+    Fault::Transient(format!("the workflow {name} is gone"))
 }
 
 fn test(path: &str, value: impl serde::Serialize) -> Value {

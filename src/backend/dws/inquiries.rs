@@ -18,7 +18,7 @@ use super::store::Cached;
 use super::workflow::DwsWorkflow;
 use crate::backend::Fault;
 use crate::directive::Command;
-use crate::lifecycle::{Laggards, State};
+use crate::lifecycle::{Blockers, State};
 use crate::model::{Bytes, NodeName, hostlist};
 
 /// As much of the end of a container's log as flux-coral2 keeps.
@@ -38,7 +38,7 @@ struct Mount {
 }
 
 impl Errand<'_> {
-    pub async fn survey(&self, name: &str, workflow: &DwsWorkflow) -> Result<Laggards, Fault> {
+    pub async fn survey(&self, name: &str, workflow: &DwsWorkflow) -> Result<Blockers, Fault> {
         let (nodes, shares) = tokio::try_join!(self.late_nodes(name, workflow), self.shares(name, workflow))?;
         let holds = |share: &Share| share.held > Bytes::ZERO;
         let late = shares.iter().filter(|(share, is_persistent)| match workflow.state() {
@@ -47,14 +47,14 @@ impl Errand<'_> {
             _ => false,
         });
         let hosts = shares.iter().map(|(share, _)| share).filter(|share| holds(share));
-        let whereabouts = match hostlist::encode(hosts.map(|share| &share.rabbit)).as_str() {
+        let data_location = match hostlist::encode(hosts.map(|share| &share.rabbit)).as_str() {
             "" if workflow.has(uses_volume) => "in its persistent volumes".into(),
             "" => String::new(),
             rabbits => {
                 format!("on {rabbits}, in the storage of the DWS workflow {}/{name}", self.namespace())
             }
         };
-        Ok(Laggards { nodes, rabbits: late.map(|(share, _)| share.rabbit.clone()).collect(), whereabouts })
+        Ok(Blockers { nodes, rabbits: late.map(|(share, _)| share.rabbit.clone()).collect(), data_location })
     }
 
     /// What the workflow allocates, each with whether it outlives the job.
@@ -156,7 +156,7 @@ impl Errand<'_> {
         let secret: Value =
             self.api.get(&Url::core(&place.secret_namespace, "secrets").join(&place.secret_name)).await?;
         let token = secret["data"]["token"].as_str().and_then(|encoded| BASE64_STANDARD.decode(encoded).ok());
-        let missing = || Fault::Passing(format!("the Secret {} holds no token", place.secret_name));
+        let missing = || Fault::Transient(format!("the Secret {} holds no token", place.secret_name));
         token.and_then(|bytes| String::from_utf8(bytes).ok()).map(Some).ok_or_else(missing)
     }
 }

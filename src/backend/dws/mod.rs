@@ -31,7 +31,7 @@ use tokio::time::timeout;
 use self::api::Api;
 use self::cache::Cache;
 use self::changes::Errand;
-use super::{Backend, Blind, Fault, Observation, Opening, Order};
+use super::{Backend, Fault, NotReady, Observation, Opening, Order};
 use crate::lifecycle::Reply;
 use crate::model::Span;
 
@@ -50,7 +50,7 @@ struct Shared {
     opening: Opening,
     cache: Mutex<Cache>,
     /// The connection, for as long as the cache is complete and current.
-    link: watch::Sender<Result<Arc<Api>, Blind>>,
+    link: watch::Sender<Result<Arc<Api>, NotReady>>,
     /// When `observe` will have news although no object has changed.
     alarm: watch::Sender<Option<Instant>>,
     /// A page of a list has arrived.
@@ -69,13 +69,13 @@ impl Dws {
     pub fn open(opening: Opening) -> Self {
         let shared = Arc::new(Shared {
             cache: Mutex::new(Cache::new(&opening)),
-            link: watch::Sender::new(Err(Blind::Starting)),
+            link: watch::Sender::new(Err(NotReady::Starting)),
             alarm: watch::Sender::new(None),
             progress: Notify::new(),
             opening,
         });
         let worker = Worker::start(shared.clone())
-            .inspect_err(|error| shared.go_blind(format!("a thread to watch DWS with: {error}")))
+            .inspect_err(|error| shared.go_not_ready(format!("a thread to watch DWS with: {error}")))
             .ok();
         Self { shared, worker }
     }
@@ -87,9 +87,10 @@ impl Dws {
     }
 
     fn run<T>(&self, work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
-        let worker = self.worker.as_ref().ok_or_else(|| Fault::Passing("no thread watches DWS".into()))?;
+        let worker = self.worker.as_ref().ok_or_else(|| Fault::Transient("no thread watches DWS".into()))?;
         let outcome = worker.runtime.block_on(async { timeout(ORDER_LIMIT, work).await });
-        outcome.map_err(|_| Fault::Passing(format!("Kubernetes did not answer in {}", Span(ORDER_LIMIT))))?
+        outcome
+            .map_err(|_| Fault::Transient(format!("Kubernetes did not answer in {}", Span(ORDER_LIMIT))))?
     }
 }
 
@@ -98,7 +99,7 @@ impl Backend for Dws {
         self.diagnose()
     }
 
-    fn observe(&self) -> Result<Observation, Blind> {
+    fn observe(&self) -> Result<Observation, NotReady> {
         self.shared.link.borrow().clone()?;
         let mut cache = self.shared.cache();
         let observation = cache.observe(Instant::now());
@@ -154,16 +155,16 @@ impl Shared {
         }
     }
 
-    fn go_blind(&self, reason: String) {
-        let blind = Blind::Unavailable(reason.clone());
-        if self.link.send_replace(Err(blind.clone())).err() != Some(blind) {
+    fn go_not_ready(&self, reason: String) {
+        let not_ready = NotReady::Unavailable(reason.clone());
+        if self.link.send_replace(Err(not_ready.clone())).err() != Some(not_ready) {
             tracing::warn!("waiting for {reason}");
             (self.opening.wake)();
         }
     }
 
     fn see(&self, api: Arc<Api>) {
-        if let Err(Blind::Unavailable(_)) = self.link.send_replace(Ok(api)) {
+        if let Err(NotReady::Unavailable(_)) = self.link.send_replace(Ok(api)) {
             tracing::info!("DWS is in view again");
         }
         (self.opening.wake)();
@@ -172,10 +173,10 @@ impl Shared {
     /// Waits out the first look, so that a short-lived process may give an order straight away.
     async fn connection(&self) -> Result<Arc<Api>, Fault> {
         let mut link = self.link.subscribe();
-        match link.wait_for(|link| !matches!(link, Err(Blind::Starting))).await.as_deref() {
+        match link.wait_for(|link| !matches!(link, Err(NotReady::Starting))).await.as_deref() {
             Ok(Ok(api)) => Ok(api.clone()),
-            Ok(Err(Blind::Unavailable(reason))) => Err(Fault::Passing(format!("waiting for {reason}"))),
-            _ => Err(Fault::Passing("waiting for DWS".into())),
+            Ok(Err(NotReady::Unavailable(reason))) => Err(Fault::Transient(format!("waiting for {reason}"))),
+            _ => Err(Fault::Transient("waiting for DWS".into())),
         }
     }
 }

@@ -19,7 +19,7 @@ use super::servers::Servers;
 use super::store::Cached;
 use super::volume::{Instance, Peer};
 use super::workflow::DwsWorkflow;
-use crate::backend::{Blind, Scope};
+use crate::backend::{NotReady, Scope};
 
 const FIRST_LOOK_SILENCE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
@@ -36,7 +36,8 @@ async fn reconnect(shared: &Arc<Shared>) {
         if shared.link.borrow().is_ok() {
             backoff = pauses(LONGEST_PAUSE);
         }
-        shared.go_blind(ended.unwrap_or_else(|error| format!("Warren's watch on DWS to restart: {error}")));
+        shared
+            .go_not_ready(ended.unwrap_or_else(|error| format!("Warren's watch on DWS to restart: {error}")));
         sleep(backoff.next().unwrap_or_default()).await;
     }
 }
@@ -44,8 +45,8 @@ async fn reconnect(shared: &Arc<Shared>) {
 /// The lists of a long queue take as long as they need: going blind would park every job in it.
 async fn end_first_look(shared: &Shared) {
     while timeout(FIRST_LOOK_SILENCE, shared.progress.notified()).await.is_ok() {}
-    if matches!(*shared.link.borrow(), Err(Blind::Starting)) {
-        shared.go_blind("the Kubernetes API, which is slow to answer".into());
+    if matches!(*shared.link.borrow(), Err(NotReady::Starting)) {
+        shared.go_not_ready("the Kubernetes API, which is slow to answer".into());
     }
 }
 

@@ -37,7 +37,7 @@ use self::store::{Store, StoreError, Stored, Tables};
 use self::view::View;
 use self::watcher::Watcher;
 use self::wiring::{Wired, Wiring};
-use super::{Backend, Blind, Fault, Observation, Opening, Order, Scope};
+use super::{Backend, Fault, NotReady, Observation, Opening, Order, Scope};
 use crate::lifecycle::{Action, Reply, State};
 use crate::model::{Abilities, WorkflowName};
 
@@ -75,19 +75,19 @@ impl Local {
 }
 
 impl Backend for Local {
-    fn observe(&self) -> Result<Observation, Blind> {
+    fn observe(&self) -> Result<Observation, NotReady> {
         let shared = &*self.shared;
         if let Err(error) = &self.watcher {
-            return Err(Blind::Unavailable(format!(
+            return Err(NotReady::Unavailable(format!(
                 "a restart, since the local back end got no thread: {error}"
             )));
         }
         // A Slurm hook may be gone before the watcher's first round.
         self.first_look.call_once(|| shared.revive_all());
-        let wired = shared.wired().transpose().map_err(Blind::Unavailable)?;
+        let wired = shared.wired().transpose().map_err(NotReady::Unavailable)?;
         shared.read(|tables| locked(&self.view).catch_up(tables, &shared.opening, wired)).map_err(|error| {
             shared.blinded.store(true, Relaxed);
-            Blind::Unavailable(format!("the local back end's state ({error})"))
+            NotReady::Unavailable(format!("the local back end's state ({error})"))
         })
     }
 
@@ -130,7 +130,7 @@ impl Shared {
             }
             Action::SetUp(claim) => {
                 let wired = locked(&self.wiring).current();
-                let wired = wired.map_err(|missing| Fault::Passing(format!("waiting for {missing}")))?;
+                let wired = wired.map_err(|missing| Fault::Transient(format!("waiting for {missing}")))?;
                 self.change(name, |tables, record| transitions::set_up(tables, record, claim, &wired))?
             }
             Action::Advance(state) => {
@@ -139,12 +139,12 @@ impl Shared {
             Action::Force(nodes) => self.change(name, |_, record| transitions::force(record, nodes))?,
             Action::Retry => self.change(name, transitions::retry)?,
             Action::Delete => self.change(name, transitions::delete)?,
-            Action::Survey => {
+            Action::FindBlockers => {
                 let survey = |tables: Tables<'_>| match tables.workflow(name)? {
-                    Some(record) => survey::laggards(tables, &self.layout, &record),
+                    Some(record) => survey::blockers(tables, &self.layout, &record),
                     None => Ok(Default::default()),
                 };
-                return Ok(Reply::Laggards(self.read(survey)?));
+                return Ok(Reply::Blockers(self.read(survey)?));
             }
             Action::Collect => {
                 let config = &self.opening.config;

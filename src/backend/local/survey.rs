@@ -9,11 +9,12 @@ use super::record::{Outcome, Use, VolumeRecord, WorkflowRecord};
 use super::slices::{Slices, is_shown};
 use super::store::{Stored, Tables};
 use crate::directive::Command;
-use crate::lifecycle::{Laggards, State, Variables};
+use crate::lifecycle::{Blockers, State, Variables};
 
-pub fn laggards(tables: Tables<'_>, layout: &Layout, record: &WorkflowRecord) -> Stored<Laggards> {
+pub fn blockers(tables: Tables<'_>, layout: &Layout, record: &WorkflowRecord) -> Stored<Blockers> {
     let (uses, volumes) = (tables.uses(&record.name)?, tables.volumes_of(&record.name)?);
-    let mut laggards = Laggards { whereabouts: whereabouts(layout, record, &uses), ..Laggards::default() };
+    let mut blockers =
+        Blockers { data_location: data_location(layout, record, &uses), ..Blockers::default() };
     let nodes_with_a_view = |shown: bool| {
         let view = |used: &Use, node: &str| layout.views(&record.name, used.directive).join(node);
         let nodes = record.seats.iter().map(|seat| &seat.node);
@@ -21,31 +22,31 @@ pub fn laggards(tables: Tables<'_>, layout: &Layout, record: &WorkflowRecord) ->
     };
     match record.state {
         _ if record.is_ending() => {
-            laggards.nodes = nodes_with_a_view(true);
+            blockers.nodes = nodes_with_a_view(true);
             // While a node holds on, its rabbit is not at fault.
-            if laggards.nodes.is_empty() {
-                laggards.rabbits = volumes.iter().flat_map(|volume| volume.counts.keys().cloned()).collect();
+            if blockers.nodes.is_empty() {
+                blockers.rabbits = volumes.iter().flat_map(|volume| volume.counts.keys().cloned()).collect();
             }
         }
         State::Setup => {
             for volume in &volumes {
                 let unmade =
                     |rabbit: &&_| !volume.slices_on(rabbit).all(|slice| is_made(layout, volume, &slice));
-                laggards.rabbits.extend(volume.counts.keys().filter(unmade).cloned());
+                blockers.rabbits.extend(volume.counts.keys().filter(unmade).cloned());
             }
         }
-        State::PreRun => laggards.nodes = nodes_with_a_view(false),
-        State::PostRun => laggards.nodes = nodes_with_a_view(true),
+        State::PreRun => blockers.nodes = nodes_with_a_view(false),
+        State::PostRun => blockers.nodes = nodes_with_a_view(true),
         _ => {}
     }
-    Ok(laggards)
+    Ok(blockers)
 }
 
 fn is_made(layout: &Layout, volume: &VolumeRecord, slice: &str) -> bool {
     Slices::of(layout, volume).is_made(slice)
 }
 
-fn whereabouts(layout: &Layout, record: &WorkflowRecord, uses: &[Use]) -> String {
+fn data_location(layout: &Layout, record: &WorkflowRecord, uses: &[Use]) -> String {
     let place = |used: &Use| match record.directives.get(used.directive)?.command() {
         Command::JobDw { name, .. } | Command::PersistentDw { name } => {
             Some(format!("{name} is in {}", layout.staging(&used.volume.id).display()))

@@ -25,7 +25,7 @@ pub fn create(
 ) -> Result<(), Fault> {
     let Proposal { job, owner, directives } = proposal.clone();
     match tables.workflow(name)? {
-        Some(old) if old.deleting => return Err(Fault::Passing(format!("{name} is still being deleted"))),
+        Some(old) if old.deleting => return Err(Fault::Transient(format!("{name} is still being deleted"))),
         Some(old) if (old.owner, &old.directives) == (owner, &directives) => return Ok(()),
         Some(_) => return refuse(format!("{name} already exists, with another owner or other directives")),
         None => check_plain(name)?,

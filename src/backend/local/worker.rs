@@ -80,11 +80,11 @@ impl Worker {
             self.report(|record| record.outcome = Outcome::Working(String::new()))?;
         }
         for pause in pauses.build() {
-            let setback = self.attempt().err();
+            let failure = self.attempt().err();
             // A child that was killed counts as the death of its worker, which bounds the restarts.
             let killed =
-                setback.as_ref().is_some_and(|setback| setback.cause.kind() == ErrorKind::Interrupted);
-            let outcome = match setback {
+                failure.as_ref().is_some_and(|failure| failure.cause.kind() == ErrorKind::Interrupted);
+            let outcome = match failure {
                 None => Outcome::Ready,
                 Some(Setback { cause, .. }) if cause.kind() == ErrorKind::ResourceBusy => {
                     Outcome::Working(cause.to_string())

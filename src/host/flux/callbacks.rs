@@ -9,11 +9,11 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::ffi::{Args, Json, job_label};
+use super::history::{DEPENDENCY, EPILOG, History, PROLOG};
 use super::jobspec;
-use super::moves::Flags;
+use super::operations::Flags;
 use super::reactor::Reactor;
 use super::resources::Execution;
-use super::story::{DEPENDENCY, EPILOG, PROLOG, Story};
 use super::tracked::{Recall, Tracked};
 use super::worker::Request;
 use crate::config::Config;
@@ -86,18 +86,18 @@ fn read_job(args: Args) -> Result<Option<Tracked>, String> {
         upstream: BTreeSet::new(),
         tolerance: jobspec::tolerance(&system(jobspec).get(c"dw_failure_tolerance").value())?,
     };
-    let mut story = Story::default();
-    story.held = args.integer(c"urgency") == 0;
+    let mut history = History::default();
+    history.held = args.integer(c"urgency") == 0;
     let mut job = Tracked {
         submission: Arc::new(submission),
         resources: resources.to_string().into(),
         constraints,
         nodes: Vec::new(),
-        story,
+        history,
         recall: if state == STATE_NEW { Recall::Whole } else { Recall::Fetching(Vec::new()) },
         // Loading asks for every priority again, and a parked job must not slip out meanwhile.
         flags: Flags { parked: state == STATE_SCHED && args.integer(c"priority") == 0, ..Flags::default() },
-        ruling: None,
+        decision: None,
         reported: None,
         refusal: None,
         has_parents: !parents(jobspec).is_empty(),
@@ -128,7 +128,7 @@ fn configure(reactor: &Reactor, args: Args) -> Result<(), String> {
     match (&config, &tracker.config) {
         (Err(error), Some(_)) => return Err(format!("warren: {error}")),
         (Ok(config), None) => {
-            // So that the very first job is judged, before the engine has read any file.
+            // So that the very first job is checked, before the engine has read any file.
             let needs_no_file = config.ruleset.is_none();
             tracker.rules = needs_no_file.then(|| config.rules().ok().map(Arc::new)).flatten();
         }
@@ -161,7 +161,7 @@ fn fluxion_problem(conf: Json) -> Option<String> {
 fn describe(reactor: &Reactor, args: Args) -> Result<(), String> {
     let description = {
         let tracker = reactor.tracker.borrow();
-        let recovering = tracker.jobs.values().filter(|job| job.ruling.is_none()).count();
+        let recovering = tracker.jobs.values().filter(|job| job.decision.is_none()).count();
         let waiting_for = tracker.outage.as_ref().map(|(reason, _)| reason);
         json!({
             "version": env!("CARGO_PKG_VERSION"),
@@ -195,9 +195,9 @@ fn create(reactor: &Reactor, args: Args) -> Result<(), String> {
     if let Ok(Some(mut job)) = read_job(args) {
         reactor.jobtap.subscribe(args.job());
         let mut tracker = reactor.tracker.borrow_mut();
-        job.refusal = if job.recall == Recall::Whole { tracker.judge(&job.submission).err() } else { None };
+        job.refusal = if job.recall == Recall::Whole { tracker.admit(&job.submission).err() } else { None };
         tracker.track(job);
-        reactor.worker.bell.ring();
+        reactor.worker.waker.wake();
     }
     note_resources(reactor, args);
     Ok(())
@@ -246,7 +246,7 @@ fn note_resources(reactor: &Reactor, args: Args) {
         tracker.move_up();
     }
     if tracker.follows_idle_nodes {
-        reactor.worker.bell.ring();
+        reactor.worker.waker.wake();
     }
 }
 
@@ -256,8 +256,8 @@ fn hear(reactor: &Reactor, args: Args) -> Result<(), String> {
     tracker.stop_presuming(id);
     if let Some((job, event)) = tracker.jobs.get_mut(&id).zip(event) {
         job.hear(event);
-        if tracker.stirred.insert(id) {
-            reactor.worker.bell.ring();
+        if tracker.dirty.insert(id) {
+            reactor.worker.waker.wake();
         }
     }
     Ok(())
@@ -268,7 +268,7 @@ fn destroy(reactor: &Reactor, args: Args) -> Result<(), String> {
     tracker.occupancy.leave(id);
     if tracker.jobs.contains_key(&id) || tracker.follows_idle_nodes {
         tracker.forget(id);
-        reactor.worker.bell.ring();
+        reactor.worker.waker.wake();
     }
     Ok(())
 }

@@ -49,14 +49,14 @@ pub(super) unsafe fn install(plugin: *mut flux_plugin_t) -> io::Result<()> {
         )))?;
 
         let (reactor, events) = (&*owned, call!(flux_get_reactor(broker.0)));
-        let bell = call!(flux_fd_watcher_create(
+        let waker = call!(flux_fd_watcher_create(
             events,
-            reactor.worker.bell.0.as_raw_fd(),
+            reactor.worker.waker.0.as_raw_fd(),
             POLL_IN,
-            Some(on_bell),
+            Some(on_wake),
             context
         ));
-        reactor.watchers.borrow_mut().push(Watcher::start(bell)?);
+        reactor.watchers.borrow_mut().push(Watcher::start(waker)?);
         let tick = call!(flux_timer_watcher_create(events, 0.0, 0.5, Some(on_tick), context));
         reactor.watchers.borrow_mut().push(Watcher::start(tick)?);
     }
@@ -104,7 +104,7 @@ unsafe extern "C" fn on_topic(
     if matches!(outcome, Ok(Err(_))) { -1 } else { 0 }
 }
 
-unsafe extern "C" fn on_bell(_: *mut flux_reactor_t, _: *mut flux_watcher_t, _: c_int, context: *mut c_void) {
+unsafe extern "C" fn on_wake(_: *mut flux_reactor_t, _: *mut flux_watcher_t, _: c_int, context: *mut c_void) {
     // SAFETY: the watcher was given this context, and is destroyed before it.
     let _ = unsafe { enter(context, Reactor::work) };
 }

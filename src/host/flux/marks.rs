@@ -23,7 +23,7 @@ pub(super) struct Marks {
     /// Still to be made. The last stays, to be repeated, if it is [`Call::Mark`].
     calls: VecDeque<Call>,
     timing: Timing,
-    standing: Standing,
+    state: State,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -35,7 +35,7 @@ enum Timing {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Standing {
+enum State {
     #[default]
     Changing,
     InForce,
@@ -64,11 +64,11 @@ enum Call {
 impl Marks {
     /// Whether exactly these nodes are known to be marked.
     pub fn are_on(&self, closed: &NodeSet) -> bool {
-        self.standing == Standing::InForce && self.target.as_ref() == Some(closed)
+        self.state == State::InForce && self.target.as_ref() == Some(closed)
     }
 
     pub fn have_failed(&self) -> bool {
-        self.standing == Standing::Failed
+        self.state == State::Failed
     }
 
     /// Whether to aim at `closed` would mark a node that may not be marked yet.
@@ -80,8 +80,8 @@ impl Marks {
         if self.timing != Timing::InFlight && self.target.as_ref() != Some(closed) {
             (self.target, self.timing) = (Some(closed.clone()), Timing::Due);
             (self.calls, self.cluster) = ([Call::Find].into(), cluster.clone());
-            if self.standing == Standing::InForce {
-                self.standing = Standing::Changing;
+            if self.state == State::InForce {
+                self.state = State::Changing;
             }
         }
     }
@@ -124,13 +124,13 @@ impl Marks {
         self.timing = Timing::AtNextTick;
         let Err(error) = response.and_then(|response| self.advance(&response)) else { return };
         match error.raw_os_error() {
-            Some(libc::ENOSYS) => self.standing = Standing::Failed,
+            Some(libc::ENOSYS) => self.state = State::Failed,
             Some(libc::ENOENT) if self.layout == Layout::Flat => {
                 (self.layout, self.timing, self.calls) = (Layout::Unknown, Timing::Due, [Call::Find].into());
             }
             _ => {
                 tracing::warn!("cannot mark nodes in Fluxion, so each queued job is kept off them: {error}");
-                (self.standing, self.calls) = (Standing::Failed, VecDeque::new());
+                (self.state, self.calls) = (State::Failed, VecDeque::new());
             }
         }
     }
@@ -142,14 +142,14 @@ impl Marks {
                 self.calls = changes(response, &closed, &self.cluster, self.layout)?;
             }
             Some(renewal @ Call::Mark(_)) => {
-                (self.calls, self.standing) = ([renewal].into(), Standing::InForce);
+                (self.calls, self.state) = ([renewal].into(), State::InForce);
                 return Ok(());
             }
             Some(Call::Unmark(_) | Call::Wake(_)) | None => {}
         }
         self.timing = Timing::Due;
         if self.calls.is_empty() {
-            self.standing = Standing::InForce;
+            self.state = State::InForce;
         }
         Ok(())
     }

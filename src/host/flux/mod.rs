@@ -1,24 +1,24 @@
 //! Flux: one file is both the job manager's plugin and the job shell's.
 //!
-//! On the job manager's thread, `callbacks` folds each job's events into a `story`, and `reactor`
-//! compares that with the engine's ruling and makes the next of its `moves`; `steering` and `marks` keep
+//! On the job manager's thread, `callbacks` folds each job's events into a `history`, and `reactor`
+//! compares that with the engine's decision and makes the next of its `operations`; `steering` and `marks` keep
 //! those few in a long queue. The engine runs on the `worker` thread. Nothing is remembered that the
 //! eventlog and the records cannot give back, so the plugin can be reloaded at any moment.
 
 mod callbacks;
 mod client;
 mod ffi;
+mod history;
 mod jobspec;
 mod jobtap;
 mod marks;
-mod moves;
+mod operations;
 mod pace;
 mod reactor;
 mod resources;
 mod shell;
 mod steering;
 mod stopwatch;
-mod story;
 mod table;
 mod tracked;
 mod tracker;

@@ -1,4 +1,4 @@
-//! The plugin's work on the job manager's thread, between callbacks: reports out, rulings in.
+//! The plugin's work on the job manager's thread, between callbacks: reports out, decisions in.
 //!
 //! No borrow is held across a call into Flux, and no call here runs for much over [`SLICE`].
 
@@ -15,11 +15,11 @@ use tracing::Level;
 
 use super::callbacks::parents;
 use super::ffi::{Broker, Future, parse_job_id};
+use super::history::{EPILOG, Event, Hold, PROLOG};
 use super::jobspec;
 use super::jobtap::{Jobtap, Message, Watcher, await_response};
-use super::moves::Move;
+use super::operations::Operation;
 use super::stopwatch::Stopwatch;
-use super::story::{EPILOG, Event, Hold, PROLOG};
 use super::tracker::Tracker;
 use super::worker::{Notice, Request, Worker};
 use crate::engine::{Input, NodeOrder, Output, Query, Question, now, reachable};
@@ -35,7 +35,7 @@ const MOST_REQUESTS: usize = 64;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Purpose {
     Eventlog(JobId),
-    Keepsakes(JobId),
+    Artifacts(JobId),
     /// A stream that says only that the nodes have changed.
     Journal,
     Status,
@@ -79,12 +79,12 @@ impl Reactor {
 
     /// The bell has rung.
     pub fn work(&self) {
-        self.worker.bell.silence();
+        self.worker.waker.reset();
         let began = Instant::now();
         while began.elapsed() < SLICE && self.do_one_thing() {}
         let has_more = began.elapsed() >= SLICE;
         if has_more {
-            self.worker.bell.ring();
+            self.worker.waker.wake();
         }
         self.tend_marks(has_more);
         let inputs = self.tracker.borrow_mut().take_inputs();
@@ -109,11 +109,11 @@ impl Reactor {
             );
             return true;
         }
-        if self.tracker.borrow_mut().hand_out_a_ruling() {
+        if self.tracker.borrow_mut().deliver_a_decision() {
             return true;
         }
-        let stirred = self.tracker.borrow_mut().stirred.pop_first();
-        stirred.inspect(|&id| self.attend(id)).is_some()
+        let dirty = self.tracker.borrow_mut().dirty.pop_first();
+        dirty.inspect(|&id| self.attend(id)).is_some()
     }
 
     fn tend_marks(&self, has_more: bool) {
@@ -154,9 +154,9 @@ impl Reactor {
             self.ask(topic, &payload, 0, Purpose::NodeOrder);
         }
         let mut tracker = self.tracker.borrow_mut();
-        tracker.stir_if_overdue(now());
-        if tracker.steering.marks.tick() || !tracker.stirred.is_empty() {
-            self.worker.bell.ring();
+        tracker.mark_overdue_dirty(now());
+        if tracker.steering.marks.tick() || !tracker.dirty.is_empty() {
+            self.worker.waker.wake();
         }
     }
 
@@ -169,11 +169,11 @@ impl Reactor {
             Notice::Cluster(cluster) => tracker.take_cluster(cluster),
             Notice::Deferred(objection) => tracker.deferred = objection,
             Notice::Turn { output, can_see } => {
-                let Output { rulings, nodes, outlook, follows_idle_nodes, closed, .. } = *output;
+                let Output { decisions, nodes, snapshot, follows_idle_nodes, closed, .. } = *output;
                 closed.into_iter().for_each(|closed| tracker.take_closed(closed));
-                tracker.rulings.push_back(rulings.into_iter());
+                tracker.decisions.push_back(decisions.into_iter());
                 tracker.follows_idle_nodes = follows_idle_nodes;
-                tracker.outlook = outlook.or(tracker.outlook.take()).filter(|_| can_see);
+                tracker.snapshot = snapshot.or(tracker.snapshot.take()).filter(|_| can_see);
                 self.node_orders.replace(nodes);
             }
             Notice::Answer(ticket, mut response) => {
@@ -185,42 +185,42 @@ impl Reactor {
         }
     }
 
-    /// Reports a job, and makes the next move that its ruling calls for. The move's event stirs it again.
+    /// Reports a job, and makes the next move that its decision calls for. The move's event marks dirty it again.
     fn attend(&self, id: JobId) {
         self.trace_upstream(id);
         let next = {
             let mut tracker = self.tracker.borrow_mut();
             tracker.report(id);
-            tracker.next_move(id, now())
+            tracker.next_operation(id, now())
         };
         if let Some(Err(error)) = next.as_ref().map(|next| self.make(id, next)) {
             tracing::error!("job {id}: Flux refused {next:?}: {error}");
         }
     }
 
-    fn make(&self, id: JobId, next: &Move) -> io::Result<()> {
+    fn make(&self, id: JobId, next: &Operation) -> io::Result<()> {
         let jobtap = &self.jobtap;
         match next {
-            Move::Raise { kind, severity, note } => jobtap.raise(id, kind, *severity, note),
-            Move::Post { event, context } => jobtap.post(id, event, context),
-            Move::AddDependency(name) => jobtap.add_dependency(id, name),
-            Move::RemoveDependency(name) => jobtap.remove_dependency(id, name),
-            Move::FinishProlog { status } => jobtap.finish_prolog(id, PROLOG, *status),
-            Move::FinishEpilog => jobtap.finish_epilog(id, EPILOG, 0),
-            Move::Park => {
+            Operation::Raise { kind, severity, note } => jobtap.raise(id, kind, *severity, note),
+            Operation::Post { event, context } => jobtap.post(id, event, context),
+            Operation::AddDependency(name) => jobtap.add_dependency(id, name),
+            Operation::RemoveDependency(name) => jobtap.remove_dependency(id, name),
+            Operation::FinishProlog { status } => jobtap.finish_prolog(id, PROLOG, *status),
+            Operation::FinishEpilog => jobtap.finish_epilog(id, EPILOG, 0),
+            Operation::Park => {
                 self.tracker.borrow_mut().change(id, |job| job.flags.parked = true);
                 jobtap.set_priority(id, 0)
             }
-            Move::Narrow(ranks) => {
+            Operation::Narrow(ranks) => {
                 let update = self.tracker.borrow_mut().change(id, |job| {
                     job.flags.parked = false;
                     jobspec::narrowing(&job.constraints, ranks)
                 });
                 update.map_or(Ok(()), |update| jobtap.update_jobspec(id, &update))
             }
-            Move::Keep(keepsakes) => {
-                self.tracker.borrow_mut().change(id, |job| job.flags.keepsakes = Hold::Open);
-                self.keep(jobtap.broker.commit(id, keepsakes.iter()), Purpose::Keepsakes(id));
+            Operation::Keep(artifacts) => {
+                self.tracker.borrow_mut().change(id, |job| job.flags.artifacts = Hold::Open);
+                self.keep(jobtap.broker.commit(id, artifacts.iter()), Purpose::Artifacts(id));
                 Ok(())
             }
         }
@@ -275,7 +275,7 @@ impl Reactor {
         let Some((future, purpose)) = self.requests.borrow_mut().remove(&address) else { return };
         let response = match purpose {
             Purpose::Eventlog(_) | Purpose::Status | Purpose::Marks => future.payload(),
-            Purpose::Keepsakes(_) | Purpose::Journal | Purpose::NodeOrder => {
+            Purpose::Artifacts(_) | Purpose::Journal | Purpose::NodeOrder => {
                 future.outcome().map(|()| String::new())
             }
         };
@@ -284,7 +284,7 @@ impl Reactor {
             self.requests.borrow_mut().insert(address, (future, purpose));
         }
         self.conclude(purpose, response);
-        self.worker.bell.ring();
+        self.worker.waker.wake();
     }
 
     fn conclude(&self, purpose: Purpose, response: io::Result<String>) {
@@ -298,13 +298,13 @@ impl Reactor {
                     serde_json::from_str(&response.unwrap_or_default()).unwrap_or_default();
                 self.tracker.borrow_mut().recover(id, attributes.eventlog);
             }
-            (Purpose::Keepsakes(id), response) => {
+            (Purpose::Artifacts(id), response) => {
                 response
                     .err()
                     .inspect(|error| tracing::warn!("job {id}: cannot write its rabbit_* keys: {error}"));
                 let mut tracker = self.tracker.borrow_mut();
-                tracker.change(id, |job| job.flags.keepsakes = Hold::Closed);
-                tracker.stirred.insert(id);
+                tracker.change(id, |job| job.flags.artifacts = Hold::Closed);
+                tracker.dirty.insert(id);
             }
             (Purpose::Marks, response) => self.tracker.borrow_mut().hear_of_marks(response),
             (Purpose::Journal, Ok(_)) => {

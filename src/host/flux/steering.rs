@@ -57,7 +57,7 @@ impl Steering {
         self.closed.as_ref().is_some_and(|closed| self.marks.would_close(closed))
     }
 
-    /// `is_calm` says that every ruling has been carried out. Nodes are marked only then, since Fluxion
+    /// `is_calm` says that every decision has been carried out. Nodes are marked only then, since Fluxion
     /// would deny a job that cannot do without them and has yet to be parked.
     pub fn aim_marks(&mut self, jobs: usize, is_calm: bool) {
         self.wants_marks |= jobs >= LONG_QUEUE;

@@ -5,24 +5,24 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
+use super::history::{Event, History};
 use super::jobspec::{self, CONSTRAINTS};
-use super::moves::Flags;
-use super::story::{Event, Story};
+use super::operations::Flags;
 use crate::engine::Submission;
-use crate::lifecycle::{Ruling, Stage};
+use crate::lifecycle::{Decision, Stage};
 use crate::model::{NodeName, Scheduler};
 
 pub(super) struct Tracked {
     pub submission: Arc<Submission>,
     /// As submitted, for when the constraints are updated.
     pub resources: Box<str>,
-    /// The user's and the queue's, once the story is whole.
+    /// The user's and the queue's, once the history is whole.
     pub constraints: Value,
     pub nodes: Vec<NodeName>,
-    pub story: Story,
+    pub history: History,
     pub recall: Recall,
     pub flags: Flags,
-    pub ruling: Option<Ruling>,
+    pub decision: Option<Decision>,
     pub reported: Option<Stage>,
     /// Whether `submission.upstream` has yet to be worked out.
     pub has_parents: bool,
@@ -30,7 +30,7 @@ pub(super) struct Tracked {
     pub refusal: Option<String>,
 }
 
-/// How far a job's story can be trusted.
+/// How far a job's history can be trusted.
 #[derive(Debug, PartialEq)]
 pub(super) enum Recall {
     Whole,
@@ -53,7 +53,7 @@ impl Tracked {
             self.constrain(base);
         }
         let ranks = narrowed.map(|(_, ranks)| ranks).unwrap_or_default();
-        self.story = Story::let_go(&Scheduler::Flux.workflow(self.submission.id), ranks);
+        self.history = History::let_go(&Scheduler::Flux.workflow(self.submission.id), ranks);
         self.recall = Recall::Presumed;
     }
 
@@ -61,8 +61,8 @@ impl Tracked {
         if let Recall::Fetching(later) = &mut self.recall {
             return later.push(event);
         }
-        self.story.hear(&event);
-        if let Some(base) = self.story.base.take().filter(|base| *base != self.constraints) {
+        self.history.hear(&event);
+        if let Some(base) = self.history.base.take().filter(|base| *base != self.constraints) {
             self.constrain(&base);
             self.constraints = base;
         }
@@ -72,8 +72,8 @@ impl Tracked {
     pub fn recover(&mut self, eventlog: Vec<Event>) {
         let Recall::Fetching(mut later) = mem::replace(&mut self.recall, Recall::Whole) else { return };
         later.retain(|event| !eventlog.contains(event));
-        // Any ruling rests on the presumed story. The next report brings another.
-        (self.story, self.ruling) = (Story::default(), None);
+        // Any decision rests on the presumed history. The next report brings another.
+        (self.history, self.decision) = (History::default(), None);
         self.constrain(&self.constraints.clone());
         eventlog.into_iter().chain(later).for_each(|event| self.hear(event));
     }
@@ -88,10 +88,10 @@ impl Tracked {
 #[cfg(test)]
 mod tests {
     use super::super::jobspec::{Ranks, narrowing};
-    use super::super::moves;
+    use super::super::operations;
     use super::*;
     use crate::directive::Source;
-    use crate::lifecycle::Gate;
+    use crate::lifecycle::Desired;
     use crate::model::{NodeSet, Request};
 
     fn presumed(constraints: &Value) -> Tracked {
@@ -100,10 +100,10 @@ mod tests {
             resources: "[]".into(),
             constraints: constraints.clone(),
             nodes: Vec::new(),
-            story: Story::default(),
+            history: History::default(),
             recall: Recall::Whole,
             flags: Flags::default(),
-            ruling: Some(Gate::Hold.into()),
+            decision: Some(Desired::Hold.into()),
             reported: None,
             has_parents: false,
             refusal: None,
@@ -120,12 +120,12 @@ mod tests {
             let job = presumed(&constraints);
             let workflow = Scheduler::Flux.workflow(job.submission.id);
             let next = |pick| {
-                moves::next(
-                    &job.story,
+                operations::next(
+                    &job.history,
                     job.flags,
-                    &Gate::Schedule(pick).into(),
+                    &Desired::Schedule(pick).into(),
                     &workflow,
-                    moves::tests::exactly,
+                    operations::tests::exactly,
                 )
             };
             assert_eq!((next(same), next(other).is_some()), (None, true));
@@ -141,7 +141,7 @@ mod tests {
             let mut job = presumed(whole);
             job.recall = Recall::Fetching(Vec::new());
             job.recover(eventlog);
-            assert_eq!((&job.constraints, &job.ruling), (base, &None));
+            assert_eq!((&job.constraints, &job.decision), (base, &None));
             assert_eq!(job.submission.request, jobspec::request(&json!([]), base));
         }
     }

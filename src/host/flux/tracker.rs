@@ -6,17 +6,17 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::moves::{self, Move};
+use super::history::{Event, History, Hold};
+use super::operations::{self, Operation};
 use super::resources::Occupancy;
 use super::steering::{Course, Steering};
-use super::story::{Event, Hold, Story};
 use super::tracked::{Recall, Tracked};
 use crate::config::Config;
 use crate::directive::{Rules, Source};
 use crate::engine::{Input, Submission};
-use crate::lifecycle::{Cause, Ending, Failure, Gate, Ruling, Stage};
+use crate::lifecycle::{Cause, Decision, Desired, Ending, Failure, Stage};
 use crate::model::{Cluster, JobId, Moment, NodeSet, Request, Scheduler, VolumeName};
-use crate::placement::Outlook;
+use crate::placement::Snapshot;
 
 /// How long a job may hold nodes while there is no engine to give it a deadline.
 const OUTAGE_PATIENCE: Duration = Duration::from_secs(900);
@@ -25,14 +25,14 @@ const OUTAGE_PATIENCE: Duration = Duration::from_secs(900);
 pub(super) struct Tracker {
     pub jobs: HashMap<JobId, Box<Tracked>>,
     pub destroyers: BTreeSet<JobId>,
-    /// Jobs whose story or ruling has changed, and so may have something to report or to do.
-    pub stirred: BTreeSet<JobId>,
+    /// Jobs whose history or decision has changed, and so may have something to report or to do.
+    pub dirty: BTreeSet<JobId>,
     /// Jobs whose eventlog has yet to be asked for.
     pub unread: BTreeSet<JobId>,
     /// Jobs on the engine's records that ended while the plugin was away. `Some` while a census is due.
     pub departed: Option<BTreeSet<JobId>>,
     /// From each turn, not yet given to their jobs.
-    pub rulings: VecDeque<btree_map::IntoIter<JobId, Ruling>>,
+    pub decisions: VecDeque<btree_map::IntoIter<JobId, Decision>>,
     pub inputs: Vec<Input>,
     pub occupancy: Occupancy,
     pub busy_sent: NodeSet,
@@ -42,7 +42,7 @@ pub(super) struct Tracker {
     pub rules: Option<Arc<Rules>>,
     /// Until the site's are known, these tell which jobs create or destroy a volume.
     usual_rules: Rules,
-    pub outlook: Option<Outlook>,
+    pub snapshot: Option<Snapshot>,
     /// Volumes that a job is to create or destroy, until the engine has ruled on that job.
     unsure: BTreeMap<VolumeName, JobId>,
     pub outage: Option<(String, Moment)>,
@@ -52,26 +52,27 @@ pub(super) struct Tracker {
 }
 
 impl Tracker {
-    /// Refuses a job that can never run. With no rules or no outlook it is accepted, and judged later.
-    pub fn judge(&self, submission: &Submission) -> Result<(), String> {
+    /// Refuses a job that can never run. With no rules or no snapshot it is accepted, and checked later.
+    pub fn admit(&self, submission: &Submission) -> Result<(), String> {
         let Some(rules) = &self.rules else { return Ok(()) };
-        let directives = rules.judge(&submission.source).map_err(|refusal| refusal.brief())?;
-        let Some(outlook) = &self.outlook else { return Ok(()) };
-        let ask = Submission { gid: Some(0), ..submission.clone() }.ask(Scheduler::Flux, directives);
-        outlook.judge(&ask, |name| self.unsure.contains_key(name))
+        let directives = rules.validate(&submission.source).map_err(|refusal| refusal.brief())?;
+        let Some(snapshot) = &self.snapshot else { return Ok(()) };
+        let spec = Submission { gid: Some(0), ..submission.clone() }.spec(Scheduler::Flux, directives);
+        snapshot.check(&spec, |name| self.unsure.contains_key(name))
     }
 
     pub fn track(&mut self, job: Tracked) {
         let id = job.submission.id;
         let rules = self.rules.as_deref().unwrap_or(&self.usual_rules);
-        let directives = rules.judge(&job.submission.source).unwrap_or_default();
-        let ask = Submission::draft(0, Source::default(), Request::nodes(0)).ask(Scheduler::Flux, directives);
-        self.destroyers.extend(ask.destroys().map(|_| id));
-        if let Some(name) = ask.creates().or(ask.destroys()).filter(|_| job.refusal.is_none()) {
+        let directives = rules.validate(&job.submission.source).unwrap_or_default();
+        let spec =
+            Submission::draft(0, Source::default(), Request::nodes(0)).spec(Scheduler::Flux, directives);
+        self.destroyers.extend(spec.destroys().map(|_| id));
+        if let Some(name) = spec.creates().or(spec.destroys()).filter(|_| job.refusal.is_none()) {
             self.unsure.insert(name.clone(), id);
         }
         self.unread.extend(job.is_fetching().then_some(id));
-        self.stirred.insert(id);
+        self.dirty.insert(id);
         self.jobs.insert(id, Box::new(job));
     }
 
@@ -79,7 +80,7 @@ impl Tracker {
         self.jobs.get_mut(&id).map(|job| change(job))
     }
 
-    /// Sends for the eventlog of a job whose story is only presumed. True if it was.
+    /// Sends for the eventlog of a job whose history is only presumed. True if it was.
     pub fn stop_presuming(&mut self, id: JobId) -> bool {
         let Some(job) = self.jobs.get_mut(&id).filter(|job| job.recall == Recall::Presumed) else {
             return false;
@@ -95,15 +96,15 @@ impl Tracker {
         Some(job.submission.upstream.iter().copied().collect())
     }
 
-    /// Gives one job its new ruling. False if none is left to give.
-    pub fn hand_out_a_ruling(&mut self) -> bool {
-        let Some(rulings) = self.rulings.front_mut() else { return false };
-        match rulings.next() {
-            Some((id, ruling)) => {
+    /// Gives one job its new decision. False if none is left to give.
+    pub fn deliver_a_decision(&mut self) -> bool {
+        let Some(decisions) = self.decisions.front_mut() else { return false };
+        match decisions.next() {
+            Some((id, decision)) => {
                 self.unsure.retain(|_, job| *job != id);
-                self.change(id, |job| job.ruling = Some(ruling)).map(|()| self.stirred.insert(id));
+                self.change(id, |job| job.decision = Some(decision)).map(|()| self.dirty.insert(id));
             }
-            None => drop(self.rulings.pop_front()),
+            None => drop(self.decisions.pop_front()),
         }
         true
     }
@@ -129,11 +130,11 @@ impl Tracker {
     /// Tells the engine of any change in a job's stage.
     pub fn report(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id).filter(|job| !job.is_fetching()) else { return };
-        let stage = job.story.stage(&job.nodes);
+        let stage = job.history.stage(&job.nodes);
         if job.reported.as_ref() != Some(&stage) {
             self.inputs.push(Input::Job(job.submission.clone(), job.reported.insert(stage).clone()));
         }
-        if job.story.aborted_by.take().is_some_and(|uid| [0, crate::host::operator()].contains(&uid)) {
+        if job.history.aborted_by.take().is_some_and(|uid| [0, crate::host::operator()].contains(&uid)) {
             self.inputs.push(Input::Release(id));
         }
     }
@@ -142,11 +143,12 @@ impl Tracker {
     pub fn recover(&mut self, id: JobId, eventlog: Vec<Event>) {
         if let Some(job) = self.jobs.get_mut(&id) {
             job.recover(eventlog);
-            self.stirred.insert(id);
+            self.dirty.insert(id);
         } else if self.departed.as_mut().is_some_and(|departed| departed.remove(&id)) {
-            let mut story = Story::default();
-            eventlog.iter().for_each(|event| story.hear(event));
-            let ending = if let Stage::Ended(ending) = story.stage(&[]) { ending } else { Ending::Otherwise };
+            let mut history = History::default();
+            eventlog.iter().for_each(|event| history.hear(event));
+            let ending =
+                if let Stage::Ended(ending) = history.stage(&[]) { ending } else { Ending::Otherwise };
             let submission = Submission { id, ..Submission::draft(0, Source::default(), Request::nodes(0)) };
             self.inputs.push(Input::Job(submission.into(), Stage::Ended(ending)));
         }
@@ -155,21 +157,22 @@ impl Tracker {
     /// A constraint that lists the ranks to avoid means something else on a machine of another size.
     pub fn take_cluster(&mut self, cluster: Arc<Cluster>) {
         if self.steering.take_cluster(cluster) {
-            self.stir_all();
+            self.mark_all_dirty();
         }
     }
 
     pub fn take_closed(&mut self, closed: NodeSet) {
         if self.steering.take_closed(closed) {
-            self.stir_all();
+            self.mark_all_dirty();
         }
     }
 
     /// `is_busy` says that there is more to do, or that an eventlog is on its way.
     pub fn aim_marks(&mut self, is_busy: bool) {
-        let awaits_a_ruling = || self.jobs.values().any(|job| job.story.left_depend && job.ruling.is_none());
+        let awaits_a_decision =
+            || self.jobs.values().any(|job| job.history.left_depend && job.decision.is_none());
         let is_behind =
-            is_busy || !self.unread.is_empty() || (self.steering.is_closing() && awaits_a_ruling());
+            is_busy || !self.unread.is_empty() || (self.steering.is_closing() && awaits_a_decision());
         self.steering.aim_marks(self.jobs.len(), !is_behind);
     }
 
@@ -177,42 +180,45 @@ impl Tracker {
         let had_failed = self.steering.marks.have_failed();
         self.steering.marks.hear(response);
         if self.steering.marks.have_failed() != had_failed {
-            self.stir_all();
+            self.mark_all_dirty();
         }
     }
 
-    fn stir_all(&mut self) {
+    fn mark_all_dirty(&mut self) {
         // Appending a whole tree is several times quicker than inserting its keys.
-        self.stirred.append(&mut self.jobs.keys().copied().collect());
+        self.dirty.append(&mut self.jobs.keys().copied().collect());
     }
 
-    /// What the job's ruling calls for next. `None` also while its eventlog must be read first.
-    pub fn next_move(&mut self, id: JobId, now: Moment) -> Option<Move> {
+    /// What the job's decision calls for next. `None` also while its eventlog must be read first.
+    pub fn next_operation(&mut self, id: JobId, now: Moment) -> Option<Operation> {
         let job = self.jobs.get(&id).filter(|job| !job.is_fetching())?;
-        let in_outage = self.ruling_in_outage(job, now);
-        let ruling = in_outage.as_ref().or(job.ruling.as_ref())?;
-        let in_force = (job.story.dependency != Hold::Open && !job.flags.parked).then_some(&job.story.ranks);
-        let next = moves::next(&job.story, job.flags, ruling, &Scheduler::Flux.workflow(id), |allowed| {
-            self.steering.ranks(Course { id, in_force, allowed, leeway: ruling.leeway }, self.jobs.len())
-        });
+        let in_outage = self.decision_in_outage(job, now);
+        let decision = in_outage.as_ref().or(job.decision.as_ref())?;
+        let in_force =
+            (job.history.dependency != Hold::Open && !job.flags.parked).then_some(&job.history.ranks);
+        let next =
+            operations::next(&job.history, job.flags, decision, &Scheduler::Flux.workflow(id), |allowed| {
+                self.steering
+                    .ranks(Course { id, in_force, allowed, leeway: decision.leeway }, self.jobs.len())
+            });
         next.filter(|_| !self.stop_presuming(id))
     }
 
     /// A job has got nodes or gone, so the oldest one whose constraint lags takes its place at the front.
     pub fn move_up(&mut self) {
-        self.stirred.extend(self.steering.lagging.pop_first());
+        self.dirty.extend(self.steering.lagging.pop_first());
     }
 
     pub fn lose_engine(&mut self, reason: String, now: Moment) {
         let since = self.outage.take().map_or(now, |(_, since)| since);
-        (self.outage, self.outlook) = (Some((reason, since)), None);
-        self.stir_all();
+        (self.outage, self.snapshot) = (Some((reason, since)), None);
+        self.mark_all_dirty();
     }
 
-    /// Stirs the jobs that hold nodes through an outage that has gone on too long.
-    pub fn stir_if_overdue(&mut self, now: Moment) {
+    /// Marks dirty the jobs that hold nodes through an outage that has gone on too long.
+    pub fn mark_overdue_dirty(&mut self, now: Moment) {
         if self.outage.as_ref().is_some_and(|(_, since)| now.since(*since) > OUTAGE_PATIENCE) {
-            self.stirred.extend(self.jobs.iter().filter(|(_, job)| job.story.allocated).map(|(id, _)| id));
+            self.dirty.extend(self.jobs.iter().filter(|(_, job)| job.history.allocated).map(|(id, _)| id));
         }
     }
 
@@ -221,10 +227,10 @@ impl Tracker {
         let gone: BTreeSet<_> = recorded.into_iter().filter(|id| !self.jobs.contains_key(id)).collect();
         self.unread.extend(&gone);
         self.departed.get_or_insert_default().extend(gone);
-        self.jobs.values_mut().for_each(|job| (job.reported, job.ruling) = (None, None));
-        self.rulings.clear();
-        self.stir_all();
-        (self.outage, self.outlook, self.busy_sent) = (None, None, NodeSet::default());
+        self.jobs.values_mut().for_each(|job| (job.reported, job.decision) = (None, None));
+        self.decisions.clear();
+        self.mark_all_dirty();
+        (self.outage, self.snapshot, self.busy_sent) = (None, None, NodeSet::default());
     }
 
     /// What has to go to the engine now.
@@ -240,19 +246,19 @@ impl Tracker {
     }
 
     /// With no engine, jobs wait. Their records outlast them, so giving up on one loses nothing.
-    fn ruling_in_outage(&self, job: &Tracked, now: Moment) -> Option<Ruling> {
+    fn decision_in_outage(&self, job: &Tracked, now: Moment) -> Option<Decision> {
         let (reason, since) = self.outage.as_ref()?;
         let overdue = now.since(*since) > OUTAGE_PATIENCE;
-        let release = || Ruling::from(Gate::Release(BTreeMap::new()));
-        Some(match (job.story.allocated, job.story.is_ending()) {
+        let release = || Decision::from(Desired::Release(BTreeMap::new()));
+        Some(match (job.history.allocated, job.history.is_ending()) {
             (false, true) => release(),
-            (true, ending) if overdue && (ending || !job.story.environment_posted) => {
+            (true, ending) if overdue && (ending || !job.history.environment_posted) => {
                 let message = format!(
                     "Warren has been waiting for {reason}, and will see to this job's storage once it can"
                 );
-                Ruling { failure: Some(Failure { cause: Cause::PrologTimeout, message }), ..release() }
+                Decision { failure: Some(Failure { cause: Cause::PrologTimeout, message }), ..release() }
             }
-            _ => Ruling::on_hold(reason),
+            _ => Decision::on_hold(reason),
         })
     }
 }

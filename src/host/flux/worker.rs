@@ -15,7 +15,7 @@ use super::pace::Pace;
 use super::resources;
 use crate::config::Config;
 use crate::directive::Rules;
-use crate::engine::{Input, MOST_IN_FLIGHT, Notify, Output, Runtime, Setting, Store, now};
+use crate::engine::{Input, MOST_IN_FLIGHT, Notify, Output, Runtime, Settings, Store, now};
 use crate::host::wire::Response;
 use crate::host::{guard, operator};
 use crate::lifecycle::Phase;
@@ -52,15 +52,15 @@ pub(super) enum Notice {
 }
 
 /// Wakes the job manager's thread.
-pub(super) struct Bell(pub OwnedFd);
+pub(super) struct Waker(pub OwnedFd);
 
-impl Bell {
-    pub fn ring(&self) {
+impl Waker {
+    pub fn wake(&self) {
         // It fails only when the counter is full, and then the bell is ringing.
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
-    pub fn silence(&self) {
+    pub fn reset(&self) {
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }
 }
@@ -69,19 +69,19 @@ impl Bell {
 pub(super) struct Worker {
     requests: Sender<Request>,
     pub notices: Receiver<Notice>,
-    pub bell: Arc<Bell>,
+    pub waker: Arc<Waker>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Worker {
     pub fn start() -> io::Result<Self> {
-        let bell = Arc::new(Bell(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?));
+        let waker = Arc::new(Waker(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?));
         let ((requests, inbox), (outbox, notices)) = (channel(), channel());
-        let post = Post { requests: requests.clone(), notices: outbox, bell: bell.clone(), generation: 0 };
+        let post = Post { requests: requests.clone(), notices: outbox, waker: waker.clone(), generation: 0 };
         let thread = std::thread::Builder::new()
             .name("warren".into())
             .spawn(move || Service::new(post).run(&inbox))?;
-        Ok(Self { requests, notices, bell, thread: Some(thread) })
+        Ok(Self { requests, notices, waker, thread: Some(thread) })
     }
 
     pub fn send(&self, request: Request) {
@@ -101,7 +101,7 @@ impl Drop for Worker {
 struct Post {
     requests: Sender<Request>,
     notices: Sender<Notice>,
-    bell: Arc<Bell>,
+    waker: Arc<Waker>,
     generation: u64,
 }
 
@@ -109,7 +109,7 @@ impl Post {
     fn tell(&self, notice: Notice) {
         // No one is listening once the plugin has been unloaded.
         let _ = self.notices.send(notice);
-        self.bell.ring();
+        self.waker.wake();
     }
 }
 
@@ -173,7 +173,7 @@ impl Service {
             return Err(self.outage.clone().unwrap_or_default());
         };
         let output = runtime.turn(&mut self.inputs).map_err(|error| error.to_string())?;
-        let is_unfinished = self.deferred.is_some() || runtime.engine.setting().rules.is_err();
+        let is_unfinished = self.deferred.is_some() || runtime.engine.settings().rules.is_err();
         let wake_at = output.wake_at.into_iter().chain(is_unfinished.then_some(self.look_again)).min();
         self.post.tell(Notice::Turn { output: Box::new(output), can_see: runtime.engine.can_see() });
         Ok(wake_at.map_or(Duration::MAX, |due| due.since(now()) + Duration::from_millis(1)))
@@ -201,12 +201,12 @@ impl Service {
     /// Puts the wanted configuration in force, whole or not at all.
     fn configure(&mut self) -> Result<(), String> {
         let config = self.wanted.clone()?;
-        let current = self.running.as_ref().map(|(runtime, _)| runtime.engine.setting());
+        let current = self.running.as_ref().map(|(runtime, _)| runtime.engine.settings());
         if current.is_some_and(|current| Arc::ptr_eq(&current.config, &config) && current.rules.is_ok()) {
             return Ok(());
         }
-        let setting = Setting::new(config, Scheduler::Flux, operator());
-        let objection = self.running.as_ref().and_then(|(runtime, _)| objection(runtime, &setting));
+        let settings = Settings::new(config, Scheduler::Flux, operator());
+        let objection = self.running.as_ref().and_then(|(runtime, _)| objection(runtime, &settings));
         if objection != self.deferred {
             objection.iter().for_each(|objection| tracing::error!("{objection}"));
             self.deferred.clone_from(&objection);
@@ -215,35 +215,35 @@ impl Service {
         if self.deferred.is_some() {
             return Ok(());
         }
-        self.post.tell(Notice::Rules(setting.rules.clone().ok()));
+        self.post.tell(Notice::Rules(settings.rules.clone().ok()));
         match &mut self.running {
-            Some((runtime, _)) if runtime.engine.setting().config == setting.config => {
-                runtime.engine.reconfigure(setting)
+            Some((runtime, _)) if runtime.engine.settings().config == settings.config => {
+                runtime.engine.reconfigure(settings)
             }
-            _ => self.start(setting)?,
+            _ => self.start(settings)?,
         }
         Ok(())
     }
 
-    fn start(&mut self, setting: Setting) -> Result<(), String> {
+    fn start(&mut self, settings: Settings) -> Result<(), String> {
         self.running = None;
         self.post.generation += 1;
-        let directory = Store::directory(&setting.config.state_dir).map_err(|error| error.to_string())?;
+        let directory = Store::directory(&settings.config.state_dir).map_err(|error| error.to_string())?;
         let lock =
             File::create(directory.join("flux.lock")).and_then(|lock| Ok(lock.try_lock().map(|()| lock)?));
         let lock = lock.map_err(|error| {
             format!("sole use of {}, which another Flux instance may have: {error}", directory.display())
         })?;
-        setting.config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        settings.config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         let runtime =
-            Runtime::open(setting, Arc::new(self.post.clone())).map_err(|error| error.to_string())?;
+            Runtime::open(settings, Arc::new(self.post.clone())).map_err(|error| error.to_string())?;
         let (runtime, _) = self.running.insert((runtime, lock));
 
         // The job manager reports everything again when it hears of the new engine.
         self.inputs.retain(|input| matches!(input, Input::Question(_)));
         self.inputs.extend(self.cluster.clone().map(Input::Cluster));
         runtime.turn(&mut Vec::new()).map_err(|error| error.to_string())?;
-        let recorded = runtime.engine.jobs().map(|job| job.ask().id).filter(|id| !id.is_errand());
+        let recorded = runtime.engine.jobs().map(|job| job.spec().id).filter(|id| !id.is_internal());
         self.post.tell(Notice::Started(recorded.collect()));
         self.outage = None;
         Ok(())
@@ -281,8 +281,8 @@ fn gather(first: Option<Request>, inbox: &Receiver<Request>, pace: &Pace) -> Vec
 }
 
 /// Why a running engine must keep its configuration for now.
-fn objection(runtime: &Runtime, new: &Setting) -> Option<String> {
-    let old = runtime.engine.setting();
+fn objection(runtime: &Runtime, new: &Settings) -> Option<String> {
+    let old = runtime.engine.settings();
     let place = |config: &Config| (config.backend, config.state_dir.clone(), config.namespace.clone());
     let has_workflows = || runtime.engine.jobs().any(|job| job.phase != Phase::Unproposed);
     match (&old.rules, &new.rules) {

@@ -4,22 +4,22 @@ use std::time::Duration;
 
 use super::command::{field, run};
 use super::session::HEARTBEAT;
-use super::snapshot::{STALE, Snapshot};
+use super::snapshot::{STALE, SnapshotFile};
 use crate::config::{Config, Timeout};
-use crate::engine::{Setting, now};
+use crate::engine::{Settings, now};
 use crate::model::{Moment, Span};
 
-pub(super) fn problems(setting: &Setting) -> Vec<String> {
-    let last_pass = Snapshot::in_state_dir(&setting.config.state_dir).stamped(HEARTBEAT);
+pub(super) fn problems(settings: &Settings) -> Vec<String> {
+    let last_pass = SnapshotFile::in_state_dir(&settings.config.state_dir).stamped(HEARTBEAT);
     match run("scontrol", &["show", "config"])
         .and_then(|config| Ok(config + &run("scontrol", &["show", "burst"])?))
     {
-        Ok(shown) => judge(&shown, &setting.config, last_pass, now()),
+        Ok(shown) => problems_in(&shown, &settings.config, last_pass, now()),
         Err(error) => vec![error],
     }
 }
 
-fn judge(shown: &str, config: &Config, last_pass: Option<Moment>, now: Moment) -> Vec<String> {
+fn problems_in(shown: &str, config: &Config, last_pass: Option<Moment>, now: Moment) -> Vec<String> {
     let mut problems = Vec::new();
     if last_pass.is_none_or(|last| now.since(last) > STALE) {
         let when = last_pass.map_or("has never finished".into(), |last| {
@@ -63,13 +63,13 @@ mod tests {
 
     #[test]
     fn a_sound_cluster_has_no_problems() {
-        assert_eq!(judge(SOUND, &Config::default(), Some(Moment(0)), Moment(5000)), [""; 0]);
+        assert_eq!(problems_in(SOUND, &Config::default(), Some(Moment(0)), Moment(5000)), [""; 0]);
     }
 
     #[test]
     fn a_stopped_timer_and_a_short_timeout_are_noticed() {
         let shown = SOUND.replace("OtherTimeout=86400", "OtherTimeout=300");
-        let problems = judge(&shown, &Config::default(), Some(Moment(0)), Moment(300_000));
+        let problems = problems_in(&shown, &Config::default(), Some(Moment(0)), Moment(300_000));
         assert!(
             problems[0].contains("last finished 5m ago") && problems[1].contains("OtherTimeout"),
             "{problems:?}"

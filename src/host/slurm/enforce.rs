@@ -1,4 +1,4 @@
-//! Bringing a Slurm job into line with its ruling.
+//! Bringing a Slurm job into line with its decision.
 //!
 //! A job is kept to its pick by excluding every other node, and is parked by a start time far ahead,
 //! which needs no hook slot and leaves holds to people. Its AdminComment, which the owner cannot change,
@@ -8,7 +8,7 @@ use super::command::run;
 use super::queue::Row;
 use crate::directive::printable;
 use crate::engine::NodeOrder;
-use crate::lifecycle::{Gate, Ruling, Stage};
+use crate::lifecycle::{Decision, Desired, Stage};
 use crate::model::{Cluster, hostlist};
 
 /// As Slurm reads it in UTC, and in seconds.
@@ -42,13 +42,13 @@ pub(super) struct Change {
 
 impl Change {
     /// `leaving_setup` is whether the job's `setup` hook is about to return. `now` is in seconds.
-    pub fn of(row: &Row, ruling: &Ruling, cluster: &Cluster, leaving_setup: bool, now: u64) -> Self {
+    pub fn of(row: &Row, decision: &Decision, cluster: &Cluster, leaving_setup: bool, now: u64) -> Self {
         let mut change = Self::default();
-        match (row.stage(now), &ruling.failure, &ruling.gate) {
-            (Some(Stage::Queued(_)), _, Gate::Hold) if !row.is_unsplit() => {
+        match (row.stage(now), &decision.failure, &decision.desired) {
+            (Some(Stage::Queued(_)), _, Desired::Hold) if !row.is_unsplit() => {
                 let could_start = row.is_staged_in() || leaving_setup;
-                if ruling.waiting.is_some() || could_start || row.is_parked() {
-                    change.comment(row, ruling.waiting.as_deref().unwrap_or("waiting for its turn"));
+                if decision.waiting.is_some() || could_start || row.is_parked() {
+                    change.comment(row, decision.waiting.as_deref().unwrap_or("waiting for its turn"));
                     // A start time of the owner's is not ours to lose.
                     change
                         .update
@@ -59,7 +59,7 @@ impl Change {
                 change.comment(row, &format!("failed: {}", failure.message));
                 change.cancel = true;
             }
-            (Some(Stage::Queued(_)), None, Gate::Schedule(nodes)) => {
+            (Some(Stage::Queued(_)), None, Desired::Schedule(nodes)) => {
                 let (place, others) = match nodes {
                     Some(nodes) => (
                         format!("on {}", cluster.hostlist(nodes)),
@@ -76,11 +76,11 @@ impl Change {
                     change.set_comment(row, comment);
                 }
             }
-            (Some(Stage::Granted(_)), None, Gate::Occupy) => {
-                ruling.waiting.iter().for_each(|reason| change.comment(row, reason))
+            (Some(Stage::Granted(_)), None, Desired::Occupy) => {
+                decision.waiting.iter().for_each(|reason| change.comment(row, reason))
             }
             // This also ends the claim that its node lists are in order.
-            (Some(Stage::Granted(_)), None, Gate::Misplaced(reason)) => {
+            (Some(Stage::Granted(_)), None, Desired::Misplaced(reason)) => {
                 change.comment(row, &format!("waiting to be requeued: {reason}"));
             }
             _ => {}

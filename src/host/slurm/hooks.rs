@@ -15,7 +15,7 @@ use super::{queue, settings};
 use crate::backend::local;
 use crate::config::BackendKind;
 use crate::engine::{Engine, Focus, Store};
-use crate::lifecycle::{Gate, Job, NODE_PLACEHOLDER, Phase, State, Variables};
+use crate::lifecycle::{Desired, Job, NODE_PLACEHOLDER, Phase, State, Variables};
 use crate::model::{JobId, Scheduler};
 
 /// After this long in Proposal a job is parked, and its hook slot goes to another.
@@ -41,7 +41,7 @@ fn place(id: JobId) -> Result<(), String> {
 
     let mut session = Session::open(Focus::Placing(id))?;
     session.look(None)?;
-    if !matches!(session.engine().ruling(id).gate, Gate::Schedule(_)) {
+    if !matches!(session.engine().decision(id).desired, Desired::Schedule(_)) {
         let is_proposing = |job: Job| job.phase == Phase::Entering(State::Proposal);
         session
             .wait(Some(PROPOSAL), |engine| !(engine.can_see() && engine.job(id).is_some_and(is_proposing)))?;
@@ -64,10 +64,10 @@ pub(super) fn paths(id: JobId, script: &Path, path_file: &Path) -> Result<(), St
 }
 
 fn foreseen(id: JobId, script: &Path) -> Option<Variables> {
-    let setting = settings::load().ok().filter(|setting| setting.config.backend == BackendKind::Local)?;
+    let settings = settings::load().ok().filter(|settings| settings.config.backend == BackendKind::Local)?;
     let marker = Marker::find(&String::from_utf8_lossy(&fs::read(script).ok()?))?;
-    let directives = setting.rules.ok()?.judge(&marker.source).ok()?;
-    Some(local::variables(&setting.config, &Scheduler::Slurm.workflow(id), &directives))
+    let directives = settings.rules.ok()?.validate(&marker.source).ok()?;
+    Some(local::variables(&settings.config, &Scheduler::Slurm.workflow(id), &directives))
 }
 
 /// An error makes Slurm requeue the job, which is right only for wrong nodes; one that failed is cancelled first.
@@ -76,23 +76,25 @@ pub(super) fn pre_run(id: JobId) -> Result<(), String> {
         let mut session = Session::open(Focus::Placing(id))?;
         let rows = session.look(None)?;
         let is_preparing = |engine: &Engine| {
-            let ruling = engine.ruling(id);
-            ruling.failure.is_none()
-                && ruling.gate == Gate::Occupy
+            let decision = engine.decision(id);
+            decision.failure.is_none()
+                && decision.desired == Desired::Occupy
                 && engine.job(id).is_some_and(|job| job.ended.is_none())
         };
-        if let Err(reason) = &session.setting().rules
+        if let Err(reason) = &session.settings().rules
             && session.engine().job(id).is_none_or(|job| job.is_over())
         {
             return Err(reason.clone());
         }
         session.wait(None, |engine| !is_preparing(engine))?;
-        let ruling = session.engine().ruling(id);
-        Ok(match (ruling.failure, ruling.gate, rows.iter().find(|row| row.job() == id)) {
-            (None, Gate::Run(_), Some(row)) => Ok(Change::started(row).apply(row)?),
+        let decision = session.engine().decision(id);
+        Ok(match (decision.failure, decision.desired, rows.iter().find(|row| row.job() == id)) {
+            (None, Desired::Run(_), Some(row)) => Ok(Change::started(row).apply(row)?),
             (Some(failure), ..) => session.look(None).map(|_| Err(failure.message))?,
-            (None, Gate::Misplaced(reason), _) => Err(reason),
-            (None, ..) => Err(ruling.waiting.unwrap_or_else(|| "Warren has no storage for this job".into())),
+            (None, Desired::Misplaced(reason), _) => Err(reason),
+            (None, ..) => {
+                Err(decision.waiting.unwrap_or_else(|| "Warren has no storage for this job".into()))
+            }
         })
     })?
 }

@@ -5,7 +5,7 @@
 use std::fmt::Write;
 
 use super::settings;
-use super::snapshot::{STALE, Snapshot};
+use super::snapshot::{STALE, SnapshotFile};
 use crate::directive::printable;
 use crate::engine::{Engine, now};
 use crate::model::{JobId, Moment, Span};
@@ -17,11 +17,12 @@ type Stored = (Moment, Vec<(JobId, String)>);
 
 pub(super) fn write(engine: &Engine) -> std::io::Result<()> {
     let lines = engine.jobs().map(|job| {
-        let reason = engine.ruling(job.ask().id).waiting.unwrap_or_default();
-        (job.ask().id, format!("{:<13} {:<9} {}", job.ask().label, job.state(), printable(&reason)))
+        let reason = engine.decision(job.spec().id).waiting.unwrap_or_default();
+        (job.spec().id, format!("{:<13} {:<9} {}", job.spec().label, job.state(), printable(&reason)))
     });
     let stored: Stored = (now(), lines.collect());
-    Snapshot::in_state_dir(&engine.setting().config.state_dir).replace(FILE, &serde_json::to_vec(&stored)?)
+    SnapshotFile::in_state_dir(&engine.settings().config.state_dir)
+        .replace(FILE, &serde_json::to_vec(&stored)?)
 }
 
 pub(super) fn show(only: Option<JobId>) -> String {
@@ -40,7 +41,7 @@ pub(super) fn show(only: Option<JobId>) -> String {
 }
 
 fn read() -> Result<Stored, String> {
-    let text = Snapshot::in_state_dir(&settings::load()?.config.state_dir).contents(FILE);
+    let text = SnapshotFile::in_state_dir(&settings::load()?.config.state_dir).contents(FILE);
     let stored = text.ok().and_then(|text| serde_json::from_slice(&text).ok());
     stored.ok_or_else(|| "`warren reconcile` to finish a pass".into())
 }

@@ -1,7 +1,7 @@
 //! The line that marks a job as Warren's, in its BurstBuffer field, which its owner cannot change.
 //!
 //! It carries the directives, so that one `squeue` tells everything, and in base64, so that Slurm
-//! finds no `capacity=` or `%` in it. Forging one gains nothing: it is judged like any other source.
+//! finds no `capacity=` or `%` in it. Forging one gains nothing: it is checked like any other source.
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
@@ -55,13 +55,16 @@ mod tests {
         let marker =
             Marker::find(&format!("#!/bin/sh\n#WARREN {}\n#WARREN other", URL_SAFE_NO_PAD.encode(stored)))
                 .unwrap();
-        assert_eq!(Rules::default().judge(&marker.source).unwrap()[0].text(), "#DW persistentdw name=data");
+        assert_eq!(
+            Rules::default().validate(&marker.source).unwrap()[0].text(),
+            "#DW persistentdw name=data"
+        );
         assert_eq!(marker.excluded, "c[1-2]");
         assert_eq!(Marker::find(&marker.line()), Some(marker));
     }
 
     #[test]
     fn a_damaged_marker_is_refused_rather_than_ignored() {
-        assert!(Rules::default().judge(&Marker::find("#WARREN ???").unwrap().source).is_err());
+        assert!(Rules::default().validate(&Marker::find("#WARREN ???").unwrap().source).is_err());
     }
 }

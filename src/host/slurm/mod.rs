@@ -21,7 +21,7 @@ mod submit;
 
 pub use session::reconcile;
 #[cfg(feature = "internals")]
-pub use snapshot::Snapshot;
+pub use snapshot::SnapshotFile;
 pub use status::{answer, ask, is_present};
 
 use crate::model::JobId;

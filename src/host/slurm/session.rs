@@ -11,11 +11,11 @@ use serde_json::Value;
 
 use super::enforce::{Change, order_nodes};
 use super::queue::{self, Row};
-use super::snapshot::Snapshot;
+use super::snapshot::SnapshotFile;
 use super::{listing, nodes, settings};
 use crate::directive::Command;
-use crate::engine::{Engine, Focus, Input, Notify, Query, Question, Runtime, Setting, Store, now};
-use crate::lifecycle::{Job, Phase, Ruling, Stage, State};
+use crate::engine::{Engine, Focus, Input, Notify, Query, Question, Runtime, Settings, Store, now};
+use crate::lifecycle::{Decision, Job, Phase, Stage, State};
 use crate::model::{Cluster, JobId, Moment};
 
 /// How soon a waiting process notices what another has written in the records.
@@ -60,10 +60,10 @@ impl Session {
         Self::open_with(settings::load()?, focus)
     }
 
-    fn open_with(mut setting: Setting, focus: Focus) -> Result<Self, String> {
-        setting.focus = focus;
+    fn open_with(mut settings: Settings, focus: Focus) -> Result<Self, String> {
+        settings.focus = focus;
         let (sender, events) = channel();
-        let runtime = Runtime::open(setting, Arc::new(sender)).map_err(|error| error.to_string())?;
+        let runtime = Runtime::open(settings, Arc::new(sender)).map_err(|error| error.to_string())?;
         let mut session = Self { runtime, events, inputs: Vec::new(), answer: None, wake_at: None };
         session.turn()?;
         match session.wait(Some(BACK_END), |engine| !engine.is_starting())? {
@@ -76,8 +76,8 @@ impl Session {
         &self.runtime.engine
     }
 
-    pub fn setting(&self) -> &Setting {
-        self.engine().setting()
+    pub fn settings(&self) -> &Settings {
+        self.engine().settings()
     }
 
     fn turn(&mut self) -> Result<(), String> {
@@ -122,11 +122,11 @@ impl Session {
         Ok(true)
     }
 
-    /// Reports the whole queue, plans, and enforces every ruling. `leaving_setup` is the job, if any,
+    /// Reports the whole queue, plans, and enforces every decision. `leaving_setup` is the job, if any,
     /// whose `setup` hook is about to return.
     pub fn look(&mut self, leaving_setup: Option<JobId>) -> Result<Vec<Row>, String> {
         // Otherwise an older view of the queue could be reported, or enforced, after a newer one.
-        let state_dir = self.setting().config.state_dir.clone();
+        let state_dir = self.settings().config.state_dir.clone();
         let path = Store::directory(&state_dir).map_err(|error| error.to_string())?.join("queue.lock");
         let lock = File::create(&path).and_then(|lock| lock.lock().map(|()| lock));
         let _lock = lock.map_err(|error| format!("{}: {error}", path.display()))?;
@@ -148,10 +148,10 @@ impl Session {
         self.inputs.push(Input::Census(rows.iter().map(Row::job).collect()));
         self.turn()?;
 
-        enforce(&rows, &cluster, leaving_setup, |job| self.engine().ruling(job));
-        let outlook = self.engine().current_outlook();
-        if self.setting().focus == Focus::Everything || outlook.is_some() {
-            let written = Snapshot::in_state_dir(&state_dir).write(outlook, looked);
+        enforce(&rows, &cluster, leaving_setup, |job| self.engine().decision(job));
+        let snapshot = self.engine().current_snapshot();
+        if self.settings().focus == Focus::Everything || snapshot.is_some() {
+            let written = SnapshotFile::in_state_dir(&state_dir).write(snapshot, looked);
             written
                 .unwrap_or_else(|error| tracing::warn!("cannot write the snapshot for submission: {error}"));
         }
@@ -159,7 +159,7 @@ impl Session {
     }
 
     fn destroys(&self, row: &Row) -> bool {
-        let directives = || self.setting().rules.as_ref().ok()?.judge(&row.marker.as_ref()?.source).ok();
+        let directives = || self.settings().rules.as_ref().ok()?.validate(&row.marker.as_ref()?.source).ok();
         directives()
             .into_iter()
             .flatten()
@@ -192,7 +192,9 @@ impl Session {
         let is_quiet = |engine: &Engine| {
             let is_brief = |job: &Job| match job.phase {
                 Phase::Entering(State::Proposal) | Phase::Deleting { .. } => true,
-                Phase::Entering(_) | Phase::Collecting => job.ended.is_some() && job.ask().changes_a_volume(),
+                Phase::Entering(_) | Phase::Collecting => {
+                    job.ended.is_some() && job.spec().changes_a_volume()
+                }
                 _ => false,
             };
             let is_fresh = |job: &&Job| now().since(job.since) < PASS && !job.is_stuck();
@@ -216,12 +218,17 @@ impl Session {
     }
 }
 
-fn enforce(rows: &[Row], cluster: &Cluster, leaving_setup: Option<JobId>, ruling: impl Fn(JobId) -> Ruling) {
+fn enforce(
+    rows: &[Row],
+    cluster: &Cluster,
+    leaving_setup: Option<JobId>,
+    decision: impl Fn(JobId) -> Decision,
+) {
     let seconds = now().0 / 1000;
     let is_live =
         |row: &&Row| row.marker.is_some() && !matches!(row.stage(seconds), None | Some(Stage::Ended(_)));
     let change =
-        |row: &Row| Change::of(row, &ruling(row.job()), cluster, leaving_setup == Some(row.job()), seconds);
+        |row: &Row| Change::of(row, &decision(row.job()), cluster, leaving_setup == Some(row.job()), seconds);
     let mut changes: Vec<_> = rows.iter().filter(is_live).map(|row| (row, change(row))).collect();
     changes.sort_by_key(|(_, change)| change.releases());
     for (row, change) in changes {
@@ -233,7 +240,7 @@ fn enforce(rows: &[Row], cluster: &Cluster, leaving_setup: Option<JobId>, ruling
 /// With no engine, every queued job with directives waits and says why.
 pub(super) fn hold_all(reason: &str, leaving_setup: Option<JobId>) {
     match queue::read(leaving_setup) {
-        Ok(rows) => enforce(&rows, &Cluster::default(), leaving_setup, |_| Ruling::on_hold(reason)),
+        Ok(rows) => enforce(&rows, &Cluster::default(), leaving_setup, |_| Decision::on_hold(reason)),
         Err(error) => tracing::warn!("{error}"),
     }
 }
@@ -241,12 +248,12 @@ pub(super) fn hold_all(reason: &str, leaving_setup: Option<JobId>) {
 /// One pass over every job, for the timer.
 pub fn reconcile(config: &Path) -> Result<(), String> {
     let session =
-        settings::load_from(config).and_then(|setting| Session::open_with(setting, Focus::Everything));
+        settings::load_from(config).and_then(|settings| Session::open_with(settings, Focus::Everything));
     let mut session = session.inspect_err(|reason| hold_all(reason, None))?;
     settings::remember(config)
         .unwrap_or_else(|error| tracing::debug!("cannot keep a copy of the configuration: {error}"));
     session.pass()?;
-    Snapshot::in_state_dir(&session.setting().config.state_dir)
+    SnapshotFile::in_state_dir(&session.settings().config.state_dir)
         .stamp(HEARTBEAT, now())
         .map_err(|error| format!("its state_dir: {error}"))
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::config::{Config, ConfigError, DEFAULT_PATH};
-use crate::engine::Setting;
+use crate::engine::Settings;
 use crate::host::operator;
 use crate::model::Scheduler;
 
@@ -17,24 +17,24 @@ fn last_good_path(path: &Path) -> PathBuf {
     }
 }
 
-fn setting(path: &Path) -> Result<Setting, ConfigError> {
-    Ok(Setting::new(Arc::new(Config::load(path)?), Scheduler::Slurm, operator()))
+fn settings(path: &Path) -> Result<Settings, ConfigError> {
+    Ok(Settings::new(Arc::new(Config::load(path)?), Scheduler::Slurm, operator()))
 }
 
 /// The file's settings or, if it has been spoilt, the last good ones with a warning that says so.
 /// The error is what Warren is waiting for.
-pub(super) fn load() -> Result<Setting, String> {
+pub(super) fn load() -> Result<Settings, String> {
     load_from(&Config::path())
 }
 
-pub(super) fn load_from(path: &Path) -> Result<Setting, String> {
-    let current = setting(path);
+pub(super) fn load_from(path: &Path) -> Result<Settings, String> {
+    let current = settings(path);
     let fault = match &current {
-        Ok(Setting { rules: Err(reason), .. }) => reason.clone(),
+        Ok(Settings { rules: Err(reason), .. }) => reason.clone(),
         Ok(_) | Err(ConfigError::Unreadable { .. }) => String::new(),
         Err(error) => error.to_string(),
     };
-    match Some(&fault).filter(|fault| !fault.is_empty()).and_then(|_| setting(&last_good_path(path)).ok()) {
+    match Some(&fault).filter(|fault| !fault.is_empty()).and_then(|_| settings(&last_good_path(path)).ok()) {
         Some(mut last_good) if last_good.rules.is_ok() => {
             let warning = format!("the last good configuration is in force, because of {fault}");
             Arc::make_mut(&mut last_good.config).warnings.push(warning);
@@ -52,7 +52,7 @@ pub(super) fn remember(path: &Path) -> std::io::Result<()> {
     }
     let draft = copy.with_added_extension(std::process::id().to_string());
     std::fs::write(&draft, text)?;
-    if setting(&draft).is_ok_and(|setting| setting.rules.is_ok()) {
+    if settings(&draft).is_ok_and(|settings| settings.rules.is_ok()) {
         std::fs::rename(draft, copy)
     } else {
         std::fs::remove_file(draft)

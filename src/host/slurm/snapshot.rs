@@ -8,7 +8,7 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 
 use crate::model::{Abilities, Cluster, Moment, Node, NodeState, Topology, VolumeName};
-use crate::placement::{Outlook, Policy, Registry, Terrain};
+use crate::placement::{NodeMap, Policy, Registry, Snapshot};
 
 /// An older snapshot is not trusted, and `doctor` reports a timer that has been quiet for as long.
 pub(super) const STALE: Duration = Duration::from_secs(60);
@@ -24,27 +24,31 @@ struct Stored {
 }
 
 /// The last snapshot parsed, since slurmctld keeps the library loaded and a large machine's takes a while.
-static PARSED: Mutex<Option<(PathBuf, SystemTime, Arc<Outlook>)>> = Mutex::new(None);
+static PARSED: Mutex<Option<(PathBuf, SystemTime, Arc<Snapshot>)>> = Mutex::new(None);
 
-pub struct Snapshot(PathBuf);
+pub struct SnapshotFile(PathBuf);
 
-impl Snapshot {
+impl SnapshotFile {
     pub fn in_state_dir(state_dir: &Path) -> Self {
         Self(state_dir.join("records"))
     }
 
-    /// `looked` is when the queue was read. With no outlook, submission accepts everything.
-    pub fn write(&self, outlook: Option<&Outlook>, looked: Moment) -> io::Result<()> {
-        let Some(outlook) = outlook else { return self.stamp("looked", Moment(0)) };
+    /// `looked` is when the queue was read. With no snapshot, submission accepts everything.
+    pub fn write(&self, snapshot: Option<&Snapshot>, looked: Moment) -> io::Result<()> {
+        let Some(snapshot) = snapshot else { return self.stamp("looked", Moment(0)) };
         // "Never" does not depend on which nodes are up, so the file seldom changes.
-        let nodes =
-            outlook.terrain.cluster.nodes().iter().map(|node| Node { state: NodeState::Up, ..node.clone() });
+        let nodes = snapshot
+            .node_map
+            .cluster
+            .nodes()
+            .iter()
+            .map(|node| Node { state: NodeState::Up, ..node.clone() });
         let text = serde_json::to_vec(&Stored {
-            topology: outlook.terrain.topology.clone(),
+            topology: snapshot.node_map.topology.clone(),
             cluster: nodes.collect::<Vec<_>>().into(),
-            registry: outlook.registry.clone(),
-            abilities: outlook.abilities.clone(),
-            policy: outlook.policy.clone(),
+            registry: snapshot.registry.clone(),
+            abilities: snapshot.abilities.clone(),
+            policy: snapshot.policy.clone(),
         })?;
         if !self.contents("snapshot.json").is_ok_and(|old| old == text) {
             self.replace("snapshot.json", &text)?;
@@ -57,8 +61,8 @@ impl Snapshot {
         self.stamp("looked", looked)
     }
 
-    /// The outlook, and when the queue was read for it.
-    pub fn read(&self, now: Moment) -> Option<(Arc<Outlook>, Moment)> {
+    /// The snapshot, and when the queue was read for it.
+    pub fn read(&self, now: Moment) -> Option<(Arc<Snapshot>, Moment)> {
         let looked = self.stamped("looked").filter(|looked| now.since(*looked) < STALE)?;
         let path = self.0.join("snapshot.json");
         let modified = fs::metadata(&path).ok()?.modified().ok()?;
@@ -66,10 +70,10 @@ impl Snapshot {
         if parsed.as_ref().is_none_or(|(known, at, _)| (known, *at) != (&path, modified)) {
             let Stored { topology, cluster, registry, abilities, policy } =
                 serde_json::from_slice(&fs::read(&path).ok()?).ok()?;
-            let terrain = Arc::new(Terrain::new(topology, Arc::new(cluster)));
-            *parsed = Some((path, modified, Arc::new(Outlook { terrain, registry, abilities, policy })));
+            let node_map = Arc::new(NodeMap::new(topology, Arc::new(cluster)));
+            *parsed = Some((path, modified, Arc::new(Snapshot { node_map, registry, abilities, policy })));
         }
-        parsed.as_ref().map(|(.., outlook)| (outlook.clone(), looked))
+        parsed.as_ref().map(|(.., snapshot)| (snapshot.clone(), looked))
     }
 
     /// Notes that a job which creates or destroys `volume` is on its way into the queue.

@@ -106,7 +106,7 @@ pub(super) fn serve(words: &[&str]) -> String {
 
 fn at_desk(work: impl FnOnce(Desk) -> io::Result<Reply>) -> Reply {
     let desk = settings::load()
-        .and_then(|setting| Desk::open(&setting.config.state_dir).map_err(|error| error.to_string()));
+        .and_then(|settings| Desk::open(&settings.config.state_dir).map_err(|error| error.to_string()));
     match desk.map(work) {
         Ok(Ok(reply)) => reply,
         Ok(Err(error)) => Reply::Done(Response::Unready(format!("Warren cannot answer: {error}"))),
@@ -161,7 +161,7 @@ fn respond(caller: u32, query: Query) -> Response {
         session.pass()?;
         let mut response = Response::from(session.ask(caller, query.clone())?);
         match query {
-            Query::Doctor => response.add_problems(checkup::problems(session.setting())),
+            Query::Doctor => response.add_problems(checkup::problems(session.settings())),
             _ if query.changes_something() => session.pass()?,
             _ => {}
         }

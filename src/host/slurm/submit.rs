@@ -3,7 +3,7 @@
 use super::enforce::shows_waiting;
 use super::marker::{Marker, PREFIX};
 use super::nodes::Wanted;
-use super::snapshot::Snapshot;
+use super::snapshot::SnapshotFile;
 use super::{number, settings};
 use crate::directive::{Source, script_warnings};
 use crate::engine::{Submission, now};
@@ -72,7 +72,7 @@ pub(super) fn submit(job: &Description) -> Result<String, String> {
     let mut warnings = script_warnings(job.script);
     let marker = match Source::of_job(Some(job.script), &[job.burst_buffer.into()]) {
         Some(source) => {
-            warnings.extend(judge(job, &source)?);
+            warnings.extend(admit(job, &source)?);
             Marker { source, excluded: job.wanted.excluded.clone() }.line()
         }
         None if has_marker(job.script) => {
@@ -95,7 +95,7 @@ fn has_marker(script: &str) -> bool {
 }
 
 /// Refuses what is certain never to run. Gives what the owner should know.
-fn judge(job: &Description, source: &Source) -> Result<Vec<String>, String> {
+fn admit(job: &Description, source: &Source) -> Result<Vec<String>, String> {
     if job.heterogeneous {
         return Err(
             "a heterogeneous job cannot have #DW directives; submit its components as separate jobs".into()
@@ -107,35 +107,35 @@ fn judge(job: &Description, source: &Source) -> Result<Vec<String>, String> {
         );
     }
     let waits = |reason| Ok(vec![format!("the job is accepted, and is waiting for {reason}")]);
-    let (config, rules) = match settings::load().and_then(|setting| Ok((setting.config, setting.rules?))) {
+    let (config, rules) = match settings::load().and_then(|settings| Ok((settings.config, settings.rules?))) {
         Ok(loaded) => loaded,
         Err(reason) => return waits(reason),
     };
-    let directives = rules.judge(source).map_err(|refusal| refusal.to_string())?;
-    let ask =
-        Submission::draft(job.uid, source.clone(), job.wanted.request()).ask(Scheduler::Slurm, directives);
+    let directives = rules.validate(source).map_err(|refusal| refusal.to_string())?;
+    let spec =
+        Submission::draft(job.uid, source.clone(), job.wanted.request()).spec(Scheduler::Slurm, directives);
 
-    let (snapshot, mut notices) = (Snapshot::in_state_dir(&config.state_dir), Vec::new());
-    if let Some((outlook, looked)) = snapshot.read(now()) {
+    let (file, mut notices) = (SnapshotFile::in_state_dir(&config.state_dir), Vec::new());
+    if let Some((snapshot, looked)) = file.read(now()) {
         let made_elsewhere =
-            |name: &VolumeName| outlook.abilities.shared_with_other_tools && !outlook.knows(name);
+            |name: &VolumeName| snapshot.abilities.shared_with_other_tools && !snapshot.knows(name);
         let unsure = |name: &VolumeName| {
-            snapshot.was_announced_since(name, looked)
-                || outlook.changers(name).any(|changer| job.has_seen_end(changer))
-                || (ask.creates().is_none() && made_elsewhere(name))
+            file.was_announced_since(name, looked)
+                || snapshot.changers(name).any(|changer| job.has_seen_end(changer))
+                || (spec.creates().is_none() && made_elsewhere(name))
         };
-        outlook.judge(&ask, unsure)?;
-        if let Size::Nodes(nodes) = ask.request.size {
-            notices = outlook.notices(&ask, nodes);
+        snapshot.check(&spec, unsure)?;
+        if let Size::Nodes(nodes) = spec.request.size {
+            notices = snapshot.notices(&spec, nodes);
         }
-        let doubted = ask.volumes().filter(|name| {
-            ask.creates().is_none() && made_elsewhere(name) && !snapshot.was_announced_since(name, looked)
+        let doubted = spec.volumes().filter(|name| {
+            spec.creates().is_none() && made_elsewhere(name) && !file.was_announced_since(name, looked)
         });
         notices.extend(doubted.map(|name| {
             format!("no persistent volume {name} is known; the job is cancelled unless it has just been made")
         }));
     }
-    if let Some(Err(error)) = ask.creates().or(ask.destroys()).map(|name| snapshot.announce(name, now())) {
+    if let Some(Err(error)) = spec.creates().or(spec.destroys()).map(|name| file.announce(name, now())) {
         tracing::warn!("cannot note a volume's name in state_dir: {error}");
     }
     Ok(notices)

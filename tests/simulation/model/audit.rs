@@ -8,7 +8,7 @@ use warren::internals::config::Timeout;
 use warren::internals::lifecycle::{Ending, Job, State, Status};
 use warren::internals::model::{JobId, VolumeName, VolumeState};
 
-use super::storage::Deed;
+use super::storage::Change;
 use super::{Life, World};
 
 /// Whether a job's owner can read `words` in its record.
@@ -22,15 +22,15 @@ impl World {
         for id in mem::take(&mut self.queue.started) {
             self.audit_start(id);
         }
-        for deed in mem::take(&mut self.storage.deeds) {
-            match deed {
-                Deed::DroppedResults { job, by_hand: true } => self.robbed.extend([job]),
-                Deed::DroppedResults { job, by_hand: false } => self.audit_loss(job),
-                Deed::Created(job) => {
+        for change in mem::take(&mut self.storage.deeds) {
+            match change {
+                Change::DroppedResults { job, by_hand: true } => self.robbed.extend([job]),
+                Change::DroppedResults { job, by_hand: false } => self.audit_loss(job),
+                Change::Created(job) => {
                     assert!(self.has_succeeded(job), "job {job} made a volume without exiting 0");
                     self.creators.insert(job);
                 }
-                Deed::Destroyed(volume, job) => self.audit_destruction(&volume, job),
+                Change::Destroyed(volume, job) => self.audit_destruction(&volume, job),
             }
         }
     }
@@ -66,7 +66,7 @@ impl World {
 
     /// Results may be lost for four reasons. The reason must be true, and on record.
     fn audit_loss(&self, id: JobId) {
-        let (record, config) = (self.record(id), &self.setting.config);
+        let (record, config) = (self.record(id), &self.settings.config);
         let age = record.ended.map(|(_, when)| self.now.since(when));
         let has_passed = |Timeout(limit): Timeout| limit.is_some() && age >= limit;
         let reasons = [
@@ -104,7 +104,7 @@ impl World {
             let hides_a_loss =
                 self.robbed.contains(&id) && record.failure.is_none() && record.notes.is_empty();
             assert!(!hides_a_loss, "job {id} lost its results in silence");
-            if record.ask().creates().is_some() && !self.creators.contains(&id) {
+            if record.spec().creates().is_some() && !self.creators.contains(&id) {
                 let is_told = record.failure.is_some() || tells(&record, "was not created");
                 assert!(is_told, "job {id} made no volume, and does not say so");
             }

@@ -138,9 +138,9 @@ impl World {
                 inputs.extend(known.iter().map(|id| queue.report(*id)).chain([Input::Census(known.clone())]))
             }
         }
-        let mut setting = self.setting.clone();
-        setting.focus = focus;
-        let (engine, lag) = (Engine::new(setting, self.store()), seconds(self.rng.u64(0..=self.hosts.lag)));
+        let mut settings = self.settings.clone();
+        settings.focus = focus;
+        let (engine, lag) = (Engine::new(settings, self.store()), seconds(self.rng.u64(0..=self.hosts.lag)));
         self.hosts.spawned += 1;
         self.hosts.processes.push(Process::new(self.hosts.spawned, engine, inputs, lag, self.now));
     }

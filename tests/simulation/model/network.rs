@@ -88,7 +88,7 @@ impl Network {
             }
         }
         if matches!(fate, Fate::Dropped | Fate::ReplyLost | Fate::Late(_)) {
-            let result = Err(Fault::Passing("the connection was reset".into()));
+            let result = Err(Fault::Transient("the connection was reset".into()));
             self.responses.push(Response { process, arrives: now, task, result, reflects: None });
         }
         let unlanded = self.requests.iter().filter(|request| request.listener.is_some()).count();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use warren::internals::backend::{Backend, Blind, Fault, Observation, Order};
+use warren::internals::backend::{Backend, Fault, NotReady, Observation, Order};
 use warren::internals::engine::{Engine, Focus, Input, Output};
 use warren::internals::lifecycle::{Reply, State, Workflow};
 use warren::internals::model::{Machine, Moment, WorkflowName};
@@ -21,17 +21,17 @@ pub struct Process {
     cursor: usize,
     ahead: BTreeMap<WorkflowName, usize>,
     /// What the engine has been shown.
-    blind: Option<bool>,
+    not_ready: Option<bool>,
     machine: Option<Machine>,
     workflows: BTreeMap<WorkflowName, (u64, Arc<Workflow>)>,
     looked_at: Option<usize>,
 }
 
 /// What one call of `observe` gives. Orders go through the network.
-pub struct Glimpse(pub Result<Observation, Blind>);
+pub struct Glimpse(pub Result<Observation, NotReady>);
 
 impl Backend for Glimpse {
-    fn observe(&self) -> Result<Observation, Blind> {
+    fn observe(&self) -> Result<Observation, NotReady> {
         self.0.clone()
     }
 
@@ -50,7 +50,7 @@ impl Process {
             lag,
             cursor: 0,
             ahead: BTreeMap::new(),
-            blind: None,
+            not_ready: None,
             machine: None,
             workflows: BTreeMap::new(),
             looked_at: None,
@@ -58,7 +58,7 @@ impl Process {
     }
 
     pub fn focus(&self) -> Focus {
-        self.engine.setting().focus
+        self.engine.settings().focus
     }
 
     /// A view reflects every request that has been answered.
@@ -81,19 +81,19 @@ impl Process {
     }
 
     /// Takes a turn if anything would wake the real process.
-    pub fn turn(&mut self, storage: &Storage, blind: bool, now: Moment) -> Option<Output> {
-        let sight_changed = self.blind.replace(blind) != Some(blind);
-        if sight_changed {
+    pub fn turn(&mut self, storage: &Storage, not_ready: bool, now: Moment) -> Option<Output> {
+        let observed_changed = self.not_ready.replace(not_ready) != Some(not_ready);
+        if observed_changed {
             self.cursor = storage.history.len() - 1;
         }
-        let glimpse = if blind {
-            Err(Blind::Unavailable("the API server".into()))
+        let glimpse = if not_ready {
+            Err(NotReady::Unavailable("the API server".into()))
         } else {
             Ok(self.look(storage, now))
         };
         let has_news =
             glimpse.as_ref().is_ok_and(|seen| seen.machine.is_some() || !seen.workflows.is_empty());
-        if !(sight_changed
+        if !(observed_changed
             || has_news
             || !self.inputs.is_empty()
             || self.wake_at.is_some_and(|due| due <= now))
@@ -126,7 +126,7 @@ impl Process {
             visible.extend(storage.history[place].1.workflows.get(name).map(|it| (name.clone(), it.clone())));
         }
         if let Focus::Placing(job) | Focus::Following(job) = self.focus() {
-            let own = self.engine.setting().scheduler.workflow(job);
+            let own = self.engine.settings().scheduler.workflow(job);
             visible.retain(|name, _| *name == own);
         }
         let gone = self.workflows.keys().filter(|name| !visible.contains_key(*name));
@@ -144,7 +144,7 @@ impl Process {
     }
 
     pub fn due(&self, storage: &Storage) -> Option<Moment> {
-        match self.blind {
+        match self.not_ready {
             None | Some(true) => self.wake_at,
             Some(false) => self.wake_at.into_iter().chain(self.next_news(storage)).min(),
         }

@@ -1,4 +1,4 @@
-//! A model scheduler: its jobs and nodes, and how it obeys a ruling.
+//! A model scheduler: its jobs and nodes, and how it obeys a decision.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use warren::internals::directive::Source;
 use warren::internals::engine::{Input, NodeOrder, Submission, reachable};
-use warren::internals::lifecycle::{Ending, Failure, Gate, Ruling, Stage};
+use warren::internals::lifecycle::{Decision, Desired, Ending, Failure, Stage};
 use warren::internals::model::{
     Cluster, JobId, Moment, Node, NodeName, NodeSet, NodeState, Request, Scheduler,
 };
@@ -67,7 +67,7 @@ pub struct Batch {
     pub life: Life,
     pub since: Moment,
     pub nodes: NodeSet,
-    pub ruling: Ruling,
+    pub decision: Decision,
     /// The first failure that it was given.
     pub failure: Option<Failure>,
     pub starts: u32,
@@ -125,7 +125,7 @@ impl Queue {
             life: Life::Queued,
             since: now,
             nodes: NodeSet::default(),
-            ruling: Gate::Hold.into(),
+            decision: Desired::Hold.into(),
             failure: None,
             starts: 0,
             requeues: 0,
@@ -146,7 +146,7 @@ impl Queue {
     fn pass(&mut self, id: JobId, life: Life, now: Moment) {
         self.changed.insert(id);
         let job = self.job(id);
-        (job.life, job.since, job.due, job.ruling.gate) = (life, now, None, Gate::Hold);
+        (job.life, job.since, job.due, job.decision.desired) = (life, now, None, Desired::Hold);
         if matches!(life, Life::Queued | Life::Gone) {
             job.nodes = NodeSet::default();
         }
@@ -189,11 +189,11 @@ impl Queue {
         if self.job(id).returns { self.requeue(id, false, now) } else { self.pass(id, Life::Gone, now) }
     }
 
-    pub fn obey(&mut self, id: JobId, ruling: Ruling, now: Moment) {
+    pub fn apply_update(&mut self, id: JobId, decision: Decision, now: Moment) {
         let (style, job) = (self.style, self.job(id));
-        job.ruling = ruling.clone();
-        match (ruling.failure, ruling.gate, job.life) {
-            (failure, Gate::Release(_), Life::Ending) => {
+        job.decision = decision.clone();
+        match (decision.failure, decision.desired, job.life) {
+            (failure, Desired::Release(_), Life::Ending) => {
                 job.failure = job.failure.take().or(failure);
                 self.let_go(id, now);
             }
@@ -201,11 +201,11 @@ impl Queue {
                 job.failure.get_or_insert(failure);
                 self.cancel(id, now);
             }
-            (_, Gate::Misplaced(_), Life::Granted) if style == Scheduler::Slurm => {
+            (_, Desired::Misplaced(_), Life::Granted) if style == Scheduler::Slurm => {
                 self.requeue(id, false, now)
             }
-            (_, Gate::Misplaced(_), Life::Granted) => self.cancel(id, now),
-            (_, Gate::Run(_), Life::Granted) => {
+            (_, Desired::Misplaced(_), Life::Granted) => self.cancel(id, now),
+            (_, Desired::Run(_), Life::Granted) => {
                 self.pass(id, Life::Running, now);
                 self.started.push(id);
                 let job = self.job(id);
@@ -278,7 +278,7 @@ impl Queue {
         if job.readiness != readiness {
             self.changed.insert(id);
             self.job(id).readiness = readiness;
-        } else if let (Readiness::Eligible, Gate::Schedule(allowed)) = (readiness, &job.ruling.gate)
+        } else if let (Readiness::Eligible, Desired::Schedule(allowed)) = (readiness, &job.decision.desired)
             && let Some(nodes) = self.choose(job.script.nodes, allowed.as_ref(), rng)
         {
             let lands = now + seconds(rng.u64(0..=self.sloth));

@@ -49,7 +49,7 @@ impl World {
 
     pub fn play_on(style: Scheduler, config: &str, scenario: impl Fn(&mut Self)) {
         println!("under {style:?}");
-        let mut world = Self::new(Self::setting(style, config), 0);
+        let mut world = Self::new(Self::settings(style, config), 0);
         world.verbose = true;
         scenario(&mut world);
         world.come_to_rest();

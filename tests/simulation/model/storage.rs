@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use warren::internals::backend::{Fault, Order};
 use warren::internals::directive::Command;
-use warren::internals::lifecycle::{Action, Laggards, Proposal, Reply, State, Status, Workflow};
+use warren::internals::lifecycle::{Action, Blockers, Proposal, Reply, State, Status, Workflow};
 use warren::internals::model::{
     Allocation, Bytes, Claim, Health, Holder, JobId, Machine, Moment, NodeName, Rabbit, RabbitName, Topology,
     Volume, VolumeName, VolumeState, WorkflowName, hostlist,
@@ -25,7 +25,7 @@ pub struct Instance {
 }
 
 /// What cannot be undone, for the audit to judge.
-pub enum Deed {
+pub enum Change {
     DroppedResults { job: JobId, by_hand: bool },
     Created(JobId),
     Destroyed(VolumeName, Option<JobId>),
@@ -46,7 +46,7 @@ pub struct Storage {
     pub absent: BTreeSet<NodeName>,
     pub dead_nodes: BTreeSet<NodeName>,
     pub mishaps: BTreeMap<(JobId, State), Mishap>,
-    pub deeds: Vec<Deed>,
+    pub deeds: Vec<Change>,
     /// Jobs that have had a workflow deleted by hand.
     pub meddled: BTreeSet<JobId>,
     pub history: Vec<(Moment, Snapshot)>,
@@ -123,10 +123,10 @@ impl Storage {
                 let is_target = |flow: &Flow| target.is_some_and(|(uid, _)| uid == flow.uid);
                 let Some(flow) = self.flows.get_mut(name).filter(|flow| is_target(flow)) else {
                     return match action {
-                        Action::Survey => Ok(Reply::Laggards(Laggards::default())),
+                        Action::FindBlockers => Ok(Reply::Blockers(Blockers::default())),
                         Action::Collect => Ok(Reply::Records(BTreeMap::new())),
                         Action::Advance(State::Teardown) | Action::Delete => Ok(Reply::Done),
-                        _ => Err(Fault::Passing(format!("the workflow {name} is gone"))),
+                        _ => Err(Fault::Transient(format!("the workflow {name} is gone"))),
                     };
                 };
                 return act(flow, action, target.is_some_and(|(_, state)| state == flow.shown.state), now);
@@ -138,7 +138,7 @@ impl Storage {
     fn create(&mut self, name: &WorkflowName, proposal: &Proposal, now: Moment) -> Result<(), Fault> {
         match self.flows.get(name) {
             Some(old) if old.shown.deleting => {
-                return Err(Fault::Passing(format!("{name} is being deleted")));
+                return Err(Fault::Transient(format!("{name} is being deleted")));
             }
             Some(_) => return Ok(()),
             None => self.uids += 1,
@@ -180,7 +180,7 @@ impl Storage {
     fn drive(&mut self, flow: &mut Flow, now: Moment) -> bool {
         let state = flow.working_on().unwrap();
         if state == State::Teardown && std::mem::take(&mut flow.uncopied) {
-            self.deeds.push(Deed::DroppedResults { job: flow.job.unwrap(), by_hand: flow.deleted_by_hand });
+            self.deeds.push(Change::DroppedResults { job: flow.job.unwrap(), by_hand: flow.deleted_by_hand });
         }
         let mishap = flow.job.and_then(|job| self.mishaps.get(&(job, state))).cloned();
         if let Some(Err(until)) = mishap.as_ref().map(|mishap| flow.suffer(mishap, now)) {
@@ -303,13 +303,13 @@ impl Storage {
         let doomed = match (flow.first_command(), flow.shown.deleting) {
             (_, true) => is_own,
             (Command::DestroyPersistent { .. }, false) => {
-                self.deeds.push(Deed::Destroyed(name.clone(), flow.job));
+                self.deeds.push(Change::Destroyed(name.clone(), flow.job));
                 true
             }
             (_, false) => {
                 if is_own && flow.whole {
                     instance.parent = None;
-                    self.deeds.extend(flow.job.map(Deed::Created));
+                    self.deeds.extend(flow.job.map(Change::Created));
                 }
                 false
             }
@@ -374,7 +374,7 @@ fn act(flow: &mut Flow, action: &Action, current: bool, now: Moment) -> Result<R
         }
         Action::Retry if matches!(flow.shown.status, Status::Failed(_)) => flow.enter(state, now),
         Action::Delete if !flow.shown.deleting => (flow.shown.deleting, flow.entered) = (true, now),
-        Action::Survey => return Ok(Reply::Laggards(survey(flow))),
+        Action::FindBlockers => return Ok(Reply::Blockers(survey(flow))),
         Action::Collect => return Ok(Reply::Records([("rabbit_workflow".into(), flow.uid.into())].into())),
         Action::Token => return Ok(Reply::Token(None)),
         Action::Create(_) | Action::Force(_) | Action::Retry | Action::Delete => {}
@@ -398,7 +398,7 @@ fn advance(flow: &mut Flow, wanted: State, now: Moment) -> Result<(), Fault> {
         State::Teardown => {}
         _ if state.next() != Some(wanted) => return Err(Fault::Refused(format!("cannot skip to {wanted}"))),
         _ if flow.shown.status != Status::Ready => {
-            return Err(Fault::Passing(format!("{state} is not ready")));
+            return Err(Fault::Transient(format!("{state} is not ready")));
         }
         _ => {}
     }
@@ -406,7 +406,7 @@ fn advance(flow: &mut Flow, wanted: State, now: Moment) -> Result<(), Fault> {
     Ok(())
 }
 
-fn survey(flow: &Flow) -> Laggards {
+fn survey(flow: &Flow) -> Blockers {
     let nodes = match flow.shown.state {
         State::PreRun if flow.mounts() => {
             flow.computes.iter().filter(|node| !flow.mounted.contains(*node)).cloned().collect()
@@ -419,5 +419,5 @@ fn survey(flow: &Flow) -> Laggards {
         State::Teardown => flow.held.keys().cloned().collect(),
         _ => BTreeSet::new(),
     };
-    Laggards { nodes, rabbits, whereabouts: format!("on {}", hostlist::encode(flow.held.keys())) }
+    Blockers { nodes, rabbits, data_location: format!("on {}", hostlist::encode(flow.held.keys())) }
 }

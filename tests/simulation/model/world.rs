@@ -9,7 +9,7 @@ use rusqlite::Connection;
 use serde_json::Value;
 use warren::internals::config::Config;
 use warren::internals::engine::{
-    Answer, Engine, Focus, FollowUp, Input, Output, Query, Question, Setting, Store,
+    Answer, Engine, Focus, FollowUp, Input, Output, Query, Question, Settings, Store,
 };
 use warren::internals::lifecycle::{Job, Phase, State};
 use warren::internals::model::{JobId, Moment, NodeState, Scheduler};
@@ -33,9 +33,9 @@ pub struct World {
     pub network: Network,
     pub queue: Queue,
     pub hosts: Hosts,
-    pub setting: Setting,
+    pub settings: Settings,
     pub turns: u64,
-    /// Whether to print every turn's rulings and orders.
+    /// Whether to print every turn's decisions and orders.
     pub verbose: bool,
     /// Jobs whose owners have given up their copy-out.
     pub(super) abandoned: BTreeSet<JobId>,
@@ -55,24 +55,24 @@ fn open(database: &str) -> Store {
 
 impl World {
     /// `config` is the inside of `[rabbit]`.
-    pub fn setting(style: Scheduler, config: &str) -> Setting {
+    pub fn settings(style: Scheduler, config: &str) -> Settings {
         let table: toml::Table = format!("restrict_persistent_creation = false\n{config}").parse().unwrap();
-        Setting::new(Arc::new(Config::from_table(table).unwrap()), style, OPERATOR)
+        Settings::new(Arc::new(Config::from_table(table).unwrap()), style, OPERATOR)
     }
 
-    pub fn new(setting: Setting, seed: u64) -> Self {
+    pub fn new(settings: Settings, seed: u64) -> Self {
         let database = format!("file:{}?mode=memory&cache=shared", WORLDS.fetch_add(1, Ordering::Relaxed));
         let storage = Storage::new();
         let nodes = storage.topology.rabbits().iter().flat_map(|rabbit| rabbit.nodes.clone());
         Self {
             now: Moment(1_800_000_000_000),
             rng: Rng::with_seed(seed),
-            queue: Queue::new(setting.scheduler, nodes),
+            queue: Queue::new(settings.scheduler, nodes),
             storage,
             network: Network::default(),
             hosts: Hosts::default(),
-            reader: Engine::new(setting.clone(), open(&database)),
-            setting,
+            reader: Engine::new(settings.clone(), open(&database)),
+            settings,
             turns: 0,
             verbose: false,
             abandoned: BTreeSet::new(),
@@ -123,8 +123,8 @@ impl World {
     }
 
     fn turn(&mut self, position: usize) {
-        let blind = self.now < self.network.outage;
-        let Some(output) = self.hosts.processes[position].turn(&self.storage, blind, self.now) else {
+        let not_ready = self.now < self.network.outage;
+        let Some(output) = self.hosts.processes[position].turn(&self.storage, not_ready, self.now) else {
             return;
         };
         self.turns += 1;
@@ -141,12 +141,12 @@ impl World {
             self.network.send(process.id, task, target, &mut self.rng, self.now);
         }
         output.nodes.into_iter().for_each(|order| self.queue.order_nodes(order));
-        for (id, ruling) in output.rulings {
+        for (id, decision) in output.decisions {
             self.hosts.notice(id, focus, self.now + seconds(1));
-            // A ruling answers what the host has reported, so it waits for any report that is owed.
+            // A decision answers what the host has reported, so it waits for any report that is owed.
             let is_own = [Focus::Everything, Focus::Placing(id), Focus::Following(id)].contains(&focus);
             if is_own && !self.queue.changed.contains(&id) {
-                self.queue.obey(id, ruling, self.now);
+                self.queue.apply_update(id, decision, self.now);
             }
         }
         self.answer = output.answers.into_iter().map(|(_, answer)| answer).next().or(self.answer.take());
@@ -156,10 +156,10 @@ impl World {
     fn narrate(&self, position: usize, output: &Output) {
         let process = &self.hosts.processes[position];
         println!("{} process {} ({:?})", self.now, process.id, process.focus());
-        for (id, ruling) in &output.rulings {
+        for (id, decision) in &output.decisions {
             let (life, record) = (self.queue.jobs[id].life, self.find(*id));
             let doing = record.map(|job| format!("{:?}, {}", job.phase, job.reason())).unwrap_or_default();
-            println!("    job {id} is {life:?}: {:.40}; {doing}", format!("{:?}", ruling.gate));
+            println!("    job {id} is {life:?}: {:.40}; {doing}", format!("{:?}", decision.desired));
         }
         output.tasks.iter().for_each(|task| println!("    {:.70}", format!("{:?}", task.order)));
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use warren::internals::backend::{Backend, Blind, Fault, Opening, Order, Scope};
+use warren::internals::backend::{Backend, Fault, NotReady, Opening, Order, Scope};
 use warren::internals::config::Config;
 use warren::internals::lifecycle::{Action, Proposal, Reply, State, Status, Workflow};
 use warren::internals::model::{Allotment, Claim, Machine, Owner, Scheduler, Spread, WorkflowName};
@@ -42,9 +42,9 @@ pub struct Driver<B: ?Sized> {
     /// All that has been observed so far.
     pub workflows: BTreeMap<WorkflowName, Workflow>,
     pub machine: Machine,
-    pub blind: Option<Blind>,
+    pub not_ready: Option<NotReady>,
     /// Whether any look has found the back end unavailable.
-    pub was_blind: bool,
+    pub was_not_ready: bool,
     wakes: mpsc::Receiver<()>,
 }
 
@@ -55,16 +55,16 @@ impl<B: Backend + ?Sized> Driver<B> {
         let backend = open(Opening { wake: Arc::new(move || waker.try_send(()).unwrap_or(())), ..opening });
         let (workflows, machine) = Default::default();
         let mut driver =
-            Self { backend, owner: OWNER, workflows, machine, blind: None, was_blind: false, wakes };
-        driver.until("the first look", |seen| seen.blind != Some(Blind::Starting));
+            Self { backend, owner: OWNER, workflows, machine, not_ready: None, was_not_ready: false, wakes };
+        driver.until("the first look", |seen| seen.not_ready != Some(NotReady::Starting));
         driver
     }
 
     /// Observes once, and gives the names of the workflows that were reported.
     pub fn look(&mut self) -> Vec<WorkflowName> {
         let observation = self.backend.observe();
-        self.blind = observation.as_ref().err().cloned();
-        self.was_blind |= matches!(self.blind, Some(Blind::Unavailable(_)));
+        self.not_ready = observation.as_ref().err().cloned();
+        self.was_not_ready |= matches!(self.not_ready, Some(NotReady::Unavailable(_)));
         let observation = observation.unwrap_or_default();
         self.machine = observation.machine.unwrap_or(std::mem::take(&mut self.machine));
         for (name, workflow) in &observation.workflows {
@@ -81,8 +81,10 @@ impl<B: Backend + ?Sized> Driver<B> {
         self.look();
         while !holds(self) {
             if self.wakes.recv_timeout(deadline.saturating_duration_since(Instant::now())).is_err() {
-                let Self { blind, workflows, machine: Machine { volumes, allocations, .. }, .. } = self;
-                panic!("gave up waiting for {what}:\n{blind:?}\n{workflows:?}\n{volumes:?}\n{allocations:?}");
+                let Self { not_ready, workflows, machine: Machine { volumes, allocations, .. }, .. } = self;
+                panic!(
+                    "gave up waiting for {what}:\n{not_ready:?}\n{workflows:?}\n{volumes:?}\n{allocations:?}"
+                );
             }
             self.look();
         }

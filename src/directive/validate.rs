@@ -39,7 +39,7 @@ impl<'a> Draft<'a> {
 }
 
 impl Rules {
-    pub fn judge(&self, source: &Source) -> Result<Vec<Directive>, Refusal> {
+    pub fn validate(&self, source: &Source) -> Result<Vec<Directive>, Refusal> {
         let Review { directives, diagnostics } = self.review(source);
         match Refusal::of(diagnostics) {
             Some(refusal) => Err(refusal),

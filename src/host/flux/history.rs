@@ -41,7 +41,7 @@ pub(super) enum Hold {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Story {
+pub(super) struct History {
     pub held: bool,
     other_dependencies: BTreeSet<String>,
     pub dependency: Hold,
@@ -72,7 +72,7 @@ pub(super) struct Story {
     pub memos: [Option<Box<str>>; 3],
 }
 
-impl Story {
+impl History {
     /// That of a job which Warren has handed to the scheduler.
     pub fn let_go(workflow: &WorkflowName, ranks: Ranks) -> Self {
         let memos = [Some(workflow.to_string().into()), None, None];
@@ -176,14 +176,14 @@ pub(super) mod tests {
     use super::*;
 
     /// Each line is an event's name, and perhaps its context.
-    pub fn story(events: &[&str]) -> Story {
-        let mut story = Story::default();
+    pub fn history(events: &[&str]) -> History {
+        let mut history = History::default();
         for event in events {
             let (name, context) = event.split_once(' ').unwrap_or((event, "{}"));
             let context = serde_json::from_str(context).unwrap_or_else(|_| json!({ "description": context }));
-            story.hear(&Event { timestamp: 0.0, name: name.into(), context });
+            history.hear(&Event { timestamp: 0.0, name: name.into(), context });
         }
-        story
+        history
     }
 
     pub const CANCEL: &str = r#"exception {"type": "cancel", "severity": 0}"#;
@@ -196,7 +196,7 @@ pub(super) mod tests {
     ];
 
     fn stage_after_prolog(events: &[&str]) -> Stage {
-        story(&[&IN_PROLOG, events].concat()).stage(&[])
+        history(&[&IN_PROLOG, events].concat()).stage(&[])
     }
 
     #[test]
@@ -206,11 +206,11 @@ pub(super) mod tests {
             "dependency-add dw: waiting",
             "dependency-add after-success=f1",
         ];
-        assert_eq!(story(&events).stage(&[]), Stage::Queued(Readiness::Dependent));
+        assert_eq!(history(&events).stage(&[]), Stage::Queued(Readiness::Dependent));
         events.push("dependency-remove after-success=f1");
-        assert_eq!(story(&events).stage(&[]), Stage::Queued(Readiness::Eligible));
+        assert_eq!(history(&events).stage(&[]), Stage::Queued(Readiness::Eligible));
         events.push(r#"urgency {"urgency": 0}"#);
-        assert_eq!(story(&events).stage(&[]), Stage::Queued(Readiness::Held));
+        assert_eq!(history(&events).stage(&[]), Stage::Queued(Readiness::Held));
     }
 
     #[test]

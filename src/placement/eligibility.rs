@@ -1,9 +1,9 @@
 //! Which nodes a job may have at all, and why it may not have the others.
 
-use super::Terrain;
+use super::NodeMap;
 use super::demand::Demand;
+use super::node_map::Shares;
 use super::pick::View;
-use super::terrain::Shares;
 use crate::model::{NodeSet, Size};
 
 /// Nodes that a job cannot have, and why.
@@ -13,7 +13,7 @@ pub struct Exclusion {
     pub reason: String,
 }
 
-pub(super) struct Sieve {
+pub(super) struct Eligibility {
     /// The nodes left once every exclusion is applied.
     pub eligible: NodeSet,
     /// `eligible`, and the nodes that the scheduler rules out by itself: a set that seldom changes.
@@ -24,37 +24,39 @@ pub(super) struct Sieve {
     pub exclusions: Vec<Exclusion>,
 }
 
-impl Sieve {
+impl Eligibility {
     pub fn new(view: View, demand: &Demand, quota: Option<&Shares>) -> Self {
-        let terrain = view.terrain;
-        let all = terrain.cluster.all();
-        let unsuitable = &all - &suitable(terrain, demand);
+        let node_map = view.node_map;
+        let all = node_map.cluster.all();
+        let unsuitable = &all - &suitable(node_map, demand);
         let (eligible, permitted) = (all.clone(), all.clone());
-        let mut sieve = Self { eligible, permitted, unsuitable: unsuitable.clone(), exclusions: Vec::new() };
-        sieve.note(&terrain.excluded, || "not open to jobs".into());
-        sieve.note(&unsuitable, || "outside the job's or its queue's constraints".into());
+        let mut eligibility =
+            Self { eligible, permitted, unsuitable: unsuitable.clone(), exclusions: Vec::new() };
+        eligibility.note(&node_map.excluded, || "not open to jobs".into());
+        eligibility.note(&unsuitable, || "outside the job's or its queue's constraints".into());
         if demand.needs_a_rabbit() {
-            sieve.bar(&terrain.groups[terrain.rabbitless()], || "wired to no rabbit".into());
+            eligibility.bar(&node_map.groups[node_map.rabbitless()], || "wired to no rabbit".into());
         }
         if let Some(quota) = quota {
-            let elsewhere = &all - &terrain.nodes_of(quota.keys().copied());
-            sieve.bar(&elsewhere, || format!("not wired to the first slices of {}", demand.sliced_names()));
+            let elsewhere = &all - &node_map.nodes_of(quota.keys().copied());
+            eligibility
+                .bar(&elsewhere, || format!("not wired to the first slices of {}", demand.sliced_names()));
         }
         for label in demand.local_needs().flat_map(|need| &need.rabbit_labels) {
-            let unlabelled = terrain.nodes_on(|rabbit| !terrain.rabbits()[rabbit].labels.contains(label));
-            sieve.bar(&unlabelled, || format!("on a rabbit that lacks the label {label}"));
+            let unlabelled = node_map.nodes_on(|rabbit| !node_map.rabbits()[rabbit].labels.contains(label));
+            eligibility.bar(&unlabelled, || format!("on a rabbit that lacks the label {label}"));
         }
         if !view.is_at_best() {
             for (rabbit, room) in view.ledger.rooms.iter().enumerate().filter(|(_, room)| !room.is_fit()) {
-                sieve.bar(&terrain.groups[rabbit], || {
-                    format!("{} is {}", terrain.rabbits()[rabbit].name, room.health)
+                eligibility.bar(&node_map.groups[rabbit], || {
+                    format!("{} is {}", node_map.rabbits()[rabbit].name, room.health)
                 });
             }
-            sieve.bar(&terrain.unlinked, || "no link to the rabbit".into());
-            sieve.note(&terrain.down, || "down".into());
-            sieve.note(&terrain.drained, || "drained".into());
+            eligibility.bar(&node_map.unlinked, || "no link to the rabbit".into());
+            eligibility.note(&node_map.down, || "down".into());
+            eligibility.note(&node_map.drained, || "drained".into());
         }
-        sieve
+        eligibility
     }
 
     /// Removes nodes that the scheduler has to be told about.
@@ -76,9 +78,9 @@ impl Sieve {
 }
 
 /// The nodes that meet the job's own constraints, and can hold one of its slots.
-pub(super) fn suitable(terrain: &Terrain, demand: &Demand) -> NodeSet {
-    let matching = terrain.cluster.matching(&demand.request.filter);
+pub(super) fn suitable(node_map: &NodeMap, demand: &Demand) -> NodeSet {
+    let matching = node_map.cluster.matching(&demand.request.filter);
     let Size::Slots { cores, gpus, .. } = demand.request.size else { return matching };
-    let too_small = terrain.builds.iter().filter(|(build, _)| build.0 < cores.max(1) || build.1 < gpus);
+    let too_small = node_map.builds.iter().filter(|(build, _)| build.0 < cores.max(1) || build.1 < gpus);
     too_small.fold(matching, |nodes, (_, small)| &nodes - small)
 }

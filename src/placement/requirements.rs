@@ -1,50 +1,50 @@
-//! A demand worked out against the terrain: what like jobs have in common throughout a plan.
+//! A demand worked out against the node map: what like jobs have in common throughout a plan.
 
 use std::cell::Cell;
 use std::cmp::Reverse;
 use std::iter::repeat;
 
-use super::Terrain;
+use super::NodeMap;
 use super::demand::Demand;
+use super::eligibility::{Eligibility, suitable};
+use super::node_map::Shares;
 use super::pick::View;
-use super::sieve::{Sieve, suitable};
-use super::terrain::Shares;
 use crate::model::{NodeSet, Size, counted};
 
-pub(super) struct Wish<'a> {
+pub(super) struct Requirements<'a> {
     pub demand: Demand<'a>,
     /// The fewest nodes that the job can run on.
     pub count: u32,
     /// Exactly how many nodes go on each rabbit, if persistent volumes decide that.
     pub quota: Option<Shares>,
     pub required: NodeSet,
-    pub sieve: Sieve,
+    pub eligibility: Eligibility,
     pub tiers: Tiers,
     /// Set once too few rabbits are found roomy. Space only shrinks during a plan, so like jobs need not look.
     pub is_cramped: Cell<bool>,
 }
 
-impl<'a> Wish<'a> {
+impl<'a> Requirements<'a> {
     /// The error is why not, as a clause.
     pub fn new(view: View, demand: Demand<'a>) -> Result<Self, String> {
-        let terrain = view.terrain;
+        let node_map = view.node_map;
         view.check_volume_rabbits(&demand)?;
-        let count = node_count(terrain, &demand);
-        let quota = quota(terrain, &demand, count)?;
-        let sieve = Sieve::new(view, &demand, quota.as_ref());
-        let required = terrain.cluster.named(&demand.request.required);
-        for exclusion in &sieve.exclusions {
+        let count = node_count(node_map, &demand);
+        let quota = quota(node_map, &demand, count)?;
+        let eligibility = Eligibility::new(view, &demand, quota.as_ref());
+        let required = node_map.cluster.named(&demand.request.required);
+        for exclusion in &eligibility.exclusions {
             let barred = &exclusion.nodes & &required;
             if !barred.is_empty() {
                 return Err(format!(
                     "the job requires {:.60}: {}",
-                    terrain.cluster.hostlist(&barred),
+                    node_map.cluster.hostlist(&barred),
                     exclusion.reason
                 ));
             }
         }
-        let tiers = Tiers::new(terrain, demand.request.size);
-        Ok(Self { demand, count, quota, required, sieve, tiers, is_cramped: Cell::new(false) })
+        let tiers = Tiers::new(node_map, demand.request.size);
+        Ok(Self { demand, count, quota, required, eligibility, tiers, is_cramped: Cell::new(false) })
     }
 
     /// How many of `nodes` the job could do without, whichever they are. A power of two, so that it seldom changes.
@@ -69,13 +69,13 @@ impl<'a> Wish<'a> {
 pub(super) struct Tiers(pub Vec<(u64, NodeSet)>);
 
 impl Tiers {
-    fn new(terrain: &Terrain, size: Size) -> Self {
-        let Size::Slots { cores, gpus, .. } = size else { return Self(vec![(1, terrain.cluster.all())]) };
+    fn new(node_map: &NodeMap, size: Size) -> Self {
+        let Size::Slots { cores, gpus, .. } = size else { return Self(vec![(1, node_map.cluster.all())]) };
         let tier = |(&(node_cores, node_gpus), nodes): (&(u32, u32), &NodeSet)| {
             let slots = (node_cores / cores.max(1)).min(node_gpus.checked_div(gpus).unwrap_or(u32::MAX));
             (slots > 0).then(|| (slots.into(), nodes.clone()))
         };
-        let mut tiers: Vec<_> = terrain.builds.iter().filter_map(tier).collect();
+        let mut tiers: Vec<_> = node_map.builds.iter().filter_map(tier).collect();
         tiers.sort_by_key(|(worth, _)| Reverse(*worth));
         Self(tiers)
     }
@@ -87,26 +87,26 @@ impl Tiers {
 }
 
 /// The fewest nodes that the job can run on.
-pub(super) fn node_count(terrain: &Terrain, demand: &Demand) -> u32 {
-    let required = terrain.cluster.named(&demand.request.required);
+pub(super) fn node_count(node_map: &NodeMap, demand: &Demand) -> u32 {
+    let required = node_map.cluster.named(&demand.request.required);
     let count = match demand.request.size {
         Size::Nodes(count) | Size::AtLeast(count) => count,
         Size::Chassis { count, nodes } => count.saturating_mul(nodes),
-        Size::Slots { count, .. } => nodes_for_slots(terrain, demand, &required, count),
+        Size::Slots { count, .. } => nodes_for_slots(node_map, demand, &required, count),
     };
     count.max(required.len() as u32)
 }
 
 /// Takes the required nodes and then the largest, on the first slices if the job has any.
-fn nodes_for_slots(terrain: &Terrain, demand: &Demand, required: &NodeSet, slots: u32) -> u32 {
-    let tiers = Tiers::new(terrain, demand.request.size);
-    let open = &suitable(terrain, demand) - &terrain.excluded;
+fn nodes_for_slots(node_map: &NodeMap, demand: &Demand, required: &NodeSet, slots: u32) -> u32 {
+    let tiers = Tiers::new(node_map, demand.request.size);
+    let open = &suitable(node_map, demand) - &node_map.excluded;
     let best_of = |nodes: NodeSet| tiers.worths(&nodes & required).chain(tiers.worths(&nodes - required));
-    let worths: Box<dyn Iterator<Item = u64>> = match demand.ceilings(terrain) {
+    let worths: Box<dyn Iterator<Item = u64>> = match demand.ceilings(node_map) {
         None => Box::new(best_of(open)),
         Some(ceilings) => Box::new(ceilings.into_iter().flat_map(|(rabbit, slices)| {
-            let slices = (slices as usize).min(terrain.groups[rabbit].len() as usize);
-            best_of(&terrain.groups[rabbit] & &open).chain(repeat(0)).take(slices)
+            let slices = (slices as usize).min(node_map.groups[rabbit].len() as usize);
+            best_of(&node_map.groups[rabbit] & &open).chain(repeat(0)).take(slices)
         })),
     };
     let (mut count, mut left) = (0, u64::from(slots));
@@ -122,8 +122,8 @@ fn nodes_for_slots(terrain: &Terrain, demand: &Demand, required: &NodeSet, slots
 }
 
 /// How `count` nodes fall on the first slices of the job's volumes, rabbits in name order.
-pub(super) fn quota(terrain: &Terrain, demand: &Demand, count: u32) -> Result<Option<Shares>, String> {
-    let Some(mut quota) = demand.ceilings(terrain) else { return Ok(None) };
+pub(super) fn quota(node_map: &NodeMap, demand: &Demand, count: u32) -> Result<Option<Shares>, String> {
+    let Some(mut quota) = demand.ceilings(node_map) else { return Ok(None) };
     let mut left = count;
     quota.retain(|_, share| {
         *share = left.min(*share);

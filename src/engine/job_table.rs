@@ -12,7 +12,7 @@ pub(super) const FAILURES: &str = "failures:";
 pub(super) const STATE_COUNT: &str = "state_count:";
 pub(super) const STATE_MILLIS: &str = "state_millis:";
 
-pub(super) struct Roster {
+pub(super) struct JobTable {
     pub store: Store,
     only: Option<JobId>,
     /// Boxed, because a tree's half-empty nodes would otherwise double the memory.
@@ -23,20 +23,20 @@ pub(super) struct Roster {
     unsaved: BTreeSet<JobId>,
     must_flush: bool,
     /// To be stepped.
-    pub stirred: BTreeSet<JobId>,
-    /// Whose rulings the host should hear.
+    pub dirty: BTreeSet<JobId>,
+    /// Whose decisions the host should hear.
     pub touched: BTreeSet<JobId>,
     /// Whether something that placement reads has changed since the last plan.
     pub needs_plan: bool,
     /// Records that do not parse, and why.
     pub unreadable: BTreeMap<JobId, String>,
     /// Volumes that finished jobs have made (`true`) or destroyed, and when, until the machine shows it.
-    pub foretold: BTreeMap<VolumeName, (bool, Moment)>,
+    pub expected_volumes: BTreeMap<VolumeName, (bool, Moment)>,
     timers: BTreeSet<(Moment, JobId)>,
     timer_of: HashMap<JobId, Moment>,
 }
 
-impl Roster {
+impl JobTable {
     pub fn new(store: Store, only: Option<JobId>) -> Self {
         Self {
             store,
@@ -47,17 +47,17 @@ impl Roster {
             fencing: BTreeSet::new(),
             unsaved: BTreeSet::new(),
             must_flush: false,
-            stirred: BTreeSet::new(),
+            dirty: BTreeSet::new(),
             touched: BTreeSet::new(),
             needs_plan: true,
             unreadable: BTreeMap::new(),
-            foretold: BTreeMap::new(),
+            expected_volumes: BTreeMap::new(),
             timers: BTreeSet::new(),
             timer_of: HashMap::new(),
         }
     }
 
-    /// Starts a turn: catches up with other processes, and stirs the jobs whose time has come.
+    /// Starts a turn: catches up with other processes, and marks dirty the jobs whose time has come.
     pub fn begin(&mut self, now: Moment) -> Result<(), StoreError> {
         for (id, record) in self.store.begin(self.only)? {
             match record {
@@ -67,7 +67,7 @@ impl Roster {
         }
         while let Some(&(_, id)) = self.timers.first().filter(|(due, _)| *due <= now) {
             self.set_timer(id, None);
-            self.stirred.insert(id);
+            self.dirty.insert(id);
         }
         Ok(())
     }
@@ -88,21 +88,21 @@ impl Roster {
     /// Forgets a job if it is over, and says whether it did.
     pub fn retire(&mut self, id: JobId) -> bool {
         let Some(job) = self.jobs.get(&id).filter(|job| job.is_over()) else { return false };
-        self.by_workflow.remove(&job.ask().workflow);
+        self.by_workflow.remove(&job.spec().workflow);
         self.jobs.remove(&id);
         self.set_timer(id, None);
         true
     }
 
     pub fn insert(&mut self, job: Job) {
-        self.unsaved.insert(job.ask().id);
+        self.unsaved.insert(job.spec().id);
         self.place(job);
     }
 
     fn place(&mut self, job: Job) {
-        let id = job.ask().id;
+        let id = job.spec().id;
         self.unreadable.remove(&id);
-        self.by_workflow.insert(job.ask().workflow.clone(), id);
+        self.by_workflow.insert(job.spec().workflow.clone(), id);
         self.jobs.insert(id, Box::new(job));
         self.needs_plan = true;
         self.note_change(id);
@@ -114,17 +114,18 @@ impl Roster {
         let before = Job::clone(job);
         let result = change(job);
         if **job != before {
-            let (old, new) = (&before.applicant, &job.applicant);
-            self.needs_plan |= (&old.standing, &old.needs, &old.ask) != (&new.standing, &new.needs, &new.ask);
+            let (old, new) = (&before.candidate, &job.candidate);
+            self.needs_plan |=
+                (&old.queue_state, &old.needs, &old.spec) != (&new.queue_state, &new.needs, &new.spec);
             self.needs_plan |= job.is_over() || job.is_placeable() != before.is_placeable();
             self.needs_plan |= old.in_doubt != new.in_doubt;
             // To forget that a job ran would be to skip its copy-out.
             self.must_flush |= job.owes_copy_out() && !before.ran;
             if job.phase != before.phase {
-                tracing::debug!("job {}: {}: {}", job.ask().label, job.state(), job.reason());
+                tracing::debug!("job {}: {}: {}", job.spec().label, job.state(), job.reason());
             }
             if let (None, Some(failure)) = (&before.failure, &job.failure) {
-                tracing::info!("job {} failed: {}", job.ask().label, failure.message);
+                tracing::info!("job {} failed: {}", job.spec().label, failure.message);
             }
             self.unsaved.insert(id);
             self.note_change(id);
@@ -133,23 +134,23 @@ impl Roster {
     }
 
     fn note_change(&mut self, id: JobId) {
-        self.stirred.insert(id);
+        self.dirty.insert(id);
         self.touched.insert(id);
         let Some(job) = self.jobs.get(&id) else { return };
         let file =
             |index: &mut BTreeSet<JobId>, belongs| if belongs { index.insert(id) } else { index.remove(&id) };
-        file(&mut self.unsettled, !job.applicant.is_settled() && !job.is_over());
+        file(&mut self.unsettled, !job.candidate.is_settled() && !job.is_over());
         file(&mut self.fencing, job.undrained.is_some());
-        if let Some(name) = job.ask().creates().or(job.ask().destroys())
+        if let Some(name) = job.spec().creates().or(job.spec().destroys())
             && job.is_over()
             && job.took_effect()
         {
-            self.foretold.insert(name.clone(), (job.ask().creates().is_some(), job.since));
+            self.expected_volumes.insert(name.clone(), (job.spec().creates().is_some(), job.since));
         }
     }
 
-    pub fn stir_all(&mut self) {
-        self.stirred.extend(self.jobs.keys());
+    pub fn mark_all_dirty(&mut self) {
+        self.dirty.extend(self.jobs.keys());
         self.needs_plan = true;
     }
 
@@ -203,8 +204,8 @@ fn tally(store: &Store, job: &Job, now: Moment) -> Result<(), StoreError> {
     if let Some(failure) = &job.failure {
         store.add(&format!("{FAILURES}{}", failure.cause.name()), 1)?;
     }
-    let destroyed = job.ask().destroys().is_some();
-    for name in job.ask().volumes().filter(|_| job.ran && (!destroyed || job.took_effect())) {
+    let destroyed = job.spec().destroys().is_some();
+    for name in job.spec().volumes().filter(|_| job.ran && (!destroyed || job.took_effect())) {
         store.set(&format!("{LAST_USE}{name}"), (!destroyed).then_some(now.0))?;
     }
     Ok(())

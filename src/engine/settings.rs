@@ -10,7 +10,7 @@ use crate::model::{Bytes, JobId, Scheduler};
 use crate::placement::Policy;
 
 #[derive(Clone)]
-pub struct Setting {
+pub struct Settings {
     pub config: Arc<Config>,
     pub scheduler: Scheduler,
     /// The user that the scheduler runs as. Root and this user are the administrators.
@@ -32,7 +32,7 @@ pub enum Focus {
     Following(JobId),
 }
 
-impl Setting {
+impl Settings {
     pub fn new(config: Arc<Config>, scheduler: Scheduler, operator: u32) -> Self {
         let limits = Limits {
             trouble: config.tc_timeout.0,

@@ -20,7 +20,7 @@ impl Seniority {
 
 /// What a job asks for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ask {
+pub struct Spec {
     pub id: JobId,
     /// The id as its users write it.
     pub label: String,
@@ -33,7 +33,7 @@ pub struct Ask {
     pub upstream: BTreeSet<JobId>,
 }
 
-impl Ask {
+impl Spec {
     pub fn commands(&self) -> impl Iterator<Item = &Command> {
         self.directives.iter().map(Directive::command)
     }
@@ -70,9 +70,11 @@ impl Ask {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Applicant {
-    pub ask: Ask,
-    pub standing: Standing,
+pub struct Candidate {
+    #[serde(rename = "ask")]
+    pub spec: Spec,
+    #[serde(rename = "standing")]
+    pub queue_state: QueueState,
     /// Known once Proposal is done.
     pub needs: Option<Vec<Need>>,
     pub memory: Memory,
@@ -83,33 +85,33 @@ pub struct Applicant {
     pub in_doubt: bool,
 }
 
-impl Applicant {
-    pub fn new(ask: Ask, readiness: Readiness) -> Self {
-        let (standing, verdict) = (Standing::Queued(readiness), Verdict::Unheard);
-        Self { ask, standing, needs: None, memory: Memory::default(), verdict, in_doubt: false }
+impl Candidate {
+    pub fn new(spec: Spec, readiness: Readiness) -> Self {
+        let (queue_state, verdict) = (QueueState::Queued(readiness), Verdict::Unplanned);
+        Self { spec, queue_state, needs: None, memory: Memory::default(), verdict, in_doubt: false }
     }
 
-    /// Whether its verdict can stand for as long as the terrain and the [`Footing`](super::Footing) do.
+    /// Whether its verdict can stand for as long as the node map and the [`Basis`](super::Basis) do.
     /// Such a job affects no other, so a plan may leave it out.
     pub fn is_settled(&self) -> bool {
-        let unentangled = match (&self.standing, &self.verdict) {
-            (Standing::Queued(Readiness::Eligible), Verdict::Go(pick)) => pick.reserved.is_empty(),
-            (Standing::Queued(Readiness::Eligible), Verdict::Proposing) => self.needs.is_none(),
-            (Standing::Queued(Readiness::Held | Readiness::Dependent), Verdict::Dormant) => true,
-            (Standing::Leaving, _) => true,
+        let unentangled = match (&self.queue_state, &self.verdict) {
+            (QueueState::Queued(Readiness::Eligible), Verdict::Go(pick)) => pick.reserved.is_empty(),
+            (QueueState::Queued(Readiness::Eligible), Verdict::Proposing) => self.needs.is_none(),
+            (QueueState::Queued(Readiness::Held | Readiness::Dependent), Verdict::Ineligible) => true,
+            (QueueState::Leaving, _) => true,
             _ => false,
         };
-        unentangled && self.ask.volumes().next().is_none()
+        unentangled && self.spec.volumes().next().is_none()
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Standing {
+pub enum QueueState {
     Queued(Readiness),
     /// The scheduler has given it these nodes, which have yet to be checked.
     Granted(Vec<NodeName>),
-    Holding(Claim, Tenure),
+    Holding(Claim, ClaimKind),
     /// It ended before it held anything, but its workflow may still be there.
     Leaving,
 }
@@ -127,7 +129,7 @@ pub enum Readiness {
 /// How a claim is held.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Tenure {
+pub enum ClaimKind {
     /// Within its nodes' share of their rabbits, so the scheduler's own accounting keeps it from overcommitting.
     Spare,
     Reserved,
@@ -141,7 +143,8 @@ pub enum Tenure {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Memory {
     pub(super) pins: BTreeMap<VolumeName, Pin>,
-    pub(super) door: Door,
+    #[serde(rename = "door")]
+    pub(super) cutoff: Cutoff,
 }
 
 /// Which volume a name meant when the job first asked for it.
@@ -155,7 +158,7 @@ pub(super) enum Pin {
 /// Whether a destroy job still lets new users of its volume in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Door {
+pub(super) enum Cutoff {
     #[default]
     Unseen,
     Open,
@@ -166,11 +169,13 @@ pub(super) enum Door {
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     /// No plan has included it yet.
-    Unheard,
+    #[serde(rename = "unheard")]
+    Unplanned,
     /// A volume that it names does not exist yet, so it is too early for a workflow.
     Early(String),
     /// The scheduler is holding it back, and Warren has nothing against it.
-    Dormant,
+    #[serde(rename = "dormant")]
+    Ineligible,
     /// Nothing is in its way but the back end's answer to Proposal.
     Proposing,
     /// In line, for something that is sure to come or without holding nodes.
@@ -178,7 +183,7 @@ pub enum Verdict {
     /// It may be given nodes.
     Go(Pick),
     /// Its granted nodes are right, and this is now its to hold.
-    Admit(Claim, Tenure),
+    Admit(Claim, ClaimKind),
     /// It holds nodes, and waits for something that may never come.
     Stalled(String),
     /// It was granted nodes on which it cannot run.

@@ -10,7 +10,7 @@ pub(super) type Shares = BTreeMap<usize, u32>;
 
 /// Nodes fall into groups: one for each rabbit, in the topology's order, and a last for nodes that have none.
 #[derive(Debug)]
-pub struct Terrain {
+pub struct NodeMap {
     pub topology: Arc<Topology>,
     pub cluster: Arc<Cluster>,
     pub(super) groups: Vec<NodeSet>,
@@ -24,7 +24,7 @@ pub struct Terrain {
     pub(super) builds: BTreeMap<(u32, u32), NodeSet>,
 }
 
-impl Terrain {
+impl NodeMap {
     pub fn new(topology: Arc<Topology>, cluster: Arc<Cluster>) -> Self {
         let rabbitless = topology.rabbits().len();
         let nodes = cluster.nodes();

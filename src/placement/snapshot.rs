@@ -4,38 +4,38 @@ use std::sync::Arc;
 
 use super::demand::Demand;
 use super::pick::View;
-use super::wish::node_count;
-use super::{Ask, Ledger, Policy, Registry, Terrain};
+use super::requirements::node_count;
+use super::{Ledger, NodeMap, Policy, Registry, Spec};
 use crate::model::{Abilities, JobId, Volume, VolumeName, counted};
 
 /// What was true at the last plan, less everything that can only say "not yet".
 #[derive(Clone, Debug)]
-pub struct Outlook {
-    pub terrain: Arc<Terrain>,
+pub struct Snapshot {
+    pub node_map: Arc<NodeMap>,
     pub registry: Registry,
     pub abilities: Abilities,
     pub policy: Policy,
 }
 
-impl Outlook {
+impl Snapshot {
     /// Refuses only what is certain. `unsure` says which volumes may have been created or destroyed
-    /// since this outlook was taken.
-    pub fn judge(&self, ask: &Ask, unsure: impl Fn(&VolumeName) -> bool) -> Result<(), String> {
+    /// since this snapshot was taken.
+    pub fn check(&self, spec: &Spec, unsure: impl Fn(&VolumeName) -> bool) -> Result<(), String> {
         let unsure = |name: &VolumeName| unsure(name) || self.registry.in_doubt.contains_key(name);
-        let ideal = Ledger::ideal(&self.terrain.topology, self.abilities.smallest_allocation);
-        let at_best = View { terrain: &self.terrain, ledger: &ideal, busy: None };
-        let mut demand = Demand::of(ask, None, &self.registry.volumes);
+        let ideal = Ledger::ideal(&self.node_map.topology, self.abilities.smallest_allocation);
+        let at_best = View { node_map: &self.node_map, ledger: &ideal, busy: None };
+        let mut demand = Demand::of(spec, None, &self.registry.volumes);
         demand.volumes.retain(|(name, _)| !unsure(name));
-        let nodes = node_count(&self.terrain, &demand);
-        for name in ask.volumes().filter(|name| !unsure(name)) {
-            if ask.creates() == Some(name) {
-                self.registry.check_creation(ask, name, nodes, &self.policy)?;
+        let nodes = node_count(&self.node_map, &demand);
+        for name in spec.volumes().filter(|name| !unsure(name)) {
+            if spec.creates() == Some(name) {
+                self.registry.check_creation(spec, name, nodes, &self.policy)?;
             } else {
-                self.registry.find(ask, name, None, &|_| None)?;
+                self.registry.find(spec, name, None, &|_| None)?;
             }
         }
-        self.policy.check(ask, &self.abilities, nodes)?;
-        if ask.destroys().is_some() { Ok(()) } else { at_best.check(&demand) }
+        self.policy.check(spec, &self.abilities, nodes)?;
+        if spec.destroys().is_some() { Ok(()) } else { at_best.check(&demand) }
     }
 
     /// Whether the volume exists, or a queued job is to create it.
@@ -49,8 +49,8 @@ impl Outlook {
     }
 
     /// What the owner of a job on so many `nodes` should be told, though it will run.
-    pub fn notices(&self, ask: &Ask, nodes: u32) -> Vec<String> {
-        let demand = Demand::of(ask, None, &self.registry.volumes);
+    pub fn notices(&self, spec: &Spec, nodes: u32) -> Vec<String> {
+        let demand = Demand::of(spec, None, &self.registry.volumes);
         let notice = |(name, volume): &(&VolumeName, &Volume)| {
             let slices: u32 = volume.slices.values().sum();
             let nodes_text = counted(nodes, "node");

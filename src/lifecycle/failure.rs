@@ -4,17 +4,19 @@
 use std::collections::BTreeSet;
 
 use super::deadline::Deadline;
-use super::job::{Errand, Watch};
-use super::{Cause, Failure, Job, Laggards, Note, NoteKind, Phase, Scene, Sight, State, Status, Workflow};
+use super::job::{Pending, Watch};
+use super::{
+    Blockers, Cause, Context, Failure, Job, Note, NoteKind, Observed, Phase, State, Status, Workflow,
+};
 use crate::model::{Moment, NodeName, Span, Spread, hostlist};
-use crate::placement::{Standing, Tenure};
+use crate::placement::{ClaimKind, QueueState};
 
 /// Begins the sentence that ends the message of a failed copy-out.
 pub(super) const KEPT: &str = ". The data is kept";
 
 impl Job {
-    pub(super) fn expire(&mut self, deadline: Deadline, scene: Scene) {
-        let Scene { limits, now, .. } = scene;
+    pub(super) fn expire(&mut self, deadline: Deadline, context: Context) {
+        let Context { limits, now, .. } = context;
         let state = if let Phase::Entering(state) = self.phase { state } else { State::Teardown };
         let remark =
             if self.watch.remark.is_empty() { String::new() } else { format!(": {}", self.watch.remark) };
@@ -29,20 +31,22 @@ impl Job {
         };
         match deadline {
             Deadline::Drain => self.undrained = None,
-            Deadline::Errand => match self.errand.as_ref().map(|(errand, _)| errand) {
-                Some(Errand::Survey { .. }) => self.conclude(self.laggards.clone(), scene),
-                Some(Errand::Force) => {
-                    self.errand = None;
+            Deadline::Request => match self.pending.as_ref().map(|(pending, _)| pending) {
+                Some(Pending::FindBlockers { .. }) => self.conclude(self.blockers.clone(), context),
+                Some(Pending::Force) => {
+                    self.pending = None;
                     self.fail(
                         Cause::BackendError,
                         format!("{state} could not go on without the lost nodes{remark}"),
                     );
                 }
-                Some(Errand::Verify) if self.misses_its_workflow(scene.sight) => self.lose_workflow(now),
-                Some(Errand::Verify | Errand::Retry | Errand::Collect) | None => self.errand = None,
+                Some(Pending::Verify) if self.misses_its_workflow(context.observed) => {
+                    self.lose_workflow(now)
+                }
+                Some(Pending::Verify | Pending::Retry | Pending::Collect) | None => self.pending = None,
             },
-            Deadline::Missing => self.errand = Some((Errand::Verify, now)),
-            Deadline::Trouble | Deadline::Failure => self.stumble(
+            Deadline::Missing => self.pending = Some((Pending::Verify, now)),
+            Deadline::Trouble | Deadline::Failure => self.fail_state(
                 Failure { cause: Cause::BackendError, message: format!("{state} failed{remark}") },
                 now,
             ),
@@ -57,10 +61,10 @@ impl Job {
             }
             Deadline::State => {
                 let (limit, key) = limits.of(state);
-                self.stumble(late(Cause::Timeout(state), limit, key), now);
+                self.fail_state(late(Cause::Timeout(state), limit, key), now);
             }
             Deadline::Prolog => {
-                self.stumble(late(Cause::PrologTimeout, limits.prolog, "prolog_timeout"), now)
+                self.fail_state(late(Cause::PrologTimeout, limits.prolog, "prolog_timeout"), now)
             }
             Deadline::TeardownAfter => {
                 self.cut_short(late(Cause::TeardownAfter, limits.teardown_after, "teardown_after"), now)
@@ -70,7 +74,7 @@ impl Job {
                 if matches!(state, State::PostRun | State::DataOut) {
                     self.cut_short(failure.clone(), now);
                 }
-                self.errand = Some((Errand::Survey { failure, free: true }, now));
+                self.pending = Some((Pending::FindBlockers { failure, free: true }, now));
             }
             Deadline::Keep => {
                 let kept = Span(limits.keep.unwrap_or_default());
@@ -92,12 +96,12 @@ impl Job {
         if self.phase == Phase::Proposed {
             return self.begin_again(now);
         }
-        if self.ask().changes_a_volume()
+        if self.spec().changes_a_volume()
             || !matches!(self.phase, Phase::Collecting | Phase::Entering(State::Teardown))
         {
             let message = format!(
                 "workflow {} was deleted or torn down by someone else, and its storage with it",
-                self.ask().workflow
+                self.spec().workflow
             );
             self.remark_or_fail(Cause::WorkflowDeleted, message);
         }
@@ -113,7 +117,7 @@ impl Job {
     }
 
     /// The current state has failed or run out of time.
-    pub(super) fn stumble(&mut self, failure: Failure, now: Moment) {
+    pub(super) fn fail_state(&mut self, failure: Failure, now: Moment) {
         match self.phase {
             Phase::Entering(State::Proposal | State::DataIn) | Phase::Deleting { again: true } => {
                 self.fail(failure.cause, failure.message);
@@ -122,43 +126,44 @@ impl Job {
             }
             // NNF would keep retrying, and destroy the volume long after the job was reported failed.
             Phase::Entering(State::Teardown)
-                if self.ask().destroys().is_some() && failure.cause == Cause::BackendError =>
+                if self.spec().destroys().is_some() && failure.cause == Cause::BackendError =>
             {
                 self.fail(failure.cause, failure.message);
                 self.enter(Phase::Deleting { again: false }, now);
             }
-            _ => self.errand = Some((Errand::Survey { failure, free: false }, now)),
+            _ => self.pending = Some((Pending::FindBlockers { failure, free: false }, now)),
         }
     }
 
     /// Acts on a failure, now that it is known who was behind it.
-    pub(super) fn conclude(&mut self, laggards: Laggards, scene: Scene) {
-        let Some((Errand::Survey { mut failure, free }, _)) = self.errand.take() else { return };
-        let culprits = hostlist::encode(laggards.names());
+    pub(super) fn conclude(&mut self, blockers: Blockers, context: Context) {
+        let Some((Pending::FindBlockers { mut failure, free }, _)) = self.pending.take() else { return };
+        let culprits = hostlist::encode(blockers.names());
         if !culprits.is_empty() {
             failure.message += &format!("; held up by {culprits}");
         }
-        let (phase, now) = (self.phase, scene.now);
+        let (phase, now) = (self.phase, context.now);
         match phase {
             // It came right while the question was out.
             Phase::Entering(state)
-                if !free && matches!(scene.sight, Sight::Seen(seen) if seen.has_finished(state)) => {}
+                if !free
+                    && matches!(context.observed, Observed::Present(seen) if seen.has_finished(state)) => {}
             Phase::Entering(state @ (State::Setup | State::PreRun))
-                if !free && self.tolerates(state, &laggards, scene) =>
+                if !free && self.tolerates(state, &blockers, context) =>
             {
                 self.enter(Phase::Entering(state), now);
                 self.claimed = Some(now);
-                self.prod(Errand::Force, now);
+                self.repeat_state(Pending::Force, now);
             }
             Phase::Entering(state @ (State::PostRun | State::DataOut)) => {
                 let keep = self.owes_copy_out();
                 if keep {
-                    let (job, place) = (&self.ask().label, &laggards.whereabouts);
+                    let (job, place) = (&self.spec().label, &blockers.data_location);
                     let place = if place.is_empty() { String::new() } else { format!(" ({place})") };
                     failure.message += &format!("{KEPT}{place}: `warren copy-out retry {job}` or `abandon`");
                 }
                 self.remark_or_fail(failure.cause, failure.message);
-                self.fence(laggards, scene);
+                self.fence(blockers, context);
                 self.released |= keep || free;
                 self.enter(if keep { Phase::Kept(state) } else { Phase::Collecting }, now);
             }
@@ -171,18 +176,18 @@ impl Job {
                 }
                 // A rabbit cannot free what a node still has mounted, and that is not the rabbit's fault.
                 let faulty =
-                    if laggards.nodes.is_empty() { laggards.rabbits.clone() } else { BTreeSet::new() };
-                self.hold_as(Tenure::Stuck(faulty));
-                self.fence(laggards, scene);
+                    if blockers.nodes.is_empty() { blockers.rabbits.clone() } else { BTreeSet::new() };
+                self.hold_as(ClaimKind::Stuck(faulty));
+                self.fence(blockers, context);
                 self.released = true;
                 self.enter(phase, now);
-                if matches!(scene.sight, Sight::Seen(Workflow { status: Status::Failed(_), .. })) {
-                    self.prod(Errand::Retry, now);
+                if matches!(context.observed, Observed::Present(Workflow { status: Status::Failed(_), .. })) {
+                    self.repeat_state(Pending::Retry, now);
                 }
             }
             // Only a release leads here, and the job's own work is over.
             Phase::Collecting => {
-                self.fence(laggards, scene);
+                self.fence(blockers, context);
                 self.released = true;
                 self.tear_down(now);
             }
@@ -194,16 +199,16 @@ impl Job {
     }
 
     /// Gives up the nodes that hold up `state`, if the job can spare them.
-    fn tolerates(&mut self, state: State, laggards: &Laggards, scene: Scene) -> bool {
-        let on_a_laggard = |node: &NodeName| {
-            scene.topology.rabbit_for(node).is_some_and(|rabbit| laggards.rabbits.contains(&rabbit.name))
+    fn tolerates(&mut self, state: State, blockers: &Blockers, context: Context) -> bool {
+        let on_a_blocker = |node: &NodeName| {
+            context.topology.rabbit_for(node).is_some_and(|rabbit| blockers.rabbits.contains(&rabbit.name))
         };
         let working = self.working_nodes();
         let failed: Vec<_> =
-            working.iter().filter(|node| laggards.nodes.contains(*node) || on_a_laggard(node)).collect();
+            working.iter().filter(|node| blockers.nodes.contains(*node) || on_a_blocker(node)).collect();
         // Lustre is one file system, and a persistent volume must be made whole.
-        let divisible = self.applicant.needs.iter().flatten().all(|need| need.spread == Spread::PerNode)
-            && self.ask().creates().is_none();
+        let divisible = self.candidate.needs.iter().flatten().all(|need| need.spread == Spread::PerNode)
+            && self.spec().creates().is_none();
         let tolerable = (1..working.len()).contains(&failed.len())
             && self.lost.len() + failed.len() <= self.tolerance as usize
             && (divisible || state == State::PreRun);
@@ -223,24 +228,24 @@ impl Job {
             .collect()
     }
 
-    fn fence(&mut self, laggards: Laggards, Scene { sight, now, .. }: Scene) {
-        // Until the back end has been asked to unmount, its laggards are nodes with nothing mounted.
-        if matches!(sight, Sight::Seen(seen) if seen.state < State::PostRun) {
+    fn fence(&mut self, blockers: Blockers, Context { observed, now, .. }: Context) {
+        // Until the back end has been asked to unmount, its blockers are nodes with nothing mounted.
+        if matches!(observed, Observed::Present(seen) if seen.state < State::PostRun) {
             return;
         }
-        let mut nodes: BTreeSet<_> = laggards.nodes.difference(&self.laggards.nodes).cloned().collect();
+        let mut nodes: BTreeSet<_> = blockers.nodes.difference(&self.blockers.nodes).cloned().collect();
         if !nodes.is_empty() {
             nodes.extend(self.undrained.take().into_iter().flat_map(|(earlier, _)| earlier));
             self.undrained = Some((nodes, now));
         }
-        self.laggards = laggards;
+        self.blockers = blockers;
     }
 
     /// Whether its Teardown or deletion is overdue.
     pub fn is_stuck(&self) -> bool {
-        match self.applicant.standing {
-            Standing::Holding(_, Tenure::Stuck(_)) => true,
-            Standing::Leaving => self.released && self.phase != Phase::Done,
+        match self.candidate.queue_state {
+            QueueState::Holding(_, ClaimKind::Stuck(_)) => true,
+            QueueState::Leaving => self.released && self.phase != Phase::Done,
             _ => false,
         }
     }

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::setback::KEPT;
+use super::failure::KEPT;
 use super::{Ending, Failure, Job, Note, NoteKind, Phase, State, Variables};
 use crate::model::{NodeSet, Span, Topology, hostlist};
-use crate::placement::{Readiness, Standing, Verdict};
+use crate::placement::{QueueState, Readiness, Verdict};
 
 /// Says where a job should be, not what to do, so a host can be given it any number of times.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Ruling {
-    pub gate: Gate,
+pub struct Decision {
+    pub desired: Desired,
     /// Why it waits, when that is worth showing in the scheduler's listing.
     pub waiting: Option<String>,
     /// The job must be ended with this.
@@ -25,7 +25,7 @@ pub struct Ruling {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Gate {
+pub enum Desired {
     /// Give it no nodes.
     Hold,
     /// Give it any of these nodes; `None` is any at all.
@@ -39,50 +39,50 @@ pub enum Gate {
     Release(BTreeMap<String, Value>),
 }
 
-impl Ruling {
+impl Decision {
     /// For a job that has no record yet, because Warren itself is waiting for something.
     pub fn on_hold(reason: &str) -> Self {
-        Self { waiting: Some(format!("waiting for {reason}")), ..Gate::Hold.into() }
+        Self { waiting: Some(format!("waiting for {reason}")), ..Desired::Hold.into() }
     }
 }
 
-impl From<Gate> for Ruling {
-    fn from(gate: Gate) -> Self {
-        Self { gate, waiting: None, failure: None, notes: Vec::new(), rabbits: None, leeway: None }
+impl From<Desired> for Decision {
+    fn from(desired: Desired) -> Self {
+        Self { desired, waiting: None, failure: None, notes: Vec::new(), rabbits: None, leeway: None }
     }
 }
 
 impl Job {
-    pub fn ruling(&self, topology: &Topology) -> Ruling {
+    pub fn decision(&self, topology: &Topology) -> Decision {
         if let Some(next) = &self.next_run {
             // This run's failure must not end the next, which is told of it when it takes over.
-            let gate = match next.applicant.standing {
-                Standing::Granted(_) => Gate::Misplaced(self.reason()),
-                _ => Gate::Hold,
+            let desired = match next.candidate.queue_state {
+                QueueState::Granted(_) => Desired::Misplaced(self.reason()),
+                _ => Desired::Hold,
             };
-            return Ruling { waiting: Some(self.reason()), ..gate.into() };
+            return Decision { waiting: Some(self.reason()), ..desired.into() };
         }
-        let blind = self.watch.blind.is_some();
-        let (standing, verdict) = (&self.applicant.standing, &self.applicant.verdict);
-        let let_go = self.released || self.is_clean() || (blind && *standing == Standing::Leaving);
-        let gate = match (standing, verdict) {
-            _ if let_go && self.undrained.is_none() => Gate::Release(self.keepsakes_with_timings()),
-            (Standing::Queued(_), Verdict::Go(pick)) if !blind && self.is_placeable() => {
-                Gate::Schedule(pick.nodes.clone())
+        let not_ready = self.watch.not_ready.is_some();
+        let (queue_state, verdict) = (&self.candidate.queue_state, &self.candidate.verdict);
+        let let_go = self.released || self.is_clean() || (not_ready && *queue_state == QueueState::Leaving);
+        let desired = match (queue_state, verdict) {
+            _ if let_go && self.undrained.is_none() => Desired::Release(self.artifacts_with_timings()),
+            (QueueState::Queued(_), Verdict::Go(pick)) if !not_ready && self.is_placeable() => {
+                Desired::Schedule(pick.nodes.clone())
             }
-            (Standing::Queued(_), _) => Gate::Hold,
-            (Standing::Granted(_), Verdict::Misplaced(reason)) => Gate::Misplaced(reason.clone()),
-            _ if self.phase == Phase::Running && !self.is_stopping() => Gate::Run(self.variables.clone()),
-            _ => Gate::Occupy,
+            (QueueState::Queued(_), _) => Desired::Hold,
+            (QueueState::Granted(_), Verdict::Misplaced(reason)) => Desired::Misplaced(reason.clone()),
+            _ if self.phase == Phase::Running && !self.is_stopping() => Desired::Run(self.variables.clone()),
+            _ => Desired::Occupy,
         };
         let in_line = matches!(verdict, Verdict::Early(_) | Verdict::Wait(_) | Verdict::Stalled(_));
-        let waits = matches!(standing, Standing::Queued(_) | Standing::Granted(_))
+        let waits = matches!(queue_state, QueueState::Queued(_) | QueueState::Granted(_))
             && (in_line || !self.watch.remark.is_empty());
         let rabbits = self.claim().map(|claim| {
             hostlist::encode(claim.nodes.iter().filter_map(|node| Some(&topology.rabbit_for(node)?.name)))
         });
-        Ruling {
-            gate,
+        Decision {
+            desired,
             waiting: waits.then(|| self.reason()),
             failure: self.failure.clone(),
             notes: self.notes.clone(),
@@ -95,23 +95,23 @@ impl Job {
     /// waits even for that, so that whoever sees it end also sees the change.
     fn is_clean(&self) -> bool {
         let is_going = self.watch.deleted && self.timings.contains_key(&State::Teardown);
-        self.phase == Phase::Done || (is_going && !self.ask().changes_a_volume())
+        self.phase == Phase::Done || (is_going && !self.spec().changes_a_volume())
     }
 
     /// Timings are Go durations under flux-coral2's names.
-    fn keepsakes_with_timings(&self) -> BTreeMap<String, Value> {
+    fn artifacts_with_timings(&self) -> BTreeMap<String, Value> {
         let timings = self.timings.iter().map(|(state, took)| {
             (
                 format!("rabbit_{}_timing", state.to_string().to_lowercase()),
                 format!("{}s", took.as_secs_f64()).into(),
             )
         });
-        self.keepsakes.clone().into_iter().chain(timings).collect()
+        self.artifacts.clone().into_iter().chain(timings).collect()
     }
 
     /// One word: a DWS state while it is in one.
     pub fn state(&self) -> String {
-        let word = match (self.phase, &self.applicant.verdict) {
+        let word = match (self.phase, &self.candidate.verdict) {
             (Phase::Entering(state), _) => return state.to_string(),
             (Phase::Unproposed | Phase::Proposed | Phase::Deleting { again: true }, Verdict::Go(_)) => {
                 "Queued"
@@ -136,7 +136,7 @@ impl Job {
                 format!("waiting for the clean-up of its previous run, which is in {}", self.state())
             }
             (Phase::Kept(_), Some(failure)) => return failure.message.clone(),
-            (Phase::Done, _) => return self.epitaph(),
+            (Phase::Done, _) => return self.outcome(),
             _ if self.claim().is_none() && !self.is_stopping() => return self.reason_in_line(),
             (Phase::Running, _) => "its storage is ready".into(),
             (Phase::Entering(State::Setup), _) => "making its storage".into(),
@@ -151,8 +151,8 @@ impl Job {
     }
 
     /// Why a finished job did not do what it was for.
-    pub fn downfall(&self) -> String {
-        let label = &self.ask().label;
+    pub fn failure_summary(&self) -> String {
+        let label = &self.spec().label;
         match &self.failure {
             Some(failure) => format!("job {label} failed: {}", self.still_true(&failure.message)),
             None if self.ran => format!("job {label} was cancelled or did not exit 0"),
@@ -166,7 +166,7 @@ impl Job {
         outdated.map_or(message, |(cause, _)| cause)
     }
 
-    fn epitaph(&self) -> String {
+    fn outcome(&self) -> String {
         let last_word = self.notes.iter().rfind(|note| note.kind == NoteKind::Remark);
         let outcome = match (&self.failure, self.ended) {
             (Some(failure), _) if failure.message.contains(KEPT) => "its copy-out failed",
@@ -189,8 +189,8 @@ impl Job {
     }
 
     fn reason_in_line(&self) -> String {
-        match (&self.applicant.verdict, &self.applicant.standing) {
-            _ if self.watch.blind.is_some() => self.watch.remark.clone(),
+        match (&self.candidate.verdict, &self.candidate.queue_state) {
+            _ if self.watch.not_ready.is_some() => self.watch.remark.clone(),
             (
                 Verdict::Early(reason)
                 | Verdict::Wait(reason)
@@ -200,8 +200,8 @@ impl Job {
             ) => reason.clone(),
             _ if !self.watch.remark.is_empty() => format!("waiting for Proposal: {}", self.watch.remark),
             (Verdict::Go(_), _) => "waiting for the scheduler to give it nodes".into(),
-            (_, Standing::Queued(Readiness::Held)) => "held in the scheduler".into(),
-            (_, Standing::Queued(Readiness::Dependent)) => {
+            (_, QueueState::Queued(Readiness::Held)) => "held in the scheduler".into(),
+            (_, QueueState::Queued(Readiness::Dependent)) => {
                 "waiting for a dependency or its start time".into()
             }
             _ => "waiting for the storage system to accept its directives".into(),

@@ -1,0 +1,272 @@
+//! The next thing to do to a job, to bring its history into line with its decision. Pure.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Map, Value, json};
+
+use super::history::{BANNER, DEPENDENCY, ENVIRONMENT_EVENT, EPILOG_TIMEOUT, History, Hold, MEMOS};
+use super::jobspec::Ranks;
+use crate::directive::printable;
+use crate::lifecycle::{Cause, Decision, Desired, NoteKind, State};
+use crate::model::{NodeSet, WorkflowName};
+
+/// Flux cuts an exception's note at 1,024 bytes, and a cut note would never be seen to have been told.
+const LONGEST_NOTE: usize = 1000;
+const LONGEST_BANNER: usize = 200;
+/// Each new reason lengthens the eventlog. Past this many, only `warren why` has the latest.
+const MOST_BANNERS: usize = 100;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Operation {
+    Raise {
+        kind: &'static str,
+        severity: i32,
+        note: String,
+    },
+    Post {
+        event: &'static str,
+        context: Value,
+    },
+    AddDependency(String),
+    RemoveDependency(String),
+    /// Give it priority 0, at which the scheduler is not asked about it.
+    Park,
+    /// Also unparks it.
+    Narrow(Ranks),
+    FinishProlog {
+        status: i32,
+    },
+    Keep(BTreeMap<String, Value>),
+    FinishEpilog,
+}
+
+/// What the eventlog does not show.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Flags {
+    pub parked: bool,
+    pub artifacts: Hold,
+}
+
+/// `steer` gives the ranks for a job that may have these nodes.
+pub(super) fn next(
+    history: &History,
+    flags: Flags,
+    decision: &Decision,
+    workflow: &WorkflowName,
+    steer: impl FnOnce(Option<&NodeSet>) -> Ranks,
+) -> Option<Operation> {
+    exception(history, decision).or_else(|| memo(history, decision, workflow)).or_else(|| match () {
+        () if history.is_ending() => wind_up(history, flags, decision),
+        () if history.allocated => start(history, decision),
+        () => queue(history, flags, decision, steer),
+    })
+}
+
+fn clipped(text: &str, most: usize) -> String {
+    let text = printable(text);
+    text[..text.floor_char_boundary(most)].into()
+}
+
+fn exception(history: &History, decision: &Decision) -> Option<Operation> {
+    let misplaced = if let Desired::Misplaced(reason) = &decision.desired {
+        Some(("dws-setup", 0, reason))
+    } else {
+        None
+    };
+    let failure = decision.failure.iter().map(|failure| (exception_type(failure.cause), 0, &failure.message));
+    let notes = decision.notes.iter().map(|note| match note.kind {
+        NoteKind::LostNodes => ("dws-node-failure", 1, &note.text),
+        NoteKind::Remark => ("dws", 1, &note.text),
+    });
+    failure.chain(misplaced).chain(notes).find_map(|(kind, severity, note)| {
+        let note = clipped(note, LONGEST_NOTE);
+        (!history.told.contains(&note)).then_some(Operation::Raise { kind, severity, note })
+    })
+}
+
+/// flux-coral2's.
+fn exception_type(cause: Cause) -> &'static str {
+    match cause {
+        Cause::Refused => "dws",
+        Cause::Misplaced => "dws-setup",
+        Cause::BackendError | Cause::WorkflowDeleted => "exception",
+        Cause::Timeout(State::PostRun | State::DataOut | State::Teardown) => "rabbit-timeout",
+        Cause::Timeout(_) => "dws-timeout",
+        Cause::PrologTimeout => "prolog-timeout",
+        Cause::TeardownAfter => "teardown-timeout",
+        Cause::Released => EPILOG_TIMEOUT,
+    }
+}
+
+fn memo(history: &History, decision: &Decision, workflow: &WorkflowName) -> Option<Operation> {
+    // While a dependency holds the job, its banner says why.
+    let reason = decision
+        .waiting
+        .as_ref()
+        .filter(|_| history.dependency != Hold::Open)
+        .map(|reason| clipped(reason, LONGEST_NOTE));
+    let [.., shown_rabbits] = &history.memos;
+    let wanted =
+        [Some(&**workflow), reason.as_deref(), decision.rabbits.as_deref().or(shown_rabbits.as_deref())];
+    let context: Map<_, _> = (MEMOS.into_iter().zip(wanted).zip(&history.memos))
+        .filter(|((_, wanted), shown)| *wanted != shown.as_deref())
+        .map(|((key, wanted), _)| (key.into(), json!(wanted)))
+        .collect();
+    (!context.is_empty()).then(|| Operation::Post { event: "memo", context: context.into() })
+}
+
+fn queue(
+    history: &History,
+    flags: Flags,
+    decision: &Decision,
+    steer: impl FnOnce(Option<&NodeSet>) -> Ranks,
+) -> Option<Operation> {
+    if let Desired::Schedule(nodes) = &decision.desired {
+        let ranks = steer(nodes.as_ref());
+        if flags.parked || history.ranks != ranks {
+            return Some(Operation::Narrow(ranks));
+        }
+        let ours = history
+            .banners
+            .first()
+            .cloned()
+            .or_else(|| (history.dependency == Hold::Open).then(|| DEPENDENCY.into()));
+        return ours.map(Operation::RemoveDependency);
+    }
+    match history.dependency {
+        Hold::Unopened if !history.left_depend => Some(Operation::AddDependency(DEPENDENCY.into())),
+        Hold::Open => banner(history, decision.waiting.as_deref()),
+        Hold::Unopened | Hold::Closed => (!flags.parked).then_some(Operation::Park),
+    }
+}
+
+fn banner(history: &History, reason: Option<&str>) -> Option<Operation> {
+    let wanted = reason.map(|reason| format!("{BANNER}{}", clipped(reason, LONGEST_BANNER)));
+    // Trailing spaces make a name new without changing how it reads.
+    let is_wanted =
+        |banner: &String| wanted.as_deref().is_some_and(|wanted| banner.trim_end() == wanted.trim_end());
+    match history.banners.first() {
+        Some(shown) => (!is_wanted(shown)).then(|| Operation::RemoveDependency(shown.clone())),
+        None => wanted.filter(|_| history.banners_used < MOST_BANNERS).map(|banner| {
+            Operation::AddDependency(banner.trim_end().to_owned() + &" ".repeat(history.banners_used))
+        }),
+    }
+}
+
+fn start(history: &History, decision: &Decision) -> Option<Operation> {
+    match &decision.desired {
+        _ if history.prolog != Hold::Open => None,
+        Desired::Run(_) if history.environment_posted => Some(Operation::FinishProlog { status: 0 }),
+        Desired::Run(variables) => {
+            Some(Operation::Post { event: ENVIRONMENT_EVENT, context: json!({ "variables": variables }) })
+        }
+        _ => None,
+    }
+}
+
+fn wind_up(history: &History, flags: Flags, decision: &Decision) -> Option<Operation> {
+    match (&decision.desired, history.prolog, history.epilog) {
+        // The two share one counter, so the prolog holds the nodes only if there is no epilog to.
+        (Desired::Release(_), Hold::Open, _) | (_, Hold::Open, Hold::Open) => {
+            Some(Operation::FinishProlog { status: 1 })
+        }
+        (Desired::Release(artifacts), _, Hold::Open) => match flags.artifacts {
+            Hold::Unopened if !artifacts.is_empty() => Some(Operation::Keep(artifacts.clone())),
+            Hold::Open => None,
+            Hold::Unopened | Hold::Closed => Some(Operation::FinishEpilog),
+        },
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::super::history::tests::{CANCEL, IN_PROLOG, history};
+    use super::*;
+    use crate::lifecycle::Failure;
+
+    const MEMO: &str = r#"memo {"rabbit_workflow": "w"}"#;
+
+    /// On eight nodes.
+    pub fn exactly(nodes: Option<&NodeSet>) -> Ranks {
+        nodes.map(|nodes| Ranks::of(nodes, &NodeSet::first(8))).unwrap_or_default()
+    }
+
+    fn next_after(events: &[&str], parked: bool, decision: impl Into<Decision>) -> Option<Operation> {
+        let flags = Flags { parked, ..Flags::default() };
+        next(&history(&[&[MEMO], events].concat()), flags, &decision.into(), &"w".into(), exactly)
+    }
+
+    #[test]
+    fn a_job_is_narrowed_before_it_is_let_go() {
+        let ranks: NodeSet = "4-7".parse().unwrap();
+        let desired = || Desired::Schedule(Some(ranks.clone()));
+        let mut events = vec!["dependency-add dws-create"];
+        assert_eq!(
+            next_after(&events, false, desired()),
+            Some(Operation::Narrow(Ranks::Only(ranks.clone())))
+        );
+        events.push(r#"jobspec-update {"attributes.system.constraints": {"and": [{"ranks": ["4-7"]}]}}"#);
+        assert_eq!(
+            next_after(&events, false, desired()),
+            Some(Operation::RemoveDependency(DEPENDENCY.into()))
+        );
+    }
+
+    #[test]
+    fn a_job_that_may_go_anywhere_keeps_its_jobspec() {
+        let released = Some(Operation::RemoveDependency(DEPENDENCY.into()));
+        assert_eq!(next_after(&["dependency-add dws-create"], false, Desired::Schedule(None)), released);
+    }
+
+    #[test]
+    fn a_job_past_its_dependency_is_parked_and_unparked() {
+        assert_eq!(next_after(&IN_PROLOG[..3], false, Desired::Hold), Some(Operation::Park));
+        assert_eq!(next_after(&IN_PROLOG[..3], true, Desired::Hold), None);
+        assert_eq!(
+            next_after(&IN_PROLOG[..3], true, Desired::Schedule(None)),
+            Some(Operation::Narrow(Ranks::default()))
+        );
+    }
+
+    #[test]
+    fn a_reason_that_comes_back_gets_a_new_name() {
+        let events = [
+            "dependency-add dws-create",
+            "dependency-add dw: waiting for x",
+            "dependency-remove dw: waiting for x",
+        ];
+        assert_eq!(
+            next_after(&events, false, Decision::on_hold("x")),
+            Some(Operation::AddDependency("dw: waiting for x ".into()))
+        );
+    }
+
+    #[test]
+    fn a_prolog_and_an_epilog_are_each_finished_once() {
+        let release = || Desired::Release(BTreeMap::new());
+        let mut events = [&IN_PROLOG[..], &[CANCEL, "epilog-start dws-epilog"]].concat();
+        assert_eq!(next_after(&events, false, Desired::Occupy), Some(Operation::FinishProlog { status: 1 }));
+        events.push("prolog-finish dws-setup");
+        assert_eq!(next_after(&events, false, Desired::Occupy), None);
+        assert_eq!(next_after(&events, false, release()), Some(Operation::FinishEpilog));
+        events.push("epilog-finish dws-epilog");
+        assert_eq!(next_after(&events, false, release()), None);
+    }
+
+    #[test]
+    fn with_no_epilog_the_prolog_holds_the_nodes_until_release() {
+        assert_eq!(next_after(&[&IN_PROLOG[..], &[CANCEL]].concat(), false, Desired::Occupy), None);
+    }
+
+    #[test]
+    fn a_long_failure_is_raised_once() {
+        let failure = Some(Failure { cause: Cause::Refused, message: "é".repeat(2000) });
+        let decision = || Decision { failure: failure.clone(), ..Desired::Occupy.into() };
+        let Some(Operation::Raise { note, severity: 0, .. }) = next_after(&[], false, decision()) else {
+            panic!("not raised")
+        };
+        let raised = format!("exception {}", json!({ "severity": 0, "note": note }));
+        assert_eq!(next_after(&[&raised], false, decision()), None);
+    }
+}

@@ -22,7 +22,7 @@ pub struct MappedRabbit {
 
 impl Mapping {
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
-        let malformed = |message: String| ConfigError::Malformed { path: path.into(), message };
+        let malformed = |message: String| ConfigError::malformed(path, message);
         let mapping: Self = serde_json::from_str(&read_text(path)?)
             .map_err(|error| malformed(format!("not a whole rabbit mapping: {error}")))?;
         match mapping.computes.iter().find(|(_, rabbit)| !mapping.rabbits.contains_key(*rabbit)) {

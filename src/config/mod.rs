@@ -171,6 +171,12 @@ pub enum ConfigError {
     Value { key: String, message: String },
 }
 
+impl ConfigError {
+    fn malformed(path: &Path, message: impl ToString) -> Self {
+        Self::Malformed { path: path.into(), message: message.to_string() }
+    }
+}
+
 /// A text file, less the byte-order mark that some editors add.
 pub fn read_text(path: &Path) -> Result<String, ConfigError> {
     let text = std::fs::read_to_string(path)
@@ -180,12 +186,12 @@ pub fn read_text(path: &Path) -> Result<String, ConfigError> {
 
 /// A TOML file that has a `[rabbit]` table.
 pub fn read_file(path: &Path) -> Result<toml::Table, ConfigError> {
-    let malformed = |message: String| ConfigError::Malformed { path: path.into(), message };
-    let file: toml::Table = read_text(path)?.parse().map_err(|error| malformed(format!("{error}")))?;
+    let file: toml::Table = read_text(path)?.parse().map_err(|error| ConfigError::malformed(path, error))?;
     match file.get("rabbit") {
         Some(toml::Value::Table(_)) => Ok(file),
-        _ => Err(malformed(
-            "there is no [rabbit] table; put Warren's keys under a line that reads [rabbit]".into(),
+        _ => Err(ConfigError::malformed(
+            path,
+            "there is no [rabbit] table; put Warren's keys under a line that reads [rabbit]",
         )),
     }
 }
@@ -198,7 +204,7 @@ impl Config {
 
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
         Self::from_table(read_file(path)?["rabbit"].clone())
-            .map_err(|error| ConfigError::Malformed { path: path.into(), message: error.to_string() })
+            .map_err(|error| ConfigError::malformed(path, error))
     }
 
     /// From the contents of `[rabbit]`, as TOML or as the JSON that Flux hands over.
@@ -240,8 +246,8 @@ fn unknown_key(key: &str) -> String {
 mod tests {
     use super::*;
 
-    fn config(text: &str) -> Result<Config, String> {
-        Config::from_table(text.parse::<toml::Table>().unwrap()).map_err(|error| error.to_string())
+    fn config(text: &str) -> Result<Config, ConfigError> {
+        Config::from_table(text.parse::<toml::Table>().unwrap())
     }
 
     #[test]
@@ -278,13 +284,17 @@ mod tests {
     #[test]
     fn a_bad_value_names_its_key() {
         assert!(
-            config("backend = 'lokal'").unwrap_err().starts_with("rabbit.backend: unknown variant `lokal`")
+            config("backend = 'lokal'")
+                .unwrap_err()
+                .to_string()
+                .starts_with("rabbit.backend: unknown variant `lokal`")
         );
         assert!(
             config("tc_timeout = 'soon'")
                 .unwrap_err()
+                .to_string()
                 .contains("rabbit.tc_timeout: \"soon\" is not a duration")
         );
-        assert!(config("state_dir = 'here'").unwrap_err().contains("absolute"));
+        assert!(config("state_dir = 'here'").unwrap_err().to_string().contains("absolute"));
     }
 }

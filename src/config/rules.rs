@@ -1,7 +1,5 @@
 //! The site's rules for directives, and the `ruleset` file: DWS's DWDirectiveRule objects, in YAML.
 
-use std::path::Path;
-
 use serde::Deserialize;
 
 use super::{Config, ConfigError, Preset, read_text};
@@ -21,28 +19,32 @@ impl Config {
             ..Rules::default()
         };
         if let Some(path) = &self.ruleset {
-            rules.adopt(read_ruleset(path)?);
+            rules.adopt(
+                parse_ruleset(&read_text(path)?).map_err(|error| ConfigError::malformed(path, error))?,
+            );
         }
         Ok(rules)
     }
 }
 
-fn read_ruleset(path: &Path) -> Result<Vec<CommandRule>, ConfigError> {
-    parse_ruleset(&read_text(path)?).map_err(|message| ConfigError::Malformed { path: path.into(), message })
+#[derive(Debug, thiserror::Error)]
+enum RulesetError {
+    #[error("not a DWDirectiveRule: {0}")]
+    Yaml(#[from] serde_yaml_ng::Error),
+    #[error("there are no rules in it; save the output of `kubectl get dwdirectiverules -A -o yaml`")]
+    Empty,
+    #[error("in the rules for {0}: {1}")]
+    Pattern(String, regex::Error),
 }
 
-fn parse_ruleset(yaml: &str) -> Result<Vec<CommandRule>, String> {
+fn parse_ruleset(yaml: &str) -> Result<Vec<CommandRule>, RulesetError> {
     let mut specs = Vec::new();
     for document in serde_yaml_ng::Deserializer::from_str(yaml) {
-        let object = Option::<Object>::deserialize(document)
-            .map_err(|error| format!("not a DWDirectiveRule: {error}"))?;
-        let Object { spec, items } = object.unwrap_or_default();
+        let Object { spec, items } = Option::<Object>::deserialize(document)?.unwrap_or_default();
         specs.extend(spec.into_iter().chain(items.into_iter().flat_map(|item| item.spec)));
     }
     if specs.is_empty() {
-        return Err(
-            "there are no rules in it; save the output of `kubectl get dwdirectiverules -A -o yaml`".into()
-        );
+        return Err(RulesetError::Empty);
     }
     specs.into_iter().map(Spec::compile).collect()
 }
@@ -95,9 +97,9 @@ enum Kind {
 }
 
 impl Spec {
-    fn compile(self) -> Result<CommandRule, String> {
+    fn compile(self) -> Result<CommandRule, RulesetError> {
         let arguments: Result<_, _> = self.rule_defs.into_iter().map(Definition::compile).collect();
-        let arguments = arguments.map_err(|error| format!("in the rules for {}: {error}", self.command))?;
+        let arguments = arguments.map_err(|error| RulesetError::Pattern(self.command.clone(), error))?;
         Ok(CommandRule { command: self.command, arguments })
     }
 }

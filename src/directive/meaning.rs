@@ -110,7 +110,7 @@ impl std::str::FromStr for Directive {
             found.ok_or_else(|| format!("{command} has no {wanted}"))
         };
         let name = || value("name").map(VolumeName::from);
-        let kind = || value("type")?.parse::<FsType>();
+        let kind = || value("type")?.parse::<FsType>().map_err(|error| error.to_string());
         let capacity = |text: &str| {
             parse_size::parse_size(text).map(Bytes).map_err(|error| format!("capacity: {error}"))
         };

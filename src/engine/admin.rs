@@ -6,7 +6,7 @@ use super::intake::primary_group;
 use super::report::Change;
 use super::{Answer, Engine, FollowUp};
 use crate::backend::Order;
-use crate::lifecycle::{Job, Stage};
+use crate::lifecycle::{CommandError, Job, Stage};
 use crate::model::{Claim, JobId, Moment, Owner, RabbitName, Request, VolumeName, hostlist, nearest};
 use crate::placement::{Readiness, Seniority, Spec};
 
@@ -84,9 +84,9 @@ impl Engine {
         verb: &str,
         affects: Vec<String>,
         dry_run: bool,
-        change: impl FnOnce(&mut Job) -> Result<(), String>,
+        change: impl FnOnce(&mut Job) -> Result<(), CommandError>,
     ) -> Result<Answer, String> {
-        change(&mut job)?;
+        change(&mut job).map_err(|error| error.to_string())?;
         let label = job.spec().label.clone();
         if !dry_run {
             self.jobs.edit(job.spec().id, |record| *record = job);
@@ -126,7 +126,7 @@ impl Engine {
             };
             report.job = Some(spec.label.clone());
             let mut job = Job::new(spec, 0, now);
-            job.hear(&Stage::Queued(Readiness::Eligible), now);
+            job.update_stage(&Stage::Queued(Readiness::Eligible), now);
             self.jobs.insert(job);
         }
         Answer::of(report)

@@ -4,7 +4,7 @@ use super::report::{DryRun, Excluded, Forecast, Space};
 use super::{Engine, Submission};
 use crate::directive::{Directive, Source};
 use crate::model::{NodeSet, Request, Spread};
-use crate::placement::{Candidate, Readiness, Verdict, World, estimate, explain};
+use crate::placement::{Candidate, PlanInputs, Readiness, Verdict, estimate, explain};
 
 impl Engine {
     pub(super) fn dry_run(&self, caller: u32, nodes: u32, source: &Source) -> DryRun {
@@ -58,13 +58,18 @@ impl Engine {
             .spec(self.settings.scheduler, directives);
         let newcomer = Candidate { needs: Some(needs), ..Candidate::new(spec, Readiness::Eligible) };
         let node_map = &snapshot.node_map;
-        let world =
-            World { machine, node_map, busy: &self.busy, policy: &self.settings.policy, failures: &|_| None };
+        let inputs = PlanInputs {
+            machine,
+            node_map,
+            busy: &self.busy,
+            policy: &self.settings.policy,
+            failures: &|_| None,
+        };
         let (verdict, eligible, exclusions) =
-            explain(world, self.jobs.unsettled().map(|job| &job.candidate), &newcomer);
+            explain(inputs, self.jobs.unsettled().map(|job| &job.candidate), &newcomer);
         let (verdict, reason) = match verdict {
-            Verdict::Never(reason) => (Forecast::Refuse, reason),
-            Verdict::Early(reason) | Verdict::Wait(reason) => (Forecast::Wait, reason),
+            Verdict::Never(reason) => (Forecast::Refuse, reason.to_string()),
+            Verdict::Early(reason) | Verdict::Wait(reason) => (Forecast::Wait, reason.to_string()),
             _ => (Forecast::Run, "it would run as soon as the scheduler had nodes for it".into()),
         };
         let names = |nodes: &NodeSet| node_map.cluster.names(nodes).cloned().collect();
@@ -74,11 +79,11 @@ impl Engine {
             nodes: if verdict == Forecast::Refuse { Vec::new() } else { names(&eligible) },
             excluded: exclusions
                 .into_iter()
-                .map(|barred| Excluded { nodes: names(&barred.nodes), reason: barred.reason })
+                .map(|barred| Excluded { nodes: names(&barred.nodes), reason: barred.reason.to_string() })
                 .collect(),
             space,
             variables,
-            notices: snapshot.notices(&newcomer.spec, nodes),
+            notices: snapshot.notices(&newcomer.spec, nodes).iter().map(ToString::to_string).collect(),
         }
     }
 }

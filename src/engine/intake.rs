@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Engine;
 use crate::directive::{Directive, Source};
-use crate::lifecycle::{Cause, Ending, Job, Stage};
+use crate::lifecycle::{Cause, Ending, Failure, Job, Stage};
 use crate::model::{JobId, Moment, Owner, Request, Scheduler};
 use crate::placement::{Candidate, QueueState, Seniority, Spec, Verdict};
 
@@ -121,7 +121,7 @@ impl Engine {
         }
         self.jobs.edit(id, |job| {
             let run = if matches!(stage, Stage::Ended(_)) { job } else { job.latest_run() };
-            run.hear(&stage, now);
+            run.update_stage(&stage, now);
             submission.amend(&mut run.candidate);
         });
     }
@@ -137,7 +137,7 @@ impl Engine {
         let spec = submission.spec(self.settings.scheduler, judged.clone().unwrap_or_default());
         let mut job = Job::new(spec, submission.tolerance, now);
         if let Err(refusal) = judged {
-            job.fail(Cause::Refused, refusal);
+            job.fail(Failure::new(Cause::Refused, refusal));
         }
         Ok(job)
     }
@@ -146,7 +146,7 @@ impl Engine {
         let is_gone = |id: &JobId| !present.contains(id) && !id.is_internal();
         let gone: Vec<_> = self.jobs.active().map(|job| job.spec().id).filter(is_gone).collect();
         for id in gone {
-            self.jobs.edit(id, |job| job.hear(&Stage::Ended(Ending::Otherwise), now));
+            self.jobs.edit(id, |job| job.update_stage(&Stage::Ended(Ending::Otherwise), now));
         }
         self.unread.retain(|id, _| present.contains(id));
         self.census_taken = true;

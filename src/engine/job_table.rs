@@ -125,7 +125,7 @@ impl JobTable {
                 tracing::debug!("job {}: {}: {}", job.spec().label, job.state(), job.reason());
             }
             if let (None, Some(failure)) = (&before.failure, &job.failure) {
-                tracing::info!("job {} failed: {}", job.spec().label, failure.message);
+                tracing::info!("job {} failed: {failure}", job.spec().label);
             }
             self.unsaved.insert(id);
             self.note_change(id);

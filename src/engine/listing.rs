@@ -11,7 +11,7 @@ use super::{Answer, Engine, FollowUp};
 use crate::backend::{NotReady, local};
 use crate::config::BackendKind;
 use crate::directive::Command;
-use crate::lifecycle::{Cause, Job, NoteKind, Phase, State};
+use crate::lifecycle::{Cause, Job, Phase, State};
 use crate::model::{Bytes, FsType, Health, Machine, Moment, VolumeName, hostlist};
 use crate::placement::{Ledger, Pick, QueueState, Snapshot, Verdict};
 
@@ -46,7 +46,7 @@ impl Engine {
     }
 
     fn summarize(&self, job: &Job, now: Moment) -> JobSummary {
-        let mut reason = job.reason();
+        let mut reason = job.reason().to_string();
         if let (
             Verdict::Go(Pick { nodes: Some(nodes), .. }),
             Some(Snapshot { node_map, .. }),
@@ -85,12 +85,12 @@ impl Engine {
             directives: job.spec().directives.iter().map(|directive| directive.text().into()).collect(),
             nodes,
             timings: job.timings.iter().map(timing).collect(),
-            progress: job.watch.progress.map(|(progress, _)| progress),
+            progress: job.conditions.progress.map(|(progress, _)| progress),
             deadline: job
                 .next_deadline(&self.settings.limits)
                 .filter(|_| !job.is_stuck())
                 .map(|due| due.to_string()),
-            error: job.failure.as_ref().map(|failure| job.still_true(&failure.message).into()),
+            error: job.current_failure().map(|failure| failure.to_string()),
             advice: advice(job),
             notes: notes(job).collect(),
             at_rest: matches!(job.phase, Phase::Done | Phase::Kept(_)),
@@ -176,8 +176,8 @@ impl Engine {
     pub(super) fn list_rabbits(&self) -> Result<Vec<RabbitSummary>, String> {
         let machine = self.machine()?;
         let ledger = Ledger::actual(machine, self.jobs.unsettled().map(|job| &job.candidate));
-        let summaries = machine.topology.rabbits().iter().zip(ledger.rooms).map(|(rabbit, room)| {
-            let (state, reason) = match room.health {
+        let summaries = machine.topology.rabbits().iter().zip(ledger.rabbits).map(|(rabbit, usage)| {
+            let (state, reason) = match usage.health {
                 Health::Ready => ("ready".into(), String::new()),
                 Health::Unfit { state, reason } => (state, reason),
             };
@@ -186,8 +186,8 @@ impl Engine {
                 nodes: rabbit.nodes.clone(),
                 state,
                 reason,
-                capacity_bytes: room.total,
-                used_bytes: room.used,
+                capacity_bytes: usage.total,
+                used_bytes: usage.used,
                 unlinked: rabbit.unlinked.iter().cloned().collect(),
             }
         });
@@ -208,13 +208,7 @@ impl Engine {
 }
 
 fn notes(job: &Job) -> impl Iterator<Item = String> {
-    let notes = job.notes.iter().map(|note| match note.kind {
-        NoteKind::LostNodes => {
-            format!("{} had no storage and were left out (dw_failure_tolerance)", note.text)
-        }
-        NoteKind::Remark => job.still_true(&note.text).into(),
-    });
-    job.notices.iter().cloned().chain(notes)
+    job.notices.iter().cloned().chain(job.current_notes().map(|note| note.to_string()))
 }
 
 fn advice(job: &Job) -> Option<String> {

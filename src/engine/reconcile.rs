@@ -9,10 +9,10 @@ use super::dispatch::{Clearance, Subject};
 use super::{Engine, Focus, Input, Output, StoreError};
 use crate::backend::{Backend, Fault, NotReady, Order};
 use crate::lifecycle::{
-    Action, Context, Decision, Desired, Ending, Job, Observed, Phase, Stage, State, Workflow,
+    Action, Context, Decision, Desired, Ending, Job, Observed, Phase, Refused, Stage, State, Workflow,
 };
 use crate::model::{JobId, Moment, Topology, VolumeState};
-use crate::placement::{NodeMap, QueueState, Snapshot, Verdict, World, plan};
+use crate::placement::{NodeMap, PlanInputs, QueueState, Snapshot, Verdict, plan};
 
 /// How long planning waits for the view to show a volume's coming or going. Another tool may have undone it.
 const CATCH_UP: Duration = Duration::from_secs(10);
@@ -105,9 +105,9 @@ impl Engine {
                     Ok(reply) => {
                         self.edit_in_context(*id, now, |job, context| job.receive(action, Ok(reply), context))
                     }
-                    Err(Fault::Refused(why)) => {
-                        self.edit_in_context(*id, now, |job, context| job.receive(action, Err(why), context))
-                    }
+                    Err(Fault::Refused(why)) => self.edit_in_context(*id, now, |job, context| {
+                        job.receive(action, Err(Refused(why)), context)
+                    }),
                     Err(Fault::Transient(why)) => tracing::debug!("job {id}: will retry: {why}"),
                 }
             }
@@ -199,15 +199,17 @@ impl Engine {
                 self.basis = None;
                 Arc::new(NodeMap::new(machine.topology.clone(), cluster.clone()))
             });
-        let failures =
-            |id| self.jobs.recall(id).filter(|job| !job.took_effect()).map(|job| job.failure_summary());
+        let failures = |id| {
+            self.jobs.recall(id).filter(|job| !job.took_effect()).map(|job| job.failure_summary().to_string())
+        };
         let policy = &self.settings.policy;
-        let world = World { machine, node_map: &node_map, busy: &self.busy, policy, failures: &failures };
+        let inputs =
+            PlanInputs { machine, node_map: &node_map, busy: &self.busy, policy, failures: &failures };
         let partial = self.basis.as_ref().and_then(|basis| {
-            Some(plan(world, self.jobs.unsettled().map(|job| &job.candidate)))
+            Some(plan(inputs, self.jobs.unsettled().map(|job| &job.candidate)))
                 .filter(|plan| plan.basis == *basis)
         });
-        let plan = partial.unwrap_or_else(|| plan(world, self.jobs.active().map(|job| &job.candidate)));
+        let plan = partial.unwrap_or_else(|| plan(inputs, self.jobs.active().map(|job| &job.candidate)));
 
         let (abilities, policy) = (machine.abilities.clone(), policy.clone());
         let snapshot =
@@ -216,7 +218,11 @@ impl Engine {
         for update in plan.updates {
             self.jobs.edit(update.id, |job| {
                 if let Verdict::Admit(claim, _) = &update.verdict {
-                    job.notices = snapshot.notices(job.spec(), claim.nodes.len() as u32);
+                    job.notices = snapshot
+                        .notices(job.spec(), claim.nodes.len() as u32)
+                        .iter()
+                        .map(ToString::to_string)
+                        .collect();
                 }
                 job.apply_update(update, now);
             });
@@ -316,9 +322,9 @@ fn observed<'a>(not_ready: &'a Option<NotReady>, workflow: Option<&'a Workflow>)
 /// An administrator's destroy needs no nodes and runs nothing, but it waits its turn like any job.
 fn schedule_internal(job: &mut Job, now: Moment) {
     match (&job.candidate.queue_state, &job.candidate.verdict) {
-        _ if job.failure.is_some() => job.hear(&Stage::Ended(Ending::Otherwise), now),
-        _ if job.phase == Phase::Running => job.hear(&Stage::Ended(Ending::Succeeded), now),
-        (QueueState::Queued(_), Verdict::Go(_)) => job.hear(&Stage::Granted(Vec::new()), now),
+        _ if job.failure.is_some() => job.update_stage(&Stage::Ended(Ending::Otherwise), now),
+        _ if job.phase == Phase::Running => job.update_stage(&Stage::Ended(Ending::Succeeded), now),
+        (QueueState::Queued(_), Verdict::Go(_)) => job.update_stage(&Stage::Granted(Vec::new()), now),
         _ => {}
     }
 }

@@ -130,13 +130,7 @@ impl Store {
         let (mut wrote, mut finished_any) = (false, false);
         for job in jobs {
             let finished = job.is_over().then_some(now.0 as i64);
-            let row = params![
-                key(job.spec().id),
-                job.spec().label,
-                revision,
-                finished,
-                serde_json::to_string(job)?
-            ];
+            let row = params![key(job.spec().id), job.spec().label, revision, finished, job.to_record()?];
             let upsert = "INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5)
                           ON CONFLICT DO UPDATE SET label = ?2, revision = ?3, finished = ?4, record = ?5";
             self.connection.prepare_cached(upsert)?.execute(row)?;
@@ -186,7 +180,7 @@ impl Store {
         let mut statement =
             self.connection.prepare_cached(&format!("SELECT id, record FROM jobs WHERE {condition}"))?;
         let rows = statement.query_map(values, |row| {
-            let job = serde_json::from_str(row.get_ref(1)?.as_str()?).map_err(|error| error.to_string());
+            let job = Job::from_record(row.get_ref(1)?.as_str()?).map_err(|error| error.to_string());
             Ok((JobId(row.get::<_, i64>(0)? as u64), job))
         })?;
         Ok(rows.collect::<Result<_, _>>()?)

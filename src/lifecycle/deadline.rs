@@ -14,10 +14,10 @@ pub struct Limits {
     pub proposal: Option<Duration>,
     pub setup: Option<Duration>,
     pub pre_run: Option<Duration>,
-    /// How long a job may hold nodes without headway before it starts, whatever it waits for.
+    /// How long a job may hold nodes without progress before it starts, whatever it waits for.
     pub prolog: Option<Duration>,
     pub post_run: Option<Duration>,
-    /// How long a copy may go without headway.
+    /// How long a copy may go without progress.
     pub copy: Option<Duration>,
     pub teardown: Option<Duration>,
     pub teardown_after: Option<Duration>,
@@ -25,9 +25,9 @@ pub struct Limits {
     pub keep: Option<Duration>,
 }
 
-/// How far this process's view may be expected to trail what another process has done.
+/// How far an observation may be expected to trail what the back end has done.
 const LAG: Duration = Duration::from_secs(3);
-/// How long an request, or the draining of a node, may hold things up.
+/// How long a request, or the draining of a node, may hold things up.
 const REQUEST: Duration = Duration::from_secs(15);
 /// How often an overdue clean-up is looked into and tried again.
 const OVERDUE: Duration = Duration::from_secs(60);
@@ -73,14 +73,14 @@ impl Job {
         if let Some((_, since)) = &self.pending {
             return drain.into_iter().chain([(*since + REQUEST, Deadline::Request)]).min();
         }
-        let (watch, ended) = (&self.watch, self.ended.map(|(_, when)| when));
-        let headway = watch.progress.map_or(self.since, |(_, when)| when);
+        let (conditions, ended) = (&self.conditions, self.ended.map(|(_, when)| when));
+        let last_progress = conditions.progress.map_or(self.since, |(_, when)| when);
         let overdue = self.released && self.is_stuck();
         let state_limit = match self.phase {
             Phase::Entering(State::Teardown) | Phase::Deleting { .. } if overdue => Some(OVERDUE),
             // A queued job outwaits an outage.
             Phase::Entering(State::Proposal) | Phase::Deleting { again: true }
-                if watch.not_ready.is_some() =>
+                if conditions.not_ready.is_some() =>
             {
                 None
             }
@@ -90,7 +90,7 @@ impl Job {
         };
         let prolog_start = match self.phase {
             Phase::Entering(State::Setup) => self.claimed,
-            Phase::Entering(State::DataIn) => Some(headway),
+            Phase::Entering(State::DataIn) => Some(last_progress),
             Phase::Entering(State::PreRun) => Some(self.since),
             _ => None,
         };
@@ -99,18 +99,22 @@ impl Job {
         let cleaning =
             !self.released && !matches!(self.phase, Phase::Done | Phase::Running) && self.claim().is_some();
         let deadlines = [
-            after(watch.missing, Some(LAG), Deadline::Missing),
-            after(watch.failed.filter(|_| !overdue), Some(LAG * watch.repeated.into()), Deadline::Failure),
-            after(watch.troubled.filter(|_| !overdue), limits.trouble, Deadline::Trouble),
-            after(watch.stalled, limits.prolog, Deadline::Stall),
-            after(Some(headway), state_limit, Deadline::State),
+            after(conditions.missing, Some(LAG), Deadline::Missing),
+            after(
+                conditions.failed.filter(|_| !overdue),
+                Some(LAG * conditions.repeated.into()),
+                Deadline::Failure,
+            ),
+            after(conditions.troubled.filter(|_| !overdue), limits.trouble, Deadline::Trouble),
+            after(conditions.stalled, limits.prolog, Deadline::Stall),
+            after(Some(last_progress), state_limit, Deadline::State),
             after(prolog_start, limits.prolog, Deadline::Prolog),
             after(ended.filter(|_| staging_out), limits.teardown_after, Deadline::TeardownAfter),
             after(ended.filter(|_| cleaning), limits.epilog, Deadline::Epilog),
             after(matches!(self.phase, Phase::Kept(_)).then_some(self.since), limits.keep, Deadline::Keep),
         ];
-        // After a restart the work may well be finished, so a first look is given time to arrive.
-        let not_before = watch.not_ready.map_or(Moment(0), |since| since + LAG);
+        // After a restart the work may well be finished, so a first observation is given time to arrive.
+        let not_before = conditions.not_ready.map_or(Moment(0), |since| since + LAG);
         deadlines.into_iter().flatten().map(|(due, name)| (due.max(not_before), name)).chain(drain).min()
     }
 }

@@ -4,41 +4,36 @@
 use std::collections::BTreeSet;
 
 use super::deadline::Deadline;
-use super::job::{Pending, Watch};
-use super::{
-    Blockers, Cause, Context, Failure, Job, Note, NoteKind, Observed, Phase, State, Status, Workflow,
-};
-use crate::model::{Moment, NodeName, Span, Spread, hostlist};
+use super::job::{Conditions, Pending};
+use super::reason::{Detail, Results};
+use super::{Blockers, Cause, Context, Failure, Job, Note, Observed, Phase, State, Status, Workflow};
+use crate::model::{Moment, NodeName, Spread, hostlist};
 use crate::placement::{ClaimKind, QueueState};
-
-/// Begins the sentence that ends the message of a failed copy-out.
-pub(super) const KEPT: &str = ". The data is kept";
 
 impl Job {
     pub(super) fn expire(&mut self, deadline: Deadline, context: Context) {
         let Context { limits, now, .. } = context;
         let state = if let Phase::Entering(state) = self.phase { state } else { State::Teardown };
-        let remark =
-            if self.watch.remark.is_empty() { String::new() } else { format!(": {}", self.watch.remark) };
+        let activity = self.conditions.activity.clone();
+        let failure = |cause, detail| Failure { activity: activity.clone(), ..Failure::of(cause, detail) };
+        let is_idle =
+            self.conditions.progress.is_some() && matches!(deadline, Deadline::State | Deadline::Prolog);
         let late = |cause, limit: Option<_>, key: &str| {
-            let is_idle =
-                self.watch.progress.is_some() && matches!(deadline, Deadline::State | Deadline::Prolog);
-            let what = if is_idle { "made no progress" } else { "did not finish" };
-            Failure {
-                cause,
-                message: format!("{state} {what} in {} ({key}){remark}", Span(limit.unwrap_or_default())),
-            }
+            let (limit, key) = (limit.unwrap_or_default(), key.into());
+            let detail = if is_idle {
+                Detail::NoProgress { state, limit, key }
+            } else {
+                Detail::Unfinished { state, limit, key }
+            };
+            failure(cause, detail)
         };
         match deadline {
             Deadline::Drain => self.undrained = None,
             Deadline::Request => match self.pending.as_ref().map(|(pending, _)| pending) {
-                Some(Pending::FindBlockers { .. }) => self.conclude(self.blockers.clone(), context),
+                Some(Pending::FindBlockers { .. }) => self.receive_blockers(self.blockers.clone(), context),
                 Some(Pending::Force) => {
                     self.pending = None;
-                    self.fail(
-                        Cause::BackendError,
-                        format!("{state} could not go on without the lost nodes{remark}"),
-                    );
+                    self.fail(failure(Cause::BackendError, Detail::NotForced(state)));
                 }
                 Some(Pending::Verify) if self.misses_its_workflow(context.observed) => {
                     self.lose_workflow(now)
@@ -46,18 +41,13 @@ impl Job {
                 Some(Pending::Verify | Pending::Retry | Pending::Collect) | None => self.pending = None,
             },
             Deadline::Missing => self.pending = Some((Pending::Verify, now)),
-            Deadline::Trouble | Deadline::Failure => self.fail_state(
-                Failure { cause: Cause::BackendError, message: format!("{state} failed{remark}") },
-                now,
-            ),
+            Deadline::Trouble | Deadline::Failure => {
+                self.fail_state(failure(Cause::BackendError, Detail::Failed(state)), now)
+            }
             Deadline::Stall => {
-                let message = format!(
-                    "the job held its nodes for {} (prolog_timeout), {}",
-                    Span(limits.prolog.unwrap_or_default()),
-                    self.reason()
-                );
-                self.watch.stalled = None;
-                self.fail(Cause::PrologTimeout, message);
+                let (limit, waiting) = (limits.prolog.unwrap_or_default(), self.reason().to_string());
+                self.conditions.stalled = None;
+                self.fail(Failure::of(Cause::PrologTimeout, Detail::Stalled { limit, waiting }));
             }
             Deadline::State => {
                 let (limit, key) = limits.of(state);
@@ -77,18 +67,14 @@ impl Job {
                 self.pending = Some((Pending::FindBlockers { failure, free: true }, now));
             }
             Deadline::Keep => {
-                let kept = Span(limits.keep.unwrap_or_default());
-                self.remark(format!(
-                    "the data that was not copied out was deleted after {kept} (keep_failed_copy_out)"
-                ));
+                self.add_note(Note::ResultsExpired(limits.keep.unwrap_or_default()));
                 self.enter(Phase::Collecting, now);
             }
         }
     }
 
-    fn cut_short(&mut self, Failure { cause, message }: Failure, now: Moment) {
-        let loss = if self.owes_copy_out() { "; what had not been copied out is deleted" } else { "" };
-        self.remark_or_fail(cause, message + loss);
+    fn cut_short(&mut self, failure: Failure, now: Moment) {
+        self.fail_or_note(Failure { results: self.owes_copy_out().then_some(Results::Deleted), ..failure });
         self.enter(Phase::Collecting, now);
     }
 
@@ -99,20 +85,17 @@ impl Job {
         if self.spec().changes_a_volume()
             || !matches!(self.phase, Phase::Collecting | Phase::Entering(State::Teardown))
         {
-            let message = format!(
-                "workflow {} was deleted or torn down by someone else, and its storage with it",
-                self.spec().workflow
-            );
-            self.remark_or_fail(Cause::WorkflowDeleted, message);
+            let detail = Detail::WorkflowDeleted(self.spec().workflow.clone());
+            self.fail_or_note(Failure::of(Cause::WorkflowDeleted, detail));
         }
         self.enter(Phase::Deleting { again: false }, now);
     }
 
-    /// A second misfortune is still worth telling.
-    fn remark_or_fail(&mut self, cause: Cause, message: String) {
+    /// Only the first failure fails the job. A later, different one becomes a note.
+    fn fail_or_note(&mut self, failure: Failure) {
         match &self.failure {
-            Some(first) if first.message != message => self.remark(message),
-            _ => self.fail(cause, message),
+            Some(first) if *first != failure => self.add_note(Note::Failure(failure)),
+            _ => self.fail(failure),
         }
     }
 
@@ -120,15 +103,15 @@ impl Job {
     pub(super) fn fail_state(&mut self, failure: Failure, now: Moment) {
         match self.phase {
             Phase::Entering(State::Proposal | State::DataIn) | Phase::Deleting { again: true } => {
-                self.fail(failure.cause, failure.message);
-                self.watch = Watch::default();
+                self.fail(failure);
+                self.conditions = Conditions::default();
                 self.since = now;
             }
             // NNF would keep retrying, and destroy the volume long after the job was reported failed.
             Phase::Entering(State::Teardown)
                 if self.spec().destroys().is_some() && failure.cause == Cause::BackendError =>
             {
-                self.fail(failure.cause, failure.message);
+                self.fail(failure);
                 self.enter(Phase::Deleting { again: false }, now);
             }
             _ => self.pending = Some((Pending::FindBlockers { failure, free: false }, now)),
@@ -136,15 +119,12 @@ impl Job {
     }
 
     /// Acts on a failure, now that it is known who was behind it.
-    pub(super) fn conclude(&mut self, blockers: Blockers, context: Context) {
+    pub(super) fn receive_blockers(&mut self, blockers: Blockers, context: Context) {
         let Some((Pending::FindBlockers { mut failure, free }, _)) = self.pending.take() else { return };
-        let culprits = hostlist::encode(blockers.names());
-        if !culprits.is_empty() {
-            failure.message += &format!("; held up by {culprits}");
-        }
+        failure.blockers = hostlist::encode(blockers.names());
         let (phase, now) = (self.phase, context.now);
         match phase {
-            // It came right while the question was out.
+            // The state finished while the back end was being asked.
             Phase::Entering(state)
                 if !free
                     && matches!(context.observed, Observed::Present(seen) if seen.has_finished(state)) => {}
@@ -158,21 +138,17 @@ impl Job {
             Phase::Entering(state @ (State::PostRun | State::DataOut)) => {
                 let keep = self.owes_copy_out();
                 if keep {
-                    let (job, place) = (&self.spec().label, &blockers.data_location);
-                    let place = if place.is_empty() { String::new() } else { format!(" ({place})") };
-                    failure.message += &format!("{KEPT}{place}: `warren copy-out retry {job}` or `abandon`");
+                    let (job, location) = (self.spec().label.clone(), blockers.data_location.clone());
+                    failure.results = Some(Results::Kept { job, location });
                 }
-                self.remark_or_fail(failure.cause, failure.message);
+                self.fail_or_note(failure);
                 self.fence(blockers, context);
                 self.released |= keep || free;
                 self.enter(if keep { Phase::Kept(state) } else { Phase::Collecting }, now);
             }
             Phase::Entering(State::Teardown) | Phase::Deleting { again: false } => {
                 if !self.is_stuck() {
-                    self.remark(format!(
-                        "{}. Its nodes are freed, and the clean-up goes on",
-                        failure.message
-                    ));
+                    self.add_note(Note::CleanUpOverdue(failure));
                 }
                 // A rabbit cannot free what a node still has mounted, and that is not the rabbit's fault.
                 let faulty =
@@ -192,7 +168,7 @@ impl Job {
                 self.tear_down(now);
             }
             _ => {
-                self.fail(failure.cause, failure.message);
+                self.fail(failure);
                 self.released |= free;
             }
         }
@@ -213,7 +189,7 @@ impl Job {
             && self.lost.len() + failed.len() <= self.tolerance as usize
             && (divisible || state == State::PreRun);
         if tolerable {
-            self.notes.push(Note { kind: NoteKind::LostNodes, text: hostlist::encode(&failed) });
+            self.notes.push(Note::LostNodes(hostlist::encode(&failed)));
             self.lost.extend(failed.into_iter().cloned());
         }
         tolerable

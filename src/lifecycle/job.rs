@@ -6,15 +6,14 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Blockers, Progress, State, Variables};
+use super::reason::Detail;
+use super::{Activity, Blockers, Cause, CommandError, Failure, Note, Progress, State, Variables};
 use crate::directive::Command;
 use crate::model::{Claim, Moment, NodeName, hostlist};
 use crate::placement::{Candidate, ClaimKind, QueueState, Readiness, Spec, Update, Verdict};
 
-/// Stored as JSON. A field added later needs a default.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Job {
-    #[serde(rename = "applicant")]
     pub candidate: Candidate,
     /// How many nodes it may lose to storage faults and still run.
     pub tolerance: u32,
@@ -43,15 +42,12 @@ pub struct Job {
     /// Nodes given up under `tolerance`.
     pub lost: BTreeSet<NodeName>,
     /// Who held up the clean-up, when last asked.
-    #[serde(rename = "laggards")]
     pub blockers: Blockers,
     /// Nodes that would not unmount, until the scheduler is seen to have drained them.
     pub undrained: Option<(BTreeSet<NodeName>, Moment)>,
     /// From the back end, for the scheduler to keep.
-    #[serde(rename = "keepsakes")]
     pub artifacts: BTreeMap<String, Value>,
-    pub watch: Watch,
-    #[serde(rename = "errand")]
+    pub conditions: Conditions,
     pub(super) pending: Option<(Pending, Moment)>,
 }
 
@@ -76,22 +72,20 @@ pub enum Phase {
     Done,
 }
 
-/// What has been noticed during the current phase. It dies with the phase, and its deadlines with it.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Watch {
-    /// The back end's own words on what it is doing.
-    pub remark: String,
+/// What has been observed during the current phase, and since when. A new phase resets it, which ends
+/// the deadlines that count from it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Conditions {
+    pub activity: Option<Activity>,
     pub progress: Option<(Progress, Moment)>,
     pub(super) troubled: Option<Moment>,
     pub(super) failed: Option<Moment>,
     pub(super) missing: Option<Moment>,
-    #[serde(rename = "blind")]
     pub(super) not_ready: Option<Moment>,
     pub(super) stalled: Option<Moment>,
     /// The back end has accepted the deletion.
     pub(super) deleted: bool,
     /// The state was forced or retried, so a failure that still shows may be the old one.
-    #[serde(rename = "prodded")]
     pub(super) repeated: bool,
 }
 
@@ -100,7 +94,6 @@ pub struct Watch {
 #[serde(rename_all = "snake_case")]
 pub(super) enum Pending {
     /// Find out who is behind this failure. With `free`, an administrator wants the nodes back whatever the answer.
-    #[serde(rename = "survey")]
     FindBlockers {
         failure: Failure,
         free: bool,
@@ -112,7 +105,7 @@ pub(super) enum Pending {
     Collect,
 }
 
-/// The scheduler's word on a job.
+/// Where the scheduler says that a job is.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Stage {
     Queued(Readiness),
@@ -132,54 +125,6 @@ pub enum Ending {
     Otherwise,
     /// The scheduler will say how it ended only once it has stopped waiting for Warren.
     Undisclosed,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Failure {
-    pub cause: Cause,
-    pub message: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Cause {
-    Refused,
-    Misplaced,
-    BackendError,
-    WorkflowDeleted,
-    Timeout(State),
-    PrologTimeout,
-    TeardownAfter,
-    Released,
-}
-
-impl Cause {
-    /// For metrics.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Refused => "refused",
-            Self::Misplaced => "misplaced",
-            Self::BackendError => "backend_error",
-            Self::WorkflowDeleted => "workflow_deleted",
-            Self::Timeout(_) | Self::PrologTimeout | Self::TeardownAfter => "timeout",
-            Self::Released => "released",
-        }
-    }
-}
-
-/// Something that the owner should know, which does not fail the job.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Note {
-    pub kind: NoteKind,
-    pub text: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum NoteKind {
-    /// The text is a host list.
-    LostNodes,
-    Remark,
 }
 
 impl Job {
@@ -205,7 +150,7 @@ impl Job {
             blockers: Blockers::default(),
             undrained: None,
             artifacts: BTreeMap::new(),
-            watch: Watch::default(),
+            conditions: Conditions::default(),
             pending: None,
         }
     }
@@ -231,7 +176,7 @@ impl Job {
 
     /// Whether its workflow is ready for Setup, so that it may be given nodes and a claim.
     pub fn is_placeable(&self) -> bool {
-        self.phase == Phase::Proposed && self.watch.missing.is_none() && self.pending.is_none()
+        self.phase == Phase::Proposed && self.conditions.missing.is_none() && self.pending.is_none()
     }
 
     pub fn owes_copy_out(&self) -> bool {
@@ -251,8 +196,8 @@ impl Job {
         self.ended.is_some() || self.failure.is_some()
     }
 
-    /// Takes in the scheduler's word on this run. Hearing the same twice changes nothing.
-    pub fn hear(&mut self, stage: &Stage, now: Moment) {
+    /// Takes in the scheduler's report on this run. The same report twice changes nothing.
+    pub fn update_stage(&mut self, stage: &Stage, now: Moment) {
         match (stage, &self.candidate.queue_state) {
             // What becomes of the volume hangs on the ending, which is told only once Warren lets go.
             (Stage::Ended(Ending::Undisclosed), _)
@@ -282,7 +227,7 @@ impl Job {
             return;
         }
         if let Verdict::Misplaced(reason) = &self.candidate.verdict {
-            self.fail(Cause::Misplaced, reason.clone());
+            self.fail(Failure::new(Cause::Misplaced, reason));
         }
         self.ended = Some((ending, now));
         self.ran &= ending != Ending::Unstarted;
@@ -291,7 +236,7 @@ impl Job {
 
     /// Takes in placement's decision.
     pub fn apply_update(&mut self, update: Update, now: Moment) {
-        self.candidate.memory = update.memory;
+        self.candidate.bindings = update.bindings;
         match update.verdict {
             // It will be offered again.
             Verdict::Admit(..) if !self.is_placeable() => {}
@@ -304,15 +249,15 @@ impl Job {
             }
             Verdict::Never(reason) => {
                 self.candidate.verdict = Verdict::Never(reason.clone());
-                self.fail(Cause::Refused, reason);
+                self.fail(Failure::new(Cause::Refused, reason));
             }
             verdict => self.candidate.verdict = verdict,
         }
     }
 
     /// The first failure is the one that counts.
-    pub fn fail(&mut self, cause: Cause, message: String) {
-        self.failure.get_or_insert(Failure { cause, message });
+    pub fn fail(&mut self, failure: Failure) {
+        self.failure.get_or_insert(failure);
         self.update_queue_state();
     }
 
@@ -324,14 +269,14 @@ impl Job {
         self.candidate.in_doubt = self.spec().changes_a_volume() && !self.took_effect();
     }
 
-    pub(super) fn remark(&mut self, text: String) {
-        if !self.notes.iter().any(|note| note.text == text) {
-            self.notes.push(Note { kind: NoteKind::Remark, text });
+    pub(super) fn add_note(&mut self, note: Note) {
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
         }
     }
 
     pub(super) fn enter(&mut self, phase: Phase, now: Moment) {
-        (self.phase, self.since, self.watch, self.pending) = (phase, now, Watch::default(), None);
+        (self.phase, self.since, self.conditions, self.pending) = (phase, now, Conditions::default(), None);
         match phase {
             Phase::Kept(_) => self.hold_as(ClaimKind::Kept),
             Phase::Collecting => self.pending = Some((Pending::Collect, now)),
@@ -341,7 +286,7 @@ impl Job {
     }
 
     pub(super) fn repeat_state(&mut self, pending: Pending, now: Moment) {
-        (self.pending, self.watch.repeated) = (Some((pending, now)), true);
+        (self.pending, self.conditions.repeated) = (Some((pending, now)), true);
     }
 
     pub(super) fn hold_as(&mut self, claim_kind: ClaimKind) {
@@ -351,16 +296,12 @@ impl Job {
     }
 
     /// The owner asks for a failed copy-out to be tried again.
-    pub fn retry_copy_out(&mut self, now: Moment) -> Result<(), String> {
-        let label = &self.spec().label;
+    pub fn retry_copy_out(&mut self, now: Moment) -> Result<(), CommandError> {
+        let label = self.spec().label.clone();
         let state = match self.phase {
             Phase::Kept(state) => state,
-            _ if self.is_copying_out() => {
-                return Err(format!(
-                    "job {label} is copying out now; `warren why --watch {label}` follows it"
-                ));
-            }
-            _ => return Err(format!("job {label} has no failed copy-out to retry")),
+            _ if self.is_copying_out() => return Err(CommandError::CopyingOut(label)),
+            _ => return Err(CommandError::NothingToRetry(label)),
         };
         self.enter(Phase::Entering(state), now);
         self.repeat_state(Pending::Retry, now);
@@ -368,27 +309,24 @@ impl Job {
     }
 
     /// The owner gives up a copy-out, failed or still running, and the data with it.
-    pub fn abandon_copy_out(&mut self, now: Moment) -> Result<(), String> {
+    pub fn abandon_copy_out(&mut self, now: Moment) -> Result<(), CommandError> {
         if !(self.is_copying_out() || matches!(self.phase, Phase::Kept(_))) {
-            return Err(format!("job {} has no copy-out under way or kept", self.spec().label));
+            return Err(CommandError::NothingToAbandon(self.spec().label.clone()));
         }
-        self.remark("the copy-out was abandoned on request, and what it had not copied is deleted".into());
+        self.add_note(Note::CopyOutAbandoned);
         self.enter(Phase::Collecting, now);
         Ok(())
     }
 
     /// An administrator ends the wait for storage now, as its deadline would have.
-    pub fn release(&mut self, now: Moment) -> Result<(), String> {
-        let failure =
-            Failure { cause: Cause::Released, message: "an administrator ended the wait for storage".into() };
-        let label = &self.spec().label;
+    pub fn release(&mut self, now: Moment) -> Result<(), CommandError> {
+        let failure = Failure::of(Cause::Released, Detail::Released);
+        let label = self.spec().label.clone();
         match self.phase {
-            _ if self.released || self.phase == Phase::Done => {
-                Err(format!("job {label} holds no nodes for storage"))
-            }
-            Phase::Running => Err(format!("job {label} is running; cancel it with the scheduler")),
+            _ if self.released || self.phase == Phase::Done => Err(CommandError::NothingToRelease(label)),
+            Phase::Running => Err(CommandError::Running(label)),
             _ if matches!(self.candidate.queue_state, QueueState::Queued(_)) => {
-                Err(format!("job {label} is queued and holds no nodes; cancel it with the scheduler"))
+                Err(CommandError::Queued(label))
             }
             _ => {
                 self.pending = Some((Pending::FindBlockers { failure, free: true }, now));

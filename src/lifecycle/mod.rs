@@ -2,21 +2,27 @@
 //!
 //! [`Job::step`] changes the record, [`Job::action`] says what the record wants of the back end, and
 //! [`Job::decision`] what it wants of the scheduler. The record is saved before either is acted on, so
-//! any process can carry on from it.
+//! Warren can carry on from it after a restart. `record` is its stored form, and `reason` has the
+//! wording of all that a job's owner is told.
 
 mod deadline;
 mod decision;
+mod describe;
 mod failure;
+mod format_1;
 mod job;
+mod reason;
+mod record;
 mod requeue;
 mod step;
 mod workflow;
 
 pub use deadline::Limits;
 pub use decision::{Decision, Desired};
-pub use job::{Cause, Ending, Failure, Job, Note, NoteKind, Phase, Stage};
+pub use job::{Ending, Job, Phase, Stage};
+pub use reason::{Activity, Cause, CommandError, Failure, Note, Reason};
 pub use step::{Context, Observed};
 pub use workflow::{
-    Action, Blockers, NODE_PLACEHOLDER, Progress, Proposal, Reply, State, Status, Trouble, Variables,
-    Workflow,
+    Action, Blockers, NODE_PLACEHOLDER, Progress, Proposal, Refused, Reply, State, Status, Trouble,
+    Variables, Workflow,
 };

@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use super::{Ending, Job, NoteKind, Stage};
+use super::{Ending, Job, Note, Stage};
 use crate::model::Moment;
 
 impl Job {
@@ -39,16 +39,16 @@ impl Job {
         let (old, new) = (self.spec(), next.spec());
         // Slurm also hands out an old id to a new job.
         if (old.owner, &old.directives) == (new.owner, &new.directives) && !self.took_effect() {
-            next.candidate.memory = self.candidate.memory.clone();
-            let remarks = self.notes.iter().filter(|note| note.kind == NoteKind::Remark);
-            let failure = self.failure.iter().map(|failure| &failure.message);
-            for text in failure.chain(remarks.map(|note| &note.text)) {
-                next.remark(format!("{EARLIER}{}", self.still_true(text).trim_start_matches(EARLIER)));
+            next.candidate.bindings = self.candidate.bindings.clone();
+            for note in self.current_failure().map(Note::Failure).into_iter().chain(self.current_notes()) {
+                match note {
+                    Note::LostNodes(_) => {}
+                    Note::EarlierRun(_) => next.add_note(note),
+                    _ => next.add_note(Note::EarlierRun(note.into())),
+                }
             }
         }
         next.since = now;
         *self = *next;
     }
 }
-
-const EARLIER: &str = "in an earlier run, ";

@@ -2,8 +2,10 @@
 
 use super::deadline::Deadline;
 use super::job::Pending;
+use super::reason::NoEffect;
 use super::{
-    Action, Cause, Ending, Failure, Job, Limits, Phase, Proposal, Reply, State, Status, Trouble, Workflow,
+    Action, Activity, Cause, Ending, Failure, Job, Limits, Note, Phase, Proposal, Refused, Reply, State,
+    Status, Trouble, Workflow,
 };
 use crate::model::{Moment, Topology};
 use crate::placement::{QueueState, Verdict};
@@ -32,7 +34,7 @@ impl Job {
     pub fn step(&mut self, context: Context) {
         loop {
             let before = self.phase;
-            self.look(context);
+            self.update_conditions(context);
             if self.pending.is_none() {
                 self.advance(context);
             }
@@ -73,19 +75,19 @@ impl Job {
                     _ => Some(Action::Advance(state)),
                 }
             }
-            (None, Phase::Deleting { .. }, _) => {
-                (!self.watch.deleted || seen.is_some_and(|seen| !seen.deleting)).then_some(Action::Delete)
-            }
+            (None, Phase::Deleting { .. }, _) => (!self.conditions.deleted
+                || seen.is_some_and(|seen| !seen.deleting))
+            .then_some(Action::Delete),
             _ => None,
         }
     }
 
     /// Takes in the back end's reply to `action`, or its refusal.
-    pub fn receive(&mut self, action: &Action, reply: Result<Reply, String>, context: Context) {
+    pub fn receive(&mut self, action: &Action, reply: Result<Reply, Refused>, context: Context) {
         let pending = self.pending.as_ref().map(|(pending, _)| pending);
         match (action, pending, reply) {
             (Action::FindBlockers, Some(Pending::FindBlockers { .. }), Ok(Reply::Blockers(blockers))) => {
-                self.conclude(blockers, context)
+                self.receive_blockers(blockers, context)
             }
             (Action::Collect, Some(Pending::Collect), Ok(Reply::Records(records))) => {
                 (self.artifacts, self.pending) = (records, None);
@@ -93,16 +95,16 @@ impl Job {
             (Action::Force(_), Some(Pending::Force), Ok(_))
             | (Action::Retry, Some(Pending::Retry), Ok(_)) => self.pending = None,
             (Action::Retry, Some(Pending::Retry), Err(refusal)) => {
-                self.remark(format!("the retry was refused: {refusal}"));
+                self.add_note(Note::RetryRefused(refusal.0));
                 self.pending = None;
             }
             (Action::FindBlockers, Some(Pending::FindBlockers { .. } | Pending::Verify), _)
             | (Action::Collect, Some(Pending::Collect), _)
             | (Action::Force(_), Some(Pending::Force), _) => self.expire(Deadline::Request, context),
             (Action::Delete, _, Ok(_)) if matches!(self.phase, Phase::Deleting { .. }) => {
-                self.watch.deleted = true
+                self.conditions.deleted = true
             }
-            // A refusal of something no longer wanted means only that another process got further.
+            // A refusal of something no longer wanted means only that the job has since moved on.
             (Action::Create(_) | Action::SetUp(_) | Action::Advance(_), _, Err(refusal))
                 if self.action(context.observed).as_ref() == Some(action)
                     && matches!(self.phase, Phase::Entering(_))
@@ -110,49 +112,52 @@ impl Job {
             {
                 let cause =
                     if matches!(action, Action::Create(_)) { Cause::Refused } else { Cause::BackendError };
-                self.fail_state(Failure { cause, message: refusal }, context.now);
+                self.fail_state(Failure::new(cause, refusal), context.now);
             }
             _ => {}
         }
     }
 
-    fn look(&mut self, Context { observed, last_error, now, .. }: Context) {
+    fn update_conditions(&mut self, Context { observed, last_error, now, .. }: Context) {
         let began = |mark: &mut Option<Moment>, holds: bool| *mark = holds.then(|| mark.unwrap_or(now));
         let not_ready = matches!(observed, Observed::Unknown(_));
-        if self.watch.not_ready.is_some() && !not_ready && self.claim().is_none() && !self.is_stopping() {
+        if self.conditions.not_ready.is_some() && !not_ready && self.claim().is_none() && !self.is_stopping()
+        {
             self.since = now;
         }
-        began(&mut self.watch.not_ready, not_ready);
+        began(&mut self.conditions.not_ready, not_ready);
         let stalled = not_ready || matches!(self.candidate.verdict, Verdict::Stalled(_));
         began(
-            &mut self.watch.stalled,
+            &mut self.conditions.stalled,
             stalled && matches!(self.candidate.queue_state, QueueState::Granted(_)),
         );
 
         let missing = self.misses_its_workflow(observed);
-        began(&mut self.watch.missing, missing);
+        began(&mut self.conditions.missing, missing);
         self.pending.take_if(|(pending, _)| *pending == Pending::Verify && !missing);
-        // The process that asked for the deletion may have died before it heard back.
-        self.watch.deleted |= matches!((self.phase, observed), (Phase::Deleting { .. }, Observed::Present(seen)) if seen.deleting);
+        // Warren may have been restarted before it had the reply to the deletion.
+        self.conditions.deleted |= matches!((self.phase, observed), (Phase::Deleting { .. }, Observed::Present(seen)) if seen.deleting);
 
         let current = match (observed, self.phase) {
             (Observed::Present(seen), Phase::Entering(state)) if seen.state == state => Some(seen),
             _ => None,
         };
         let status = current.map(|seen| &seen.status);
-        began(&mut self.watch.troubled, matches!(status, Some(Status::Troubled(_))));
-        began(&mut self.watch.failed, matches!(status, Some(Status::Failed(_))));
-        self.watch.remark = match (observed, last_error, status) {
-            (Observed::Unknown(reason), ..) => format!("waiting for {reason}"),
-            (.., Some(Status::Troubled(trouble) | Status::Failed(trouble))) => self.blame(trouble),
-            (_, Some(last_error), _) => format!("retrying: {last_error}"),
-            (.., Some(Status::Working(remark))) => remark.clone(),
-            _ => String::new(),
+        began(&mut self.conditions.troubled, matches!(status, Some(Status::Troubled(_))));
+        began(&mut self.conditions.failed, matches!(status, Some(Status::Failed(_))));
+        self.conditions.activity = match (observed, last_error, status) {
+            (Observed::Unknown(reason), ..) => Some(Activity::NotReady(reason.into())),
+            (.., Some(Status::Troubled(trouble) | Status::Failed(trouble))) => {
+                Some(self.error_activity(trouble))
+            }
+            (_, Some(last_error), _) => Some(Activity::Retrying(last_error.into())),
+            (.., Some(Status::Working(text))) if !text.is_empty() => Some(Activity::Working(text.clone())),
+            _ => None,
         };
         if let Some(progress) = current.and_then(|seen| seen.progress)
-            && self.watch.progress.is_none_or(|(known, _)| known != progress)
+            && self.conditions.progress.is_none_or(|(known, _)| known != progress)
         {
-            self.watch.progress = Some((progress, now));
+            self.conditions.progress = Some((progress, now));
         }
     }
 
@@ -169,10 +174,11 @@ impl Job {
         }
     }
 
-    fn blame(&self, trouble: &Trouble) -> String {
+    fn error_activity(&self, trouble: &Trouble) -> Activity {
+        let message = trouble.message.clone();
         match trouble.directive.and_then(|position| self.spec().directives.get(position)) {
-            Some(directive) => format!("{} ({})", trouble.message, directive.text()),
-            None => trouble.message.clone(),
+            Some(directive) => Activity::DirectiveError { message, directive: directive.text().into() },
+            None => Activity::Error(message),
         }
     }
 
@@ -211,7 +217,7 @@ impl Job {
                 self.enter(if self.ran { Phase::Entering(State::PostRun) } else { Phase::Collecting }, now);
             }
             (Phase::Collecting, _) => self.tear_down(now),
-            (Phase::Deleting { again }, Observed::Absent) if self.watch.deleted => {
+            (Phase::Deleting { again }, Observed::Absent) if self.conditions.deleted => {
                 self.enter(if again { Phase::Unproposed } else { Phase::Done }, now);
             }
             (Phase::Done, _) if self.undrained.is_none() => self.start_next_run(now),
@@ -232,7 +238,7 @@ impl Job {
             }
             State::DataOut => {
                 if self.released && self.owes_copy_out() {
-                    self.remark("the copy-out has since been completed".into());
+                    self.add_note(Note::CopyOutCompleted);
                 }
                 Phase::Collecting
             }
@@ -256,15 +262,13 @@ impl Job {
     fn finish_without_effect(&mut self, next: Phase, now: Moment) {
         let refused = self.failure.as_ref().is_some_and(|failure| failure.cause == Cause::Refused);
         let because = match self.ended {
-            Some((Ending::Succeeded, _)) if self.failure.is_some() => {
-                "because the job failed in its clean-up"
-            }
-            _ => "because the job did not run and exit 0",
+            Some((Ending::Succeeded, _)) if self.failure.is_some() => NoEffect::CleanUpFailed,
+            _ => NoEffect::JobFailed,
         };
         match (self.spec().creates(), self.spec().destroys()) {
             _ if refused => {}
-            (Some(name), _) => self.remark(format!("persistent volume {name} was not created, {because}")),
-            (_, Some(name)) => self.remark(format!("persistent volume {name} was not destroyed, {because}")),
+            (Some(name), _) => self.add_note(Note::NotCreated(name.clone(), because)),
+            (_, Some(name)) => self.add_note(Note::NotDestroyed(name.clone(), because)),
             (None, None) => {}
         }
         self.enter(next, now);

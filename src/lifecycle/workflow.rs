@@ -85,7 +85,7 @@ pub struct Trouble {
     pub message: String,
 }
 
-/// Any change counts as headway, which restarts the copy's deadline.
+/// Any change restarts the copy's deadline.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Progress {
     pub bytes: u64,
@@ -143,15 +143,19 @@ pub enum Reply {
     Token(Option<String>),
 }
 
+/// A back end will not do what was asked, for this reason of its own.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Refused(pub String);
+
 /// Who is holding up the current state.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Blockers {
     /// Not yet mounted in PreRun, or still mounted in PostRun and Teardown.
     pub nodes: BTreeSet<NodeName>,
     /// Allocations not yet made in Setup, or not yet freed in Teardown.
     pub rabbits: BTreeSet<RabbitName>,
     /// Where the job's data is now, in words for its owner.
-    #[serde(rename = "whereabouts")]
     pub data_location: String,
 }
 

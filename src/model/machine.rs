@@ -143,11 +143,15 @@ impl FsType {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not xfs, gfs2, raw or lustre")]
+pub struct UnknownFsType(String);
+
 impl FromStr for FsType {
-    type Err = String;
-    fn from_str(name: &str) -> Result<Self, String> {
+    type Err = UnknownFsType;
+    fn from_str(name: &str) -> Result<Self, UnknownFsType> {
         let known = Self::ALL.into_iter().find(|kind| kind.name() == name);
-        known.ok_or_else(|| format!("{name:?} is not xfs, gfs2, raw or lustre"))
+        known.ok_or_else(|| UnknownFsType(name.into()))
     }
 }
 

@@ -93,17 +93,19 @@ impl fmt::Display for NodeSet {
     }
 }
 
-impl FromStr for NodeSet {
-    type Err = String;
+#[derive(Debug, thiserror::Error)]
+#[error("{0:.40} is not an id or a range such as 0-3")]
+pub struct IdsetError(String);
 
-    fn from_str(idset: &str) -> Result<Self, String> {
+impl FromStr for NodeSet {
+    type Err = IdsetError;
+
+    fn from_str(idset: &str) -> Result<Self, IdsetError> {
         let id = |text: &str| text.parse::<u32>().ok().filter(|id| (*id as usize) < MOST_HOSTS);
         let mut set = RoaringBitmap::new();
         for range in idset.trim_matches(['[', ']']).split(',').filter(|range| !range.is_empty()) {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
-            let (first, last) = id(first)
-                .zip(id(last))
-                .ok_or_else(|| format!("{range:.40} is not an id or a range such as 0-3"))?;
+            let (first, last) = id(first).zip(id(last)).ok_or_else(|| IdsetError(range.into()))?;
             set.insert_range(first.min(last)..=first.max(last));
         }
         Ok(Self(set.into()))
@@ -117,8 +119,8 @@ impl From<NodeSet> for String {
 }
 
 impl TryFrom<String> for NodeSet {
-    type Error = String;
-    fn try_from(idset: String) -> Result<Self, String> {
+    type Error = IdsetError;
+    fn try_from(idset: String) -> Result<Self, IdsetError> {
         idset.parse()
     }
 }

@@ -51,8 +51,12 @@ impl fmt::Display for Span {
     }
 }
 
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0:?} is not a duration; write one like 90s, 30m, 12h, 7d or inf")]
+pub struct DurationError(String);
+
 /// Reads a Flux Standard Duration such as `90`, `1.5m` or `7d`. `inf` gives `None`.
-pub fn parse_duration(text: &str) -> Result<Option<Duration>, String> {
+pub fn parse_duration(text: &str) -> Result<Option<Duration>, DurationError> {
     const UNITS: [(&str, f64); 5] = [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0), ("d", 86_400.0)];
     let text = text.trim();
     if text.parse() == Ok(f64::INFINITY) {
@@ -64,9 +68,7 @@ pub fn parse_duration(text: &str) -> Result<Option<Duration>, String> {
         .unwrap_or((text, 1.0));
     let duration =
         number.parse::<f64>().ok().and_then(|count| Duration::try_from_secs_f64(count * scale).ok());
-    duration
-        .map(Some)
-        .ok_or_else(|| format!("{text:?} is not a duration; write one like 90s, 30m, 12h, 7d or inf"))
+    duration.map(Some).ok_or_else(|| DurationError(text.into()))
 }
 
 #[cfg(test)]

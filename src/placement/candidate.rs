@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::reason::{Misplacement, Refusal, Wait};
 use crate::directive::{Command, Directive};
 use crate::model::{
     Allotment, Claim, JobId, Need, NodeName, NodeSet, Owner, RabbitName, Request, VolumeName, WorkflowName,
@@ -19,7 +20,7 @@ impl Seniority {
 }
 
 /// What a job asks for.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Spec {
     pub id: JobId,
     /// The id as its users write it.
@@ -69,39 +70,36 @@ impl Spec {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Candidate {
-    #[serde(rename = "ask")]
     pub spec: Spec,
-    #[serde(rename = "standing")]
     pub queue_state: QueueState,
     /// Known once Proposal is done.
     pub needs: Option<Vec<Need>>,
-    pub memory: Memory,
+    pub bindings: Bindings,
     /// The latest answer.
     pub verdict: Verdict,
     /// Its create or destroy is over, and is not known to count.
-    #[serde(default)]
     pub in_doubt: bool,
 }
 
 impl Candidate {
     pub fn new(spec: Spec, readiness: Readiness) -> Self {
         let (queue_state, verdict) = (QueueState::Queued(readiness), Verdict::Unplanned);
-        Self { spec, queue_state, needs: None, memory: Memory::default(), verdict, in_doubt: false }
+        Self { spec, queue_state, needs: None, bindings: Bindings::default(), verdict, in_doubt: false }
     }
 
     /// Whether its verdict can stand for as long as the node map and the [`Basis`](super::Basis) do.
     /// Such a job affects no other, so a plan may leave it out.
     pub fn is_settled(&self) -> bool {
-        let unentangled = match (&self.queue_state, &self.verdict) {
+        let independent = match (&self.queue_state, &self.verdict) {
             (QueueState::Queued(Readiness::Eligible), Verdict::Go(pick)) => pick.reserved.is_empty(),
             (QueueState::Queued(Readiness::Eligible), Verdict::Proposing) => self.needs.is_none(),
             (QueueState::Queued(Readiness::Held | Readiness::Dependent), Verdict::Ineligible) => true,
             (QueueState::Leaving, _) => true,
             _ => false,
         };
-        unentangled && self.spec.volumes().next().is_none()
+        independent && self.spec.volumes().next().is_none()
     }
 }
 
@@ -139,18 +137,17 @@ pub enum ClaimKind {
     Stuck(BTreeSet<RabbitName>),
 }
 
-/// What placement must remember about a job from one plan to the next.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Memory {
-    pub(super) pins: BTreeMap<VolumeName, Pin>,
-    #[serde(rename = "door")]
-    pub(super) cutoff: Cutoff,
+/// What ties a job to its persistent volumes from one plan to the next.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Bindings {
+    pub pins: BTreeMap<VolumeName, Pin>,
+    pub cutoff: Cutoff,
 }
 
 /// Which volume a name meant when the job first asked for it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Pin {
+pub enum Pin {
     MadeBy(JobId),
     Identity(String),
 }
@@ -158,7 +155,7 @@ pub(super) enum Pin {
 /// Whether a destroy job still lets new users of its volume in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Cutoff {
+pub enum Cutoff {
     #[default]
     Unseen,
     Open,
@@ -169,26 +166,24 @@ pub(super) enum Cutoff {
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     /// No plan has included it yet.
-    #[serde(rename = "unheard")]
     Unplanned,
     /// A volume that it names does not exist yet, so it is too early for a workflow.
-    Early(String),
+    Early(Wait),
     /// The scheduler is holding it back, and Warren has nothing against it.
-    #[serde(rename = "dormant")]
     Ineligible,
     /// Nothing is in its way but the back end's answer to Proposal.
     Proposing,
-    /// In line, for something that is sure to come or without holding nodes.
-    Wait(String),
+    /// It waits without nodes, or for something that is sure to come.
+    Wait(Wait),
     /// It may be given nodes.
     Go(Pick),
     /// Its granted nodes are right, and this is now its to hold.
     Admit(Claim, ClaimKind),
     /// It holds nodes, and waits for something that may never come.
-    Stalled(String),
+    Stalled(Wait),
     /// It was granted nodes on which it cannot run.
-    Misplaced(String),
-    Never(String),
+    Misplaced(Misplacement),
+    Never(Refusal),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -199,7 +194,6 @@ pub struct Pick {
     pub reserved: Vec<Allotment>,
     /// Whether another pick would be better if other nodes fell idle.
     pub follows_idle_nodes: bool,
-    /// Set if the job roams over many rabbits. It could still run with any so many of its nodes withheld.
-    #[serde(default)]
-    pub leeway: Option<u32>,
+    /// Set if the job may run on any uncontended rabbit. It could still run with this many of `nodes` withheld.
+    pub spare_nodes: Option<u32>,
 }

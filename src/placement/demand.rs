@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
 
 use super::node_map::Shares;
-use super::{NodeMap, Spec, listed};
+use super::reason::{Listed, Slices, SlicesOn};
+use super::{NodeMap, Spec};
 use crate::directive::{Command, Directive};
-use crate::model::{Bytes, FsType, Need, RabbitName, Request, Spread, Volume, VolumeName, counted, hostlist};
+use crate::model::{Bytes, FsType, Need, RabbitName, Request, Spread, Volume, VolumeName, hostlist};
 
 /// What the directives would need if a back end added nothing. Proposal gives the real figures.
 pub fn estimate(directives: &[Directive]) -> Vec<Need> {
@@ -108,20 +109,18 @@ impl<'a> Demand<'a> {
         Some(first.slices.iter().filter_map(ceiling).collect())
     }
 
-    pub fn sliced_names(&self) -> String {
-        listed(self.sliced_volumes().map(|(name, _)| name.to_string()))
+    pub fn sliced_names(&self) -> Listed<VolumeName> {
+        self.sliced_volumes().map(|&(name, _)| name.clone()).collect()
     }
 
-    /// `volume data has 3 slices (2 on rabbit0, 1 on rabbit1)`, for each sliced volume.
-    pub fn describe_slices(&self) -> String {
-        let describe = |(name, volume): &(&VolumeName, &Volume)| {
-            let total: u32 = volume.slices.values().sum();
+    pub fn slices(&self) -> Listed<Slices> {
+        let slices = |&(name, volume): &(&VolumeName, &Volume)| {
             let mut shares: Vec<_> = volume.slices.iter().collect();
             shares.sort_by(|a, b| hostlist::name_order(a.0, b.0));
-            let shares = listed(shares.iter().map(|(rabbit, count)| format!("{count} on {rabbit}")));
-            format!("volume {name} has {} ({shares})", counted(total, "slice"))
+            let shares = shares.into_iter().map(|(rabbit, count)| SlicesOn(*count, rabbit.clone())).collect();
+            Slices { volume: name.clone(), total: volume.slices.values().sum(), shares }
         };
-        listed(self.sliced_volumes().map(describe))
+        self.sliced_volumes().map(slices).collect()
     }
 
     fn names(&self) -> impl Iterator<Item = &VolumeName> {

@@ -3,14 +3,15 @@
 use super::NodeMap;
 use super::demand::Demand;
 use super::node_map::Shares;
-use super::pick::View;
+use super::reason::ExclusionReason;
+use super::view::View;
 use crate::model::{NodeSet, Size};
 
 /// Nodes that a job cannot have, and why.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Exclusion {
     pub nodes: NodeSet,
-    pub reason: String,
+    pub reason: ExclusionReason,
 }
 
 pub(super) struct Eligibility {
@@ -32,43 +33,46 @@ impl Eligibility {
         let (eligible, permitted) = (all.clone(), all.clone());
         let mut eligibility =
             Self { eligible, permitted, unsuitable: unsuitable.clone(), exclusions: Vec::new() };
-        eligibility.note(&node_map.excluded, || "not open to jobs".into());
-        eligibility.note(&unsuitable, || "outside the job's or its queue's constraints".into());
+        eligibility.exclude(&node_map.excluded, || ExclusionReason::Closed);
+        eligibility.exclude(&unsuitable, || ExclusionReason::Constraints);
         if demand.needs_a_rabbit() {
-            eligibility.bar(&node_map.groups[node_map.rabbitless()], || "wired to no rabbit".into());
+            eligibility.forbid(&node_map.groups[node_map.rabbitless()], || ExclusionReason::NoRabbit);
         }
         if let Some(quota) = quota {
             let elsewhere = &all - &node_map.nodes_of(quota.keys().copied());
-            eligibility
-                .bar(&elsewhere, || format!("not wired to the first slices of {}", demand.sliced_names()));
+            eligibility.forbid(&elsewhere, || ExclusionReason::NoSlice(demand.sliced_names()));
         }
         for label in demand.local_needs().flat_map(|need| &need.rabbit_labels) {
             let unlabelled = node_map.nodes_on(|rabbit| !node_map.rabbits()[rabbit].labels.contains(label));
-            eligibility.bar(&unlabelled, || format!("on a rabbit that lacks the label {label}"));
+            eligibility.forbid(&unlabelled, || ExclusionReason::NoLabel(label.clone()));
         }
         if !view.is_at_best() {
-            for (rabbit, room) in view.ledger.rooms.iter().enumerate().filter(|(_, room)| !room.is_fit()) {
-                eligibility.bar(&node_map.groups[rabbit], || {
-                    format!("{} is {}", node_map.rabbits()[rabbit].name, room.health)
+            for (rabbit, usage) in view.ledger.rabbits.iter().enumerate().filter(|(_, usage)| !usage.is_fit())
+            {
+                eligibility.forbid(&node_map.groups[rabbit], || {
+                    ExclusionReason::UnfitRabbit(
+                        node_map.rabbits()[rabbit].name.clone(),
+                        usage.health.clone(),
+                    )
                 });
             }
-            eligibility.bar(&node_map.unlinked, || "no link to the rabbit".into());
-            eligibility.note(&node_map.down, || "down".into());
-            eligibility.note(&node_map.drained, || "drained".into());
+            eligibility.forbid(&node_map.unlinked, || ExclusionReason::NoLink);
+            eligibility.exclude(&node_map.down, || ExclusionReason::Down);
+            eligibility.exclude(&node_map.drained, || ExclusionReason::Drained);
         }
         eligibility
     }
 
     /// Removes nodes that the scheduler has to be told about.
-    fn bar(&mut self, nodes: &NodeSet, reason: impl FnOnce() -> String) {
+    fn forbid(&mut self, nodes: &NodeSet, reason: impl FnOnce() -> ExclusionReason) {
         if !nodes.is_empty() {
             self.permitted = &self.permitted - nodes;
-            self.note(nodes, reason);
+            self.exclude(nodes, reason);
         }
     }
 
     /// Removes nodes that the scheduler would keep the job off anyway.
-    fn note(&mut self, nodes: &NodeSet, reason: impl FnOnce() -> String) {
+    fn exclude(&mut self, nodes: &NodeSet, reason: impl FnOnce() -> ExclusionReason) {
         let nodes = &self.eligible & nodes;
         if !nodes.is_empty() {
             self.eligible = &self.eligible - &nodes;
@@ -81,6 +85,7 @@ impl Eligibility {
 pub(super) fn suitable(node_map: &NodeMap, demand: &Demand) -> NodeSet {
     let matching = node_map.cluster.matching(&demand.request.filter);
     let Size::Slots { cores, gpus, .. } = demand.request.size else { return matching };
-    let too_small = node_map.builds.iter().filter(|(build, _)| build.0 < cores.max(1) || build.1 < gpus);
+    let too_small =
+        node_map.node_types.iter().filter(|(node_type, _)| node_type.0 < cores.max(1) || node_type.1 < gpus);
     too_small.fold(matching, |nodes, (_, small)| &nodes - small)
 }

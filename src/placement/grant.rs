@@ -2,16 +2,17 @@
 
 use super::demand::Demand;
 use super::layout::lay_out;
-use super::ledger::Room;
-use super::line::Line;
+use super::ledger::RabbitUsage;
 use super::node_map::Shares;
-use super::pick::View;
+use super::reason::{Misplacement, Obstacle, Wait};
 use super::requirements::quota;
-use super::{Candidate, ClaimKind, Ledger, Verdict, World};
-use crate::model::{Allotment, Claim, NodeName, Size, counted, hostlist};
+use super::view::View;
+use super::volume_queue::VolumeQueue;
+use super::{Candidate, ClaimKind, Ledger, PlanInputs, Verdict};
+use crate::model::{Allotment, Claim, NodeName, Size, hostlist};
 
 pub(super) struct Grant<'a> {
-    world: World<'a>,
+    inputs: PlanInputs<'a>,
     job: &'a Candidate,
     demand: Demand<'a>,
     nodes: &'a [NodeName],
@@ -19,22 +20,22 @@ pub(super) struct Grant<'a> {
 }
 
 impl<'a> Grant<'a> {
-    pub fn new(world: World<'a>, job: &'a Candidate, nodes: &'a [NodeName]) -> Self {
-        let node_map = world.node_map;
+    pub fn new(inputs: PlanInputs<'a>, job: &'a Candidate, nodes: &'a [NodeName]) -> Self {
+        let node_map = inputs.node_map;
         let mut shares = Shares::new();
         for node in nodes {
             *shares
                 .entry(node_map.topology.position_for(node).unwrap_or(node_map.rabbitless()))
                 .or_default() += 1;
         }
-        Self { world, job, demand: world.demand(job), nodes, shares }
+        Self { inputs, job, demand: inputs.demand(job), nodes, shares }
     }
 
-    /// If the nodes are right, takes the job's place in `line`, and once it can have it, its space in `ledger`.
-    pub fn verify(&self, line: &mut Line<'a>, ideal: &Ledger, ledger: &mut Ledger) -> Verdict {
-        let World { machine, node_map, busy, policy, .. } = self.world;
+    /// If the nodes are right, takes the job's place in `queue`, and once it can have it, its space in `ledger`.
+    pub fn verify(&self, queue: &mut VolumeQueue<'a>, ideal: &Ledger, ledger: &mut Ledger) -> Verdict {
+        let PlanInputs { machine, node_map, busy, policy, .. } = self.inputs;
         if let Err(reason) = self.check_reach() {
-            return self.misplaced(&reason);
+            return self.misplaced(reason);
         }
         if let Err(reason) = policy.check(&self.job.spec, &machine.abilities, self.nodes.len() as u32) {
             return Verdict::Never(reason);
@@ -42,21 +43,21 @@ impl<'a> Grant<'a> {
         let view = View { node_map, ledger, busy: Some(busy) };
         let layout = self.lay_out(view);
         if layout.is_err()
-            && let Some(hopeless) = self.hopeless(View { node_map, ledger: ideal, busy: None })
+            && let Some(verdict) = self.permanent_failure(View { node_map, ledger: ideal, busy: None })
         {
-            return hopeless;
+            return verdict;
         }
-        let blocked = line.blocked(self.job);
-        line.take(self.job);
+        let blocked = queue.blocked(self.job);
+        queue.take(self.job);
         match (blocked, self.check_health(view), layout) {
             (Some(blocked), ..) if blocked.ends_by_itself => Verdict::Wait(blocked.reason),
             (Some(blocked), ..) => Verdict::Stalled(blocked.reason),
-            (None, Err(reason), _) => Verdict::Stalled(format!("waiting because {reason}")),
+            (None, Err(reason), _) => Verdict::Stalled(Wait::Obstacle(reason)),
             (None, Ok(()), _) if self.job.needs.is_none() => Verdict::Proposing,
             (None, Ok(()), Err(reason)) if self.space_will_clear(ledger) => {
-                Verdict::Wait(format!("waiting because {reason}"))
+                Verdict::Wait(Wait::Obstacle(reason))
             }
-            (None, Ok(()), Err(reason)) => Verdict::Stalled(format!("waiting because {reason}")),
+            (None, Ok(()), Err(reason)) => Verdict::Stalled(Wait::Obstacle(reason)),
             (None, Ok(()), Ok(allotments)) => {
                 let claim_kind = self.claim_kind(view);
                 ledger.book(&allotments, &claim_kind, !self.demand.persists);
@@ -65,16 +66,16 @@ impl<'a> Grant<'a> {
         }
     }
 
-    fn misplaced(&self, reason: &str) -> Verdict {
-        Verdict::Misplaced(format!("the job was given {:.60}, but {reason}", hostlist::encode(self.nodes)))
+    fn misplaced(&self, obstacle: Obstacle) -> Verdict {
+        Verdict::Misplaced(Misplacement { hosts: hostlist::encode(self.nodes), obstacle })
     }
 
     /// Whether every node could reach a slice of its own.
-    fn check_reach(&self) -> Result<(), String> {
-        let (node_map, demand) = (self.world.node_map, &self.demand);
+    fn check_reach(&self) -> Result<(), Obstacle> {
+        let (node_map, demand) = (self.inputs.node_map, &self.demand);
         if demand.needs_a_rabbit() && self.shares.contains_key(&node_map.rabbitless()) {
             let rabbitless = self.nodes.iter().filter(|node| node_map.topology.position_for(node).is_none());
-            return Err(format!("no rabbit is wired to {}", hostlist::encode(rabbitless)));
+            return Err(Obstacle::NoRabbit { hosts: hostlist::encode(rabbitless) });
         }
         // Where the scheduler chose how many nodes to use, any of the slices will do.
         let ceilings = match demand.request.size {
@@ -85,50 +86,55 @@ impl<'a> Grant<'a> {
         for (&rabbit, &share) in &self.shares {
             let most = ceilings.get(&rabbit).copied().unwrap_or(0);
             if share > most {
-                let (most, rabbit) = (counted(most, "node"), &node_map.rabbits()[rabbit].name);
-                return Err(format!("it may have {most} on {rabbit}: {}", demand.describe_slices()));
+                let rabbit = node_map.rabbits()[rabbit].name.clone();
+                return Err(Obstacle::GrantedOverShare { most, rabbit, slices: demand.slices() });
             }
         }
         Ok(())
     }
 
-    fn check_health(&self, view: View) -> Result<(), String> {
+    fn check_health(&self, view: View) -> Result<(), Obstacle> {
         view.check_volume_rabbits(&self.demand)?;
         let topology = &view.node_map.topology;
         for node in self.nodes.iter().filter(|_| self.demand.needs_a_rabbit()) {
             let Some(position) = topology.position_for(node) else { continue };
-            let (rabbit, room) = (&topology.rabbits()[position], &view.ledger.rooms[position]);
-            if !room.is_fit() {
-                return Err(format!("{node} is wired to {}, which is {}", rabbit.name, room.health));
+            let (rabbit, usage) = (&topology.rabbits()[position], &view.ledger.rabbits[position]);
+            if !usage.is_fit() {
+                let (node, rabbit, health) = (node.clone(), rabbit.name.clone(), usage.health.clone());
+                return Err(Obstacle::NodeOnUnfitRabbit { node, rabbit, health });
             }
             if rabbit.unlinked.contains(node) {
-                return Err(format!("{node} has no link to {}", rabbit.name));
+                return Err(Obstacle::NoLink { node: node.clone(), rabbit: rabbit.name.clone() });
             }
         }
         Ok(())
     }
 
-    fn lay_out(&self, view: View) -> Result<Vec<Allotment>, String> {
-        lay_out(view, Room::free, self.demand.needs.iter(), &self.shares).map_err(|what| view.no_room(&what))
+    fn lay_out(&self, view: View) -> Result<Vec<Allotment>, Obstacle> {
+        lay_out(view, RabbitUsage::free, self.demand.needs.iter(), &self.shares)
+            .map_err(|needed| view.no_space(needed))
     }
 
     /// The verdict if no amount of waiting would make space for the job on these nodes.
-    fn hopeless(&self, at_best: View) -> Option<Verdict> {
+    fn permanent_failure(&self, at_best: View) -> Option<Verdict> {
         let here = self.lay_out(at_best).err()?;
-        Some(at_best.check(&self.demand).map_or_else(Verdict::Never, |()| self.misplaced(&here)))
+        Some(match at_best.check(&self.demand) {
+            Ok(()) => self.misplaced(here),
+            Err(anywhere) => Verdict::Never(anywhere.into()),
+        })
     }
 
     /// Whether a running job will give back space that this one could use.
     fn space_will_clear(&self, ledger: &Ledger) -> bool {
         let floats = self.demand.floating_needs().next().is_some();
-        let mut rooms = ledger.rooms.iter().enumerate();
-        rooms.any(|(rabbit, room)| room.turning_over && (floats || self.shares.contains_key(&rabbit)))
+        let mut rabbits = ledger.rabbits.iter().enumerate();
+        rabbits.any(|(rabbit, usage)| usage.will_be_freed && (floats || self.shares.contains_key(&rabbit)))
     }
 
     fn claim_kind(&self, view: View) -> ClaimKind {
         let mut rabbits = self.shares.range(..view.node_map.rabbitless()).map(|(&rabbit, _)| rabbit);
         let is_spare = self.demand.floating_needs().next().is_none()
-            && view.roominess(&self.demand, &[]).is_some_and(|is_roomy| rabbits.all(is_roomy));
+            && view.uncontended(&self.demand, &[]).is_some_and(|is_uncontended| rabbits.all(is_uncontended));
         if is_spare { ClaimKind::Spare } else { ClaimKind::Reserved }
     }
 }

@@ -4,9 +4,10 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::iter::successors;
 
-use super::ledger::Room;
+use super::ledger::RabbitUsage;
 use super::node_map::Shares;
-use super::pick::View;
+use super::reason::SpaceNeeded;
+use super::view::View;
 use super::{Ledger, NodeMap};
 use crate::model::{Allotment, Bytes, Need, Spread};
 
@@ -15,30 +16,29 @@ const MOST_MDTS: u32 = 32;
 /// How far a file system is cut up to fit the space that is left.
 const MOST_TARGETS_PER_RABBIT: u32 = 8;
 
-/// One allotment for each need, in order, out of the `space` of each rabbit. The error names what there
-/// is no room for.
+/// One allotment for each need, in order, out of the `space` of each rabbit.
 pub(super) fn lay_out<'a>(
     View { node_map, ledger, .. }: View<'a>,
-    space: fn(&Room) -> Bytes,
+    space: fn(&RabbitUsage) -> Bytes,
     needs: impl IntoIterator<Item = &'a Need>,
     shares: &'a Shares,
-) -> Result<Vec<Allotment>, String> {
-    let mut draft = Draft { node_map, ledger, space, shares, taken: BTreeMap::new() };
+) -> Result<Vec<Allotment>, SpaceNeeded> {
+    let mut layout = PartialLayout { node_map, ledger, space, shares, taken: BTreeMap::new() };
     // The needs with the least choice go first.
     let mut order: Vec<_> = needs.into_iter().enumerate().collect();
     order.sort_by_key(|(_, need)| (!need.is_local(), need.exclusive.is_empty(), need.bytes));
     let mut allotments = Vec::new();
     for (position, need) in order {
-        allotments.push((position, draft.place(need)?));
+        allotments.push((position, layout.place(need)?));
     }
     allotments.sort_by_key(|(position, _)| *position);
     Ok(allotments.into_iter().map(|(_, allotment)| allotment).collect())
 }
 
-struct Draft<'a> {
+struct PartialLayout<'a> {
     node_map: &'a NodeMap,
     ledger: &'a Ledger,
-    space: fn(&Room) -> Bytes,
+    space: fn(&RabbitUsage) -> Bytes,
     shares: &'a Shares,
     /// What this layout has so far put on each rabbit: bytes and exclusive keys.
     taken: BTreeMap<usize, (Bytes, Vec<&'a String>)>,
@@ -47,8 +47,8 @@ struct Draft<'a> {
 /// The size of each allocation, and how many go on each rabbit.
 type Shape = (Bytes, Vec<(usize, u32)>);
 
-impl<'a> Draft<'a> {
-    fn place(&mut self, need: &'a Need) -> Result<Allotment, String> {
+impl<'a> PartialLayout<'a> {
+    fn place(&mut self, need: &'a Need) -> Result<Allotment, SpaceNeeded> {
         let (bytes, counts) = match need.spread {
             Spread::PerNode => self.beside_nodes(need, |nodes| nodes)?,
             Spread::PerRabbit => self.beside_nodes(need, |_| 1)?,
@@ -78,15 +78,15 @@ impl<'a> Draft<'a> {
 
     fn free(&self, rabbit: usize) -> Bytes {
         let taken = self.taken.get(&rabbit).map_or(Bytes::ZERO, |(bytes, _)| *bytes);
-        (self.space)(&self.ledger.rooms[rabbit]) - taken
+        (self.space)(&self.ledger.rabbits[rabbit]) - taken
     }
 
     fn accepts(&self, rabbit: usize, need: &Need) -> bool {
-        let room = &self.ledger.rooms[rabbit];
+        let usage = &self.ledger.rabbits[rabbit];
         let ours = self.taken.get(&rabbit).map(|(_, keys)| keys.as_slice()).unwrap_or_default();
-        room.is_fit()
+        usage.is_fit()
             && need.rabbit_labels.iter().all(|label| self.node_map.rabbits()[rabbit].labels.contains(label))
-            && !need.exclusive.iter().any(|key| room.exclusive.contains(key) || ours.contains(&key))
+            && !need.exclusive.iter().any(|key| usage.exclusive.contains(key) || ours.contains(&key))
     }
 
     /// How many allocations of `bytes` an accepting rabbit can take.
@@ -95,35 +95,42 @@ impl<'a> Draft<'a> {
         self.free(rabbit).holds(bytes).min(most.into()) as u32
     }
 
-    fn beside_nodes(&self, need: &Need, count_for: impl Fn(u32) -> u32) -> Result<Shape, String> {
+    fn beside_nodes(&self, need: &Need, count_for: impl Fn(u32) -> u32) -> Result<Shape, SpaceNeeded> {
         let bytes = need.bytes.max(self.ledger.smallest_allocation);
         let own = self.shares.range(..self.node_map.rabbitless());
         let counts: Vec<_> = own.map(|(&rabbit, &nodes)| (rabbit, count_for(nodes))).collect();
-        let lacks_room = |&&(rabbit, count): &&(_, _)| {
+        let lacks_space = |&&(rabbit, count): &&(_, _)| {
             !self.accepts(rabbit, need) || self.slots(rabbit, need, bytes) < count
         };
-        match counts.iter().find(lacks_room) {
-            Some(&(rabbit, count)) => Err(format!(
-                "{count} x {bytes} of {} on {}",
-                need.label,
-                self.node_map.rabbits()[rabbit].name
-            )),
+        match counts.iter().find(lacks_space) {
+            Some(&(rabbit, count)) => Err(SpaceNeeded::OnRabbit {
+                count,
+                bytes,
+                kind: need.label.clone(),
+                rabbit: self.node_map.rabbits()[rabbit].name.clone(),
+            }),
             None => Ok((bytes, counts)),
         }
     }
 
     /// Equal allocations on the job's own rabbits if they can take them, and otherwise on any.
-    fn across(&self, need: &Need, count: Option<u32>, scale: Option<u32>) -> Result<Shape, String> {
+    fn across(&self, need: &Need, count: Option<u32>, scale: Option<u32>) -> Result<Shape, SpaceNeeded> {
         let own = self.pool(need, self.shares.range(..self.node_map.rabbitless()).map(|(&rabbit, _)| rabbit));
         let wanted = scaled(own.len().max(1) as u32, scale);
         let fit = |pool: &[usize]| match count {
-            Some(count) => self.deal(pool, need, count),
-            None => {
-                target_counts(need, wanted, pool.len() as u32).find_map(|count| self.deal(pool, need, count))
-            }
+            Some(count) => self.spread(pool, need, count),
+            None => target_counts(need, wanted, pool.len() as u32)
+                .find_map(|count| self.spread(pool, need, count)),
         };
         let anywhere = || fit(&self.pool(need, 0..self.node_map.rabbitless()));
-        fit(&own).or_else(anywhere).ok_or_else(|| describe(need, count))
+        fit(&own).or_else(anywhere).ok_or_else(|| SpaceNeeded::Lustre {
+            bytes: need.bytes,
+            target: need.label.clone(),
+            count,
+            exclusive: need.exclusive.first().cloned(),
+            // Every rabbit has NNF's own label, so only one that the site added explains anything.
+            label: need.rabbit_labels.iter().find(|label| !label.ends_with("/storage=Rabbit")).cloned(),
+        })
     }
 
     /// Those of `rabbits` that accept the need: the ones with most of the job's nodes first, then the emptiest.
@@ -133,22 +140,22 @@ impl<'a> Draft<'a> {
         pool
     }
 
-    /// `count` equal allocations, dealt round the pool like cards.
-    fn deal(&self, pool: &[usize], need: &Need, count: u32) -> Option<Shape> {
+    /// `count` equal allocations, spread over the pool round-robin.
+    fn spread(&self, pool: &[usize], need: &Need, count: u32) -> Option<Shape> {
         let bytes = need.bytes.split(count.into()).max(self.ledger.smallest_allocation);
         let slots: Vec<u32> = pool.iter().map(|&rabbit| self.slots(rabbit, need, bytes)).collect();
         if count == 0 || slots.iter().map(|&slots| u64::from(slots)).sum::<u64>() < count.into() {
             return None;
         }
-        let (mut dealt, mut left) = (vec![0; pool.len()], count);
+        let (mut placed, mut left) = (vec![0; pool.len()], count);
         while left > 0 {
-            for (dealt, &slots) in dealt.iter_mut().zip(&slots) {
-                if left > 0 && *dealt < slots {
-                    (*dealt, left) = (*dealt + 1, left - 1);
+            for (placed, &slots) in placed.iter_mut().zip(&slots) {
+                if left > 0 && *placed < slots {
+                    (*placed, left) = (*placed + 1, left - 1);
                 }
             }
         }
-        Some((bytes, pool.iter().copied().zip(dealt).filter(|(_, dealt)| *dealt > 0).collect()))
+        Some((bytes, pool.iter().copied().zip(placed).filter(|(_, placed)| *placed > 0).collect()))
     }
 }
 
@@ -171,23 +178,4 @@ fn target_counts(need: &Need, wanted: u32, rabbits: u32) -> impl Iterator<Item =
     let more: BTreeSet<_> = doubling.chain(evenly).collect();
     let fewer = successors(Some(wanted / 2), |count| Some(count / 2)).take_while(|count| *count > 0);
     more.into_iter().chain(fewer)
-}
-
-fn describe(need: &Need, count: Option<u32>) -> String {
-    let mut text = format!("{} of lustre {}", need.bytes, need.label);
-    if let Some(count @ 2..) = count {
-        text += &format!(" in {count} parts");
-    }
-    if let Some(key) = need.exclusive.first() {
-        text += &format!(
-            " on a rabbit that has no other {}",
-            if key.is_empty() { "exclusive target" } else { key }
-        );
-    }
-    let site_labels: Vec<_> =
-        need.rabbit_labels.iter().filter(|label| !label.ends_with("/storage=Rabbit")).collect();
-    if let Some(label) = site_labels.first() {
-        text += &format!(" with label {label}");
-    }
-    text
 }

@@ -10,26 +10,26 @@ use crate::model::{Allocation, Allotment, Bytes, Health, Holder, Machine, Rabbit
 pub struct Ledger {
     topology: Arc<Topology>,
     /// In the topology's order.
-    pub rooms: Vec<Room>,
+    pub rabbits: Vec<RabbitUsage>,
     pub(super) smallest_allocation: Bytes,
 }
 
 #[derive(Clone, Debug)]
-pub struct Room {
+pub struct RabbitUsage {
     pub total: Bytes,
     pub used: Bytes,
     /// The rabbit's own health, or Warren's fence around it.
     pub health: Health,
     /// The part of `used` that is not [`ClaimKind::Spare`].
     committed: Bytes,
-    /// What the rabbit would hold if every node took as much as its hungriest spare claim does.
+    /// What the rabbit would hold if every node took as much as its largest spare claim does.
     spare_peak: Bytes,
     /// Whether some of `used` will come back when a running job ends.
-    pub(super) turning_over: bool,
+    pub(super) will_be_freed: bool,
     pub(super) exclusive: Vec<String>,
 }
 
-impl Room {
+impl RabbitUsage {
     pub fn free(&self) -> Bytes {
         self.total - self.used
     }
@@ -57,28 +57,28 @@ impl Room {
 impl Ledger {
     /// The machine as it would be, empty and healthy: what does not fit here never will.
     pub(super) fn ideal(topology: &Arc<Topology>, smallest_allocation: Bytes) -> Self {
-        // A rabbit that has yet to report its size is given the benefit of the doubt.
+        // A rabbit that has yet to report its size is taken to be as large as any.
         let largest =
             topology.rabbits().iter().map(|rabbit| rabbit.capacity).filter(|total| total.0 > 0).max();
-        let room = |capacity: Bytes| Room {
+        let usage = |capacity: Bytes| RabbitUsage {
             total: if capacity.0 > 0 { capacity } else { largest.unwrap_or(Bytes(u64::MAX)) },
             used: Bytes::ZERO,
             health: Health::Ready,
             committed: Bytes::ZERO,
             spare_peak: Bytes::ZERO,
-            turning_over: false,
+            will_be_freed: false,
             exclusive: Vec::new(),
         };
-        let rooms = topology.rabbits().iter().map(|rabbit| room(rabbit.capacity)).collect();
-        Self { topology: topology.clone(), rooms, smallest_allocation }
+        let rabbits = topology.rabbits().iter().map(|rabbit| usage(rabbit.capacity)).collect();
+        Self { topology: topology.clone(), rabbits, smallest_allocation }
     }
 
     /// The machine as it is. A job's claim and its allocations are the same space, so the larger counts:
     /// allocations lag behind the claim, and a rabbit rounds them up.
     pub fn actual<'a>(machine: &Machine, jobs: impl IntoIterator<Item = &'a Candidate>) -> Self {
         let mut ledger = Self::ideal(&machine.topology, machine.abilities.smallest_allocation);
-        for (room, rabbit) in ledger.rooms.iter_mut().zip(machine.topology.rabbits()) {
-            (room.total, room.health) = (rabbit.capacity, rabbit.health.clone());
+        for (usage, rabbit) in ledger.rabbits.iter_mut().zip(machine.topology.rabbits()) {
+            (usage.total, usage.health) = (rabbit.capacity, rabbit.health.clone());
         }
         let mut claimed = HashMap::new();
         for job in jobs {
@@ -103,14 +103,14 @@ impl Ledger {
         let mut unmatched = HashMap::new();
         for Allocation { holder, rabbit, bytes, exclusive } in machine.allocations.iter() {
             let Some(position) = machine.topology.position(rabbit) else { continue };
-            let room = &mut ledger.rooms[position];
+            let usage = &mut ledger.rabbits[position];
             match claimed.get(holder) {
-                None => room.occupy(*bytes, exclusive, &ClaimKind::Reserved),
+                None => usage.occupy(*bytes, exclusive, &ClaimKind::Reserved),
                 Some((claim, claim_kind)) => {
                     let booked = unmatched
                         .entry((holder, position))
                         .or_insert_with(|| bytes_on(&claim.allotments, rabbit));
-                    room.occupy(*bytes - *booked, exclusive, claim_kind);
+                    usage.occupy(*bytes - *booked, exclusive, claim_kind);
                     *booked = *booked - *bytes;
                 }
             }
@@ -119,24 +119,24 @@ impl Ledger {
     }
 
     fn fence(&mut self, rabbit: usize, job: &str) {
-        if self.rooms[rabbit].is_fit() {
+        if self.rabbits[rabbit].is_fit() {
             let reason = format!("it has not freed the storage of job {job}");
-            self.rooms[rabbit].health = Health::Unfit { state: "fenced".into(), reason };
+            self.rabbits[rabbit].health = Health::Unfit { state: "fenced".into(), reason };
         }
     }
 
-    /// `comes_back` is whether the space is freed when its job ends.
-    pub(super) fn book(&mut self, allotments: &[Allotment], claim_kind: &ClaimKind, comes_back: bool) {
+    /// `will_be_freed` is whether the space is freed when its job ends.
+    pub(super) fn book(&mut self, allotments: &[Allotment], claim_kind: &ClaimKind, will_be_freed: bool) {
         let per_node: Bytes = allotments.iter().map(|allotment| allotment.bytes).sum();
         for allotment in allotments {
             for (rabbit, &count) in &allotment.counts {
                 let Some(rabbit) = self.topology.position(rabbit) else { continue };
-                let room = &mut self.rooms[rabbit];
-                room.occupy(allotment.bytes * count.into(), &allotment.exclusive, claim_kind);
-                room.turning_over |= comes_back;
+                let usage = &mut self.rabbits[rabbit];
+                usage.occupy(allotment.bytes * count.into(), &allotment.exclusive, claim_kind);
+                usage.will_be_freed |= will_be_freed;
                 if *claim_kind == ClaimKind::Spare {
                     let nodes = self.topology.rabbits()[rabbit].nodes.len() as u64;
-                    room.spare_peak = room.spare_peak.max(per_node * nodes);
+                    usage.spare_peak = usage.spare_peak.max(per_node * nodes);
                 }
             }
         }

@@ -21,7 +21,7 @@ pub struct NodeMap {
     pub drained: NodeSet,
     pub unlinked: NodeSet,
     /// The nodes that have each number of cores and GPUs.
-    pub(super) builds: BTreeMap<(u32, u32), NodeSet>,
+    pub(super) node_types: BTreeMap<(u32, u32), NodeSet>,
 }
 
 impl NodeMap {
@@ -31,10 +31,10 @@ impl NodeMap {
         let group_of: Vec<_> =
             nodes.iter().map(|node| topology.position_for(&node.name).unwrap_or(rabbitless)).collect();
         let mut groups = vec![NodeSet::default(); rabbitless + 1];
-        let mut builds = BTreeMap::<_, NodeSet>::new();
+        let mut node_types = BTreeMap::<_, NodeSet>::new();
         for (position, node) in nodes.iter().enumerate() {
             groups[group_of[position]].insert(position);
-            builds.entry((node.cores, node.gpus)).or_default().insert(position);
+            node_types.entry((node.cores, node.gpus)).or_default().insert(position);
         }
         let unlinked = topology.rabbits().iter().flat_map(|rabbit| &rabbit.unlinked);
         Self {
@@ -45,7 +45,7 @@ impl NodeMap {
             down: cluster.those(|node| node.state == NodeState::Down),
             drained: cluster.those(|node| matches!(node.state, NodeState::Drained(_))),
             unlinked: unlinked.filter_map(|node| cluster.position(node)).collect(),
-            builds,
+            node_types,
             topology,
             cluster,
         }
@@ -61,7 +61,7 @@ impl NodeMap {
     }
 
     pub(super) fn most_cores(&self) -> u32 {
-        self.builds.last_key_value().map_or(1, |(&(cores, _), _)| cores)
+        self.node_types.last_key_value().map_or(1, |(&(cores, _), _)| cores)
     }
 
     pub(super) fn tally(&self, nodes: &NodeSet) -> Shares {

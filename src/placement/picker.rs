@@ -5,8 +5,10 @@
 use std::collections::HashMap;
 
 use super::demand::Demand;
-use super::pick::{Choice, View};
+use super::pick::Choice;
+use super::reason::Obstacle;
 use super::requirements::Requirements;
+use super::view::View;
 use super::{ClaimKind, Ledger, NodeMap, Seniority};
 use crate::model::{Bytes, NodeSet};
 
@@ -26,17 +28,17 @@ pub(super) struct Picker<'a> {
     /// The nodes in use, and those that earlier jobs are expected to take.
     busy: NodeSet,
     pub basis: Basis,
-    at_best: HashMap<Demand<'a>, Result<(), String>>,
+    at_best: HashMap<Demand<'a>, Result<(), Obstacle>>,
     /// Good until a job takes space or nodes.
-    choices: HashMap<Demand<'a>, Result<Choice, String>>,
-    /// Only the last is kept, since a wish can be large.
+    choices: HashMap<Demand<'a>, Result<Choice, Obstacle>>,
+    /// Only the last is kept, since one can be large.
     requirements: Option<Requirements<'a>>,
 }
 
 impl<'a> Picker<'a> {
     /// `ledger` has every claim in it.
     pub fn new(node_map: &'a NodeMap, ideal: Ledger, ledger: Ledger, busy: NodeSet) -> Self {
-        let headroom = ledger.rooms.iter().map(|room| room.is_fit().then(|| room.headroom())).collect();
+        let headroom = ledger.rabbits.iter().map(|usage| usage.is_fit().then(|| usage.headroom())).collect();
         let basis = Basis { headroom, reservations: Vec::new() };
         Self {
             node_map,
@@ -55,13 +57,13 @@ impl<'a> Picker<'a> {
     }
 
     /// Whether the demand could be met if the machine were empty and healthy.
-    pub fn check_at_best(&mut self, demand: Demand<'a>) -> Result<(), String> {
+    pub fn check_at_best(&mut self, demand: Demand<'a>) -> Result<(), Obstacle> {
         let at_best = View { node_map: self.node_map, ledger: &self.ideal, busy: None };
         self.at_best.entry(demand).or_insert_with_key(|demand| at_best.check(demand)).clone()
     }
 
     /// Takes nothing until the choice is [committed](Self::commit).
-    pub fn choose(&mut self, demand: &Demand<'a>, previous: Option<&NodeSet>) -> Result<Choice, String> {
+    pub fn choose(&mut self, demand: &Demand<'a>, previous: Option<&NodeSet>) -> Result<Choice, Obstacle> {
         if let Some(previous) = previous {
             return self.choose_afresh(demand, previous);
         }
@@ -73,7 +75,7 @@ impl<'a> Picker<'a> {
         choice
     }
 
-    fn choose_afresh(&mut self, demand: &Demand<'a>, previous: &NodeSet) -> Result<Choice, String> {
+    fn choose_afresh(&mut self, demand: &Demand<'a>, previous: &NodeSet) -> Result<Choice, Obstacle> {
         let requirements =
             match self.requirements.take().filter(|requirements| requirements.demand == *demand) {
                 Some(requirements) => requirements,
@@ -93,7 +95,7 @@ impl<'a> Picker<'a> {
         self.ledger.book(&pick.reserved, &ClaimKind::Reserved, false);
         let rabbits = pick.reserved.iter().flat_map(|allotment| allotment.counts.keys());
         for rabbit in rabbits.filter_map(|rabbit| self.node_map.topology.position(rabbit)) {
-            self.basis.reservations.push((seniority, rabbit, self.ledger.rooms[rabbit].headroom()));
+            self.basis.reservations.push((seniority, rabbit, self.ledger.rabbits[rabbit].headroom()));
         }
     }
 }

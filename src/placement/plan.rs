@@ -6,32 +6,16 @@
 use super::demand::Demand;
 use super::eligibility::Eligibility;
 use super::grant::Grant;
-use super::line::{Entry, Line};
-use super::pick::View;
 use super::picker::Picker;
+use super::reason::{ExclusionReason, Refusal, Wait};
 use super::requirements::{node_count, quota};
+use super::view::View;
+use super::volume_queue::{Entry, VolumeQueue};
 use super::{
-    Basis, Candidate, Exclusion, Ledger, Memory, NodeMap, Pick, Policy, QueueState, Readiness, Registry,
-    Spec, Verdict,
+    Basis, Bindings, Candidate, Exclusion, Ledger, Pick, PlanInputs, QueueState, Readiness, Registry, Spec,
+    Verdict,
 };
-use crate::model::{JobId, Machine, NodeSet, VolumeName};
-
-#[derive(Clone, Copy)]
-pub struct World<'a> {
-    pub machine: &'a Machine,
-    pub node_map: &'a NodeMap,
-    /// The nodes that the scheduler has given out. Only a hint.
-    pub busy: &'a NodeSet,
-    pub policy: &'a Policy,
-    /// Why a finished job failed, if it did.
-    pub failures: &'a dyn Fn(JobId) -> Option<String>,
-}
-
-impl<'a> World<'a> {
-    pub(super) fn demand(self, job: &'a Candidate) -> Demand<'a> {
-        Demand::of(&job.spec, job.needs.as_deref(), &self.machine.volumes)
-    }
-}
+use crate::model::{JobId, NodeSet, VolumeName};
 
 pub struct Plan {
     /// Only for the jobs about which something changed.
@@ -47,49 +31,51 @@ pub struct Plan {
 pub struct Update {
     pub id: JobId,
     pub verdict: Verdict,
-    pub memory: Memory,
+    pub bindings: Bindings,
 }
 
 /// `jobs` must include every job that is not [settled](Candidate::is_settled).
-pub fn plan<'a>(world: World<'a>, jobs: impl IntoIterator<Item = &'a Candidate>) -> Plan {
-    let (queue, updates) = decide(world, jobs);
-    let View { node_map, ledger, .. } = queue.picker.view();
-    let closed = &node_map.nodes_on(|rabbit| !ledger.rooms[rabbit].is_fit()) | &node_map.unlinked;
-    Plan { updates, registry: queue.line.registry, basis: queue.picker.basis, closed }
+pub fn plan<'a>(inputs: PlanInputs<'a>, jobs: impl IntoIterator<Item = &'a Candidate>) -> Plan {
+    let (planner, updates) = decide(inputs, jobs);
+    let View { node_map, ledger, .. } = planner.picker.view();
+    let closed = &node_map.nodes_on(|rabbit| !ledger.rabbits[rabbit].is_fit()) | &node_map.unlinked;
+    Plan { updates, registry: planner.queue.registry, basis: planner.picker.basis, closed }
 }
 
 /// What `newcomer` would be told if it were submitted now, the nodes that it could have, and why it
 /// could not have the others.
 pub fn explain<'a>(
-    world: World<'a>,
+    inputs: PlanInputs<'a>,
     jobs: impl IntoIterator<Item = &'a Candidate>,
     newcomer: &'a Candidate,
 ) -> (Verdict, NodeSet, Vec<Exclusion>) {
-    let (queue, updates) = decide(world, jobs.into_iter().chain([newcomer]));
+    let (planner, updates) = decide(inputs, jobs.into_iter().chain([newcomer]));
     let update = updates.into_iter().find(|update| update.id == newcomer.spec.id);
     let verdict = update.map_or_else(|| newcomer.verdict.clone(), |update| update.verdict);
-    let (node_map, demand) = (world.node_map, world.demand(newcomer));
+    let (node_map, demand) = (inputs.node_map, inputs.demand(newcomer));
     let quota =
         quota(node_map, &demand, node_count(node_map, &demand)).unwrap_or_else(|_| demand.ceilings(node_map));
     let Eligibility { mut eligible, mut exclusions, .. } =
-        Eligibility::new(queue.picker.view(), &demand, quota.as_ref());
+        Eligibility::new(planner.picker.view(), &demand, quota.as_ref());
     if let Verdict::Go(Pick { nodes: Some(picked), .. }) = &verdict {
-        let (nodes, reason) =
-            (&eligible - picked, "short of space, or not among the nodes picked for it".into());
+        let (nodes, reason) = (&eligible - picked, ExclusionReason::NotPicked);
         exclusions.extend((!nodes.is_empty()).then_some(Exclusion { nodes, reason }));
         eligible = &eligible & picked;
     }
     (verdict, eligible, exclusions)
 }
 
-fn decide<'a>(world: World<'a>, jobs: impl IntoIterator<Item = &'a Candidate>) -> (Queue<'a>, Vec<Update>) {
-    let World { machine, node_map, .. } = world;
+fn decide<'a>(
+    inputs: PlanInputs<'a>,
+    jobs: impl IntoIterator<Item = &'a Candidate>,
+) -> (Queue<'a>, Vec<Update>) {
+    let PlanInputs { machine, node_map, .. } = inputs;
     let mut entries: Vec<_> = jobs.into_iter().map(Entry::new).collect();
     entries.sort_unstable_by(|a, b| {
         a.seniority.cmp(&b.seniority).then_with(|| a.job.spec.id.cmp(&b.job.spec.id))
     });
     let nodes_of = |spec: &Spec| node_count(node_map, &Demand::of(spec, None, &machine.volumes));
-    let mut line = Line::form(&mut entries, machine, world.policy, nodes_of, world.failures);
+    let mut queue = VolumeQueue::form(&mut entries, machine, inputs.policy, nodes_of, inputs.failures);
     let ideal = Ledger::ideal(&machine.topology, machine.abilities.smallest_allocation);
     let mut ledger = Ledger::actual(machine, entries.iter().map(|entry| entry.job));
 
@@ -99,35 +85,36 @@ fn decide<'a>(world: World<'a>, jobs: impl IntoIterator<Item = &'a Candidate>) -
         *verdict = Some(match verdict.take() {
             Some(Verdict::Early(reason)) => Verdict::Stalled(reason),
             Some(refusal) => refusal,
-            None => Grant::new(world, job, nodes).verify(&mut line, &ideal, &mut ledger),
+            None => Grant::new(inputs, job, nodes).verify(&mut queue, &ideal, &mut ledger),
         });
     }
-    let mut queue = Queue { world, line, picker: Picker::new(node_map, ideal, ledger, world.busy.clone()) };
-    let conclude = |Entry { job, memory, verdict, .. }| {
+    let mut planner =
+        Queue { inputs, queue, picker: Picker::new(node_map, ideal, ledger, inputs.busy.clone()) };
+    let conclude = |Entry { job, bindings, verdict, .. }| {
         let verdict = match job.queue_state {
-            QueueState::Queued(readiness) => Some(queue.verdict(job, readiness, verdict)),
+            QueueState::Queued(readiness) => Some(planner.verdict(job, readiness, verdict)),
             QueueState::Granted(_) | QueueState::Holding(..) | QueueState::Leaving => verdict,
         };
-        update(job, verdict, memory)
+        update(job, verdict, bindings)
     };
     let updates = entries.into_iter().filter_map(conclude).collect();
-    (queue, updates)
+    (planner, updates)
 }
 
-/// `None` if neither the verdict nor the memory is news.
-fn update(job: &Candidate, verdict: Option<Verdict>, memory: Option<Memory>) -> Option<Update> {
+/// `None` if neither the verdict nor the bindings have changed.
+fn update(job: &Candidate, verdict: Option<Verdict>, bindings: Option<Bindings>) -> Option<Update> {
     let verdict = verdict.filter(|verdict| *verdict != job.verdict);
-    (verdict.is_some() || memory.is_some()).then(|| Update {
+    (verdict.is_some() || bindings.is_some()).then(|| Update {
         id: job.spec.id,
         verdict: verdict.unwrap_or_else(|| job.verdict.clone()),
-        memory: memory.unwrap_or_else(|| job.memory.clone()),
+        bindings: bindings.unwrap_or_else(|| job.bindings.clone()),
     })
 }
 
 /// The jobs that have no nodes, checked one after another.
 struct Queue<'a> {
-    world: World<'a>,
-    line: Line<'a>,
+    inputs: PlanInputs<'a>,
+    queue: VolumeQueue<'a>,
     picker: Picker<'a>,
 }
 
@@ -137,7 +124,7 @@ impl<'a> Queue<'a> {
         if let Some(refusal @ Verdict::Never(_)) = by_name {
             return refusal;
         }
-        match (self.vet(job), by_name, readiness) {
+        match (self.check_feasible(job), by_name, readiness) {
             (Err(reason), ..) => Verdict::Never(reason),
             (Ok(()), Some(early), _) => early,
             (Ok(()), None, Readiness::Held | Readiness::Dependent) => Verdict::Ineligible,
@@ -147,30 +134,30 @@ impl<'a> Queue<'a> {
 
     /// Refuses what can never run without making it wait its turn first: on arrival, and again while
     /// the volumes that it waits for take shape.
-    fn vet(&mut self, job: &'a Candidate) -> Result<(), String> {
+    fn check_feasible(&mut self, job: &'a Candidate) -> Result<(), Refusal> {
         if !matches!(job.verdict, Verdict::Unplanned | Verdict::Early(_) | Verdict::Never(_)) {
             return Ok(());
         }
-        let World { machine, node_map, policy, .. } = self.world;
-        let demand = self.world.demand(job);
+        let PlanInputs { machine, node_map, policy, .. } = self.inputs;
+        let demand = self.inputs.demand(job);
         policy.check(&job.spec, &machine.abilities, node_count(node_map, &demand))?;
-        if job.spec.destroys().is_some() { Ok(()) } else { self.picker.check_at_best(demand) }
+        if job.spec.destroys().is_some() { Ok(()) } else { Ok(self.picker.check_at_best(demand)?) }
     }
 
     fn take_turn(&mut self, job: &'a Candidate) -> Verdict {
-        if let Some(blocked) = self.line.blocked(job) {
+        if let Some(blocked) = self.queue.blocked(job) {
             // A job that could not run anyway must not hold up the users of its other volumes.
             let has_others = job.spec.uses().nth(1).is_some();
             if blocked.keeps_its_place
-                && (!has_others || self.picker.choose(&self.world.demand(job), None).is_ok())
+                && (!has_others || self.picker.choose(&self.inputs.demand(job), None).is_ok())
             {
-                self.line.take(job);
+                self.queue.take(job);
             }
             return Verdict::Wait(blocked.reason);
         }
         match (&job.needs, job.spec.destroys()) {
             (None, _) => {
-                self.line.take(job);
+                self.queue.take(job);
                 Verdict::Proposing
             }
             (Some(_), Some(name)) => self.destroy(job, name),
@@ -181,31 +168,29 @@ impl<'a> Queue<'a> {
     /// A destroy can run on any nodes, but its Teardown would hang on an unfit rabbit. An administrator
     /// may know better, and be emptying a rabbit that they have disabled.
     fn destroy(&self, job: &'a Candidate, name: &VolumeName) -> Verdict {
-        let mut demand = self.world.demand(job);
-        demand.volumes.extend(self.world.machine.volumes.get_key_value(name));
+        let mut demand = self.inputs.demand(job);
+        demand.volumes.extend(self.inputs.machine.volumes.get_key_value(name));
         match self.picker.view().check_volume_rabbits(&demand) {
-            Err(obstacle) if !job.spec.id.is_internal() => {
-                Verdict::Wait(format!("waiting because {obstacle}"))
-            }
+            Err(obstacle) if !job.spec.id.is_internal() => Verdict::Wait(Wait::Obstacle(obstacle)),
             _ => Verdict::Go(Pick::default()),
         }
     }
 
     fn pick(&mut self, job: &'a Candidate) -> Verdict {
-        let demand = self.world.demand(job);
+        let demand = self.inputs.demand(job);
         let previous = match &job.verdict {
             Verdict::Go(pick) if pick.follows_idle_nodes => pick.nodes.as_ref(),
             _ => None,
         };
         match self.picker.choose(&demand, previous) {
             Ok(choice) => {
-                self.line.take(job);
+                self.queue.take(job);
                 self.picker.commit(&choice, job.spec.seniority);
                 Verdict::Go(choice.pick)
             }
             Err(obstacle) => match self.picker.check_at_best(demand) {
-                Ok(()) => Verdict::Wait(format!("waiting because {obstacle}")),
-                Err(reason) => Verdict::Never(reason),
+                Ok(()) => Verdict::Wait(Wait::Obstacle(obstacle)),
+                Err(obstacle) => Verdict::Never(obstacle.into()),
             },
         }
     }

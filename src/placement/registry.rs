@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::candidate::Pin;
+use super::reason::{Refusal, VolumeRefusal, VolumeWait, Wait};
 use super::{Candidate, Policy, QueueState, Readiness, Seniority, Spec, policy};
 use crate::directive::Command;
 use crate::model::{Bytes, FsType, JobId, Volume, VolumeName, VolumeState, nearest};
@@ -41,10 +42,10 @@ pub(super) struct Destroyer {
 }
 
 /// A name that a job may go on with.
-pub(super) struct Found {
+pub(super) struct Resolved {
     pub pin: Pin,
     /// Why the volume cannot be had yet.
-    pub unborn: Option<String>,
+    pub wait: Option<Wait>,
 }
 
 /// Why a finished job failed, if it did.
@@ -62,17 +63,12 @@ impl Registry {
         name: &VolumeName,
         nodes: u32,
         policy: &Policy,
-    ) -> Result<(), String> {
+    ) -> Result<(), Refusal> {
         if let Some(creator) = self.creators.get(name) {
-            return Err(format!(
-                "job {} is already creating persistent volume {name}; choose another name",
-                creator.label
-            ));
+            return Err(Refusal::AlreadyCreating { volume: name.clone(), job: creator.label.clone() });
         }
         if self.volumes.contains_key(name) {
-            return Err(format!(
-                "persistent volume {name} already exists; choose another name, or destroy it first"
-            ));
+            return Err(Refusal::Volume(name.clone(), VolumeRefusal::Exists));
         }
         let uid = spec.owner.uid;
         let made = self
@@ -103,50 +99,48 @@ impl Registry {
         name: &VolumeName,
         pin: Option<&Pin>,
         failures: Failures,
-    ) -> Result<Found, String> {
+    ) -> Result<Resolved, Refusal> {
         let (creator, volume) = (self.creators.get(name), self.volumes.get(name));
+        let refuse = |why| Err(Refusal::Volume(name.clone(), why));
         match pin {
             Some(Pin::MadeBy(id)) if creator.is_none_or(|creator| creator.id != *id) => {
                 if let Some(failure) = failures(*id) {
-                    return Err(format!("persistent volume {name} was not created: {failure}"));
+                    return refuse(VolumeRefusal::NotCreated(failure));
                 }
             }
             Some(Pin::Identity(identity)) if volume.is_none_or(|volume| volume.identity != *identity) => {
-                let again = if volume.is_some() || creator.is_some() { " and made again" } else { "" };
-                return Err(format!("persistent volume {name} was destroyed{again} while this job waited"));
+                let recreated = volume.is_some() || creator.is_some();
+                return refuse(if recreated { VolumeRefusal::Recreated } else { VolumeRefusal::Destroyed });
             }
             _ => {}
         }
-        let (found, owner, shared, kind) = match (creator, volume) {
+        let (resolved, owner, shared, kind) = match (creator, volume) {
             (Some(Creator { label, dependent: Some(creator), .. }), _)
                 if pin.is_none() && spec.seniority < *creator =>
             {
-                return Err(format!(
-                    "job {label} creates persistent volume {name}, and could be waiting for this job; submit the creator first"
-                ));
+                return Err(Refusal::CreatorMayDepend { volume: name.clone(), job: label.clone() });
             }
             (Some(creator), _) => {
-                let unborn = Some(format!("waiting for job {} to create volume {name}", creator.label));
-                (Found { pin: Pin::MadeBy(creator.id), unborn }, creator.owner, false, creator.kind)
+                let wait = Some(Wait::Creator { volume: name.clone(), job: creator.label.clone() });
+                (Resolved { pin: Pin::MadeBy(creator.id), wait }, creator.owner, false, creator.kind)
             }
-            (None, Some(volume)) => (found(name, volume, spec)?, volume.owner, volume.shared, volume.kind),
+            (None, Some(volume)) => {
+                (resolve_existing(name, volume, spec)?, volume.owner, volume.shared, volume.kind)
+            }
             (None, None) => return Err(self.missing(name)),
         };
         let destroying = spec.destroys().is_some();
         if owner != spec.owner.uid && (destroying || !shared) {
-            let change = if destroying { "destroy" } else { "use" };
-            return Err(format!(
-                "persistent volume {name} belongs to uid {owner}, and only its owner may {change} it"
-            ));
+            return refuse(VolumeRefusal::NotOwner { owner, destroy: destroying });
         }
         policy::check_use(spec, name, kind)?;
         match self.destroyers.get(name) {
             Some(destroyer)
                 if destroyer.id != spec.id && (destroying || spec.seniority > destroyer.closed_after) =>
             {
-                Err(format!("persistent volume {name} is being destroyed by job {}", destroyer.label))
+                refuse(VolumeRefusal::BeingDestroyedBy { job: destroyer.label.clone() })
             }
-            _ => Ok(found),
+            _ => Ok(resolved),
         }
     }
 
@@ -159,28 +153,30 @@ impl Registry {
         self.volumes.contains_key(name) || self.creators.contains_key(name)
     }
 
-    fn missing(&self, name: &VolumeName) -> String {
-        let hint = match nearest(name, self.volumes.keys().chain(self.creators.keys()).map(AsRef::as_ref)) {
-            Some(known) => format!("did you mean {known}?"),
-            None => "`warren volumes` lists them, and #DW create_persistent makes one".into(),
-        };
-        format!("there is no persistent volume {name}; {hint}")
+    fn missing(&self, name: &VolumeName) -> Refusal {
+        match nearest(name, self.volumes.keys().chain(self.creators.keys()).map(AsRef::as_ref)) {
+            Some(similar) => Refusal::MisspelledVolume { volume: name.clone(), similar: similar.into() },
+            None => Refusal::UnknownVolume(name.clone()),
+        }
     }
 }
 
-fn found(name: &VolumeName, volume: &Volume, spec: &Spec) -> Result<Found, String> {
-    let unborn = match volume.state {
-        VolumeState::Destroying => return Err(format!("persistent volume {name} is being destroyed")),
+fn resolve_existing(name: &VolumeName, volume: &Volume, spec: &Spec) -> Result<Resolved, Refusal> {
+    let wait = match volume.state {
+        VolumeState::Destroying => return Err(Refusal::Volume(name.clone(), VolumeRefusal::BeingDestroyed)),
         _ if spec.destroys().is_some() => None,
-        VolumeState::Creating => Some(format!("waiting for volume {name}, which another tool is creating")),
-        VolumeState::Degraded => Some(format!("waiting for volume {name}, which is degraded")),
+        VolumeState::Creating => Some(VolumeWait::CreatedOutside),
+        VolumeState::Degraded => Some(VolumeWait::Degraded),
         // With no slices to go by, a job would be free to land on the wrong rabbit.
         VolumeState::Active if volume.kind.is_sliced() && volume.slices.is_empty() => {
-            Some(format!("waiting for volume {name}, whose rabbits are not known yet"))
+            Some(VolumeWait::NoSlices)
         }
         VolumeState::Active => None,
     };
-    Ok(Found { pin: Pin::Identity(volume.identity.clone()), unborn })
+    Ok(Resolved {
+        pin: Pin::Identity(volume.identity.clone()),
+        wait: wait.map(|why| Wait::Volume(name.clone(), why)),
+    })
 }
 
 fn total_bytes(spec: &Spec, nodes: u32) -> Bytes {

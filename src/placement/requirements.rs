@@ -8,8 +8,9 @@ use super::NodeMap;
 use super::demand::Demand;
 use super::eligibility::{Eligibility, suitable};
 use super::node_map::Shares;
-use super::pick::View;
-use crate::model::{NodeSet, Size, counted};
+use super::reason::{ExcludedHosts, Obstacle};
+use super::view::View;
+use crate::model::{NodeSet, Size};
 
 pub(super) struct Requirements<'a> {
     pub demand: Demand<'a>,
@@ -20,13 +21,12 @@ pub(super) struct Requirements<'a> {
     pub required: NodeSet,
     pub eligibility: Eligibility,
     pub tiers: Tiers,
-    /// Set once too few rabbits are found roomy. Space only shrinks during a plan, so like jobs need not look.
-    pub is_cramped: Cell<bool>,
+    /// Set once too few rabbits are found uncontended. Space only shrinks during a plan, so like jobs need not look.
+    pub is_contended: Cell<bool>,
 }
 
 impl<'a> Requirements<'a> {
-    /// The error is why not, as a clause.
-    pub fn new(view: View, demand: Demand<'a>) -> Result<Self, String> {
+    pub fn new(view: View, demand: Demand<'a>) -> Result<Self, Obstacle> {
         let node_map = view.node_map;
         view.check_volume_rabbits(&demand)?;
         let count = node_count(node_map, &demand);
@@ -34,21 +34,18 @@ impl<'a> Requirements<'a> {
         let eligibility = Eligibility::new(view, &demand, quota.as_ref());
         let required = node_map.cluster.named(&demand.request.required);
         for exclusion in &eligibility.exclusions {
-            let barred = &exclusion.nodes & &required;
-            if !barred.is_empty() {
-                return Err(format!(
-                    "the job requires {:.60}: {}",
-                    node_map.cluster.hostlist(&barred),
-                    exclusion.reason
-                ));
+            let excluded = &exclusion.nodes & &required;
+            if !excluded.is_empty() {
+                let (hosts, reason) = (node_map.cluster.hostlist(&excluded), exclusion.reason.clone());
+                return Err(Obstacle::RequiresExcluded(ExcludedHosts { hosts, reason }));
             }
         }
         let tiers = Tiers::new(node_map, demand.request.size);
-        Ok(Self { demand, count, quota, required, eligibility, tiers, is_cramped: Cell::new(false) })
+        Ok(Self { demand, count, quota, required, eligibility, tiers, is_contended: Cell::new(false) })
     }
 
     /// How many of `nodes` the job could do without, whichever they are. A power of two, so that it seldom changes.
-    pub fn leeway(&self, nodes: &NodeSet) -> u32 {
+    pub fn spare_nodes(&self, nodes: &NodeSet) -> u32 {
         let any_will_do = self.required.is_empty()
             && self.tiers.0.len() == 1
             && !matches!(self.demand.request.size, Size::Chassis { .. });
@@ -75,7 +72,7 @@ impl Tiers {
             let slots = (node_cores / cores.max(1)).min(node_gpus.checked_div(gpus).unwrap_or(u32::MAX));
             (slots > 0).then(|| (slots.into(), nodes.clone()))
         };
-        let mut tiers: Vec<_> = node_map.builds.iter().filter_map(tier).collect();
+        let mut tiers: Vec<_> = node_map.node_types.iter().filter_map(tier).collect();
         tiers.sort_by_key(|(worth, _)| Reverse(*worth));
         Self(tiers)
     }
@@ -122,7 +119,7 @@ fn nodes_for_slots(node_map: &NodeMap, demand: &Demand, required: &NodeSet, slot
 }
 
 /// How `count` nodes fall on the first slices of the job's volumes, rabbits in name order.
-pub(super) fn quota(node_map: &NodeMap, demand: &Demand, count: u32) -> Result<Option<Shares>, String> {
+pub(super) fn quota(node_map: &NodeMap, demand: &Demand, count: u32) -> Result<Option<Shares>, Obstacle> {
     let Some(mut quota) = demand.ceilings(node_map) else { return Ok(None) };
     let mut left = count;
     quota.retain(|_, share| {
@@ -131,15 +128,12 @@ pub(super) fn quota(node_map: &NodeMap, demand: &Demand, count: u32) -> Result<O
         *share > 0
     });
     if left > 0 {
-        let (asked, most, slices) = (counted(count, "node"), count - left, demand.describe_slices());
-        return Err(format!("the job needs {asked} but can have at most {most}: {slices}"));
+        return Err(Obstacle::TooFewSlices { asked: count, most: count - left, slices: demand.slices() });
     }
     match demand.request.size {
-        Size::Chassis { nodes, .. } if quota.values().any(|share| *share != nodes) => Err(format!(
-            "the job needs {} on each chassis, but {}",
-            counted(nodes, "node"),
-            demand.describe_slices()
-        )),
+        Size::Chassis { nodes, .. } if quota.values().any(|share| *share != nodes) => {
+            Err(Obstacle::ChassisMismatch { nodes, slices: demand.slices() })
+        }
         _ => Ok(Some(quota)),
     }
 }

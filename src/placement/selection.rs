@@ -19,7 +19,7 @@ pub(super) struct Pool<'a> {
     /// Taken only when a group has no others.
     pub busy: &'a NodeSet,
     /// How many of the job's nodes a rabbit has space for.
-    pub room: &'a dyn Fn(usize) -> u32,
+    pub node_limit: &'a dyn Fn(usize) -> u32,
 }
 
 impl Pool<'_> {
@@ -98,11 +98,11 @@ impl Pool<'_> {
 
     fn offer(&self, requirements: &Requirements, group: usize) -> u32 {
         let is_rabbit = group != self.node_map.rabbitless();
-        let room = if is_rabbit { (self.room)(group) } else { u32::MAX };
-        if room == 0 {
+        let limit = if is_rabbit { (self.node_limit)(group) } else { u32::MAX };
+        if limit == 0 {
             return 0;
         }
-        let most = room.min(self.node_map.groups[group].overlap(self.nodes) as u32);
+        let most = limit.min(self.node_map.groups[group].overlap(self.nodes) as u32);
         match (&requirements.quota, requirements.demand.request.size) {
             (Some(quota), _) => quota.get(&group).map_or(0, |&share| share.min(most)),
             (None, Size::Chassis { nodes, .. }) if is_rabbit && most >= nodes => nodes,

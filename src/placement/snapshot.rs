@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use super::demand::Demand;
-use super::pick::View;
+use super::reason::{PartialView, Refusal};
 use super::requirements::node_count;
+use super::view::View;
 use super::{Ledger, NodeMap, Policy, Registry, Spec};
-use crate::model::{Abilities, JobId, Volume, VolumeName, counted};
+use crate::model::{Abilities, JobId, Volume, VolumeName};
 
 /// What was true at the last plan, less everything that can only say "not yet".
 #[derive(Clone, Debug)]
@@ -20,7 +21,7 @@ pub struct Snapshot {
 impl Snapshot {
     /// Refuses only what is certain. `unsure` says which volumes may have been created or destroyed
     /// since this snapshot was taken.
-    pub fn check(&self, spec: &Spec, unsure: impl Fn(&VolumeName) -> bool) -> Result<(), String> {
+    pub fn check(&self, spec: &Spec, unsure: impl Fn(&VolumeName) -> bool) -> Result<(), Refusal> {
         let unsure = |name: &VolumeName| unsure(name) || self.registry.in_doubt.contains_key(name);
         let ideal = Ledger::ideal(&self.node_map.topology, self.abilities.smallest_allocation);
         let at_best = View { node_map: &self.node_map, ledger: &ideal, busy: None };
@@ -35,7 +36,7 @@ impl Snapshot {
             }
         }
         self.policy.check(spec, &self.abilities, nodes)?;
-        if spec.destroys().is_some() { Ok(()) } else { at_best.check(&demand) }
+        if spec.destroys().is_some() { Ok(()) } else { Ok(at_best.check(&demand)?) }
     }
 
     /// Whether the volume exists, or a queued job is to create it.
@@ -49,14 +50,11 @@ impl Snapshot {
     }
 
     /// What the owner of a job on so many `nodes` should be told, though it will run.
-    pub fn notices(&self, spec: &Spec, nodes: u32) -> Vec<String> {
+    pub fn notices(&self, spec: &Spec, nodes: u32) -> Vec<PartialView> {
         let demand = Demand::of(spec, None, &self.registry.volumes);
-        let notice = |(name, volume): &(&VolumeName, &Volume)| {
+        let notice = |&(name, volume): &(&VolumeName, &Volume)| {
             let slices: u32 = volume.slices.values().sum();
-            let nodes_text = counted(nodes, "node");
-            (nodes < slices).then(|| {
-                format!("the job has {nodes_text}, so it sees only the first {nodes} of the {slices} slices of volume {name}")
-            })
+            (nodes < slices).then(|| PartialView { volume: name.clone(), nodes, slices })
         };
         demand.sliced_volumes().filter_map(notice).collect()
     }

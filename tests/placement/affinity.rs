@@ -54,7 +54,7 @@ fn the_first_slices_go_by_rabbit_number_and_the_job_is_told_that_it_sees_only_th
     let spec = site.submit(1, 1, USE).spec.clone();
     site.expect(1, "go n2");
     assert_eq!(
-        site.snapshot().notices(&spec, 1),
+        site.snapshot().notices(&spec, 1).iter().map(ToString::to_string).collect::<Vec<_>>(),
         ["the job has 1 node, so it sees only the first 1 of the 2 slices of volume data"]
     );
     assert!(site.snapshot().notices(&spec, 2).is_empty());
@@ -150,9 +150,11 @@ fn a_dry_run_accounts_for_every_node_once() {
     site.edit_rabbit(0, |rabbit| rabbit.health = crate::script::offline());
     site.edit_rabbit(1, |rabbit| rabbit.capacity.0 /= 1000);
     let newcomer = site.submit(1, 2, &jobdw("xfs", 10)).clone();
-    let (verdict, nodes, exclusions) = site.in_world(|world| explain(world, [], &newcomer));
-    let exclusions: Vec<_> =
-        exclusions.iter().map(|barred| format!("{} {:.14}", barred.nodes, barred.reason)).collect();
+    let (verdict, nodes, exclusions) = site.with_inputs(|inputs| explain(inputs, [], &newcomer));
+    let exclusions: Vec<_> = exclusions
+        .iter()
+        .map(|barred| format!("{} {:.14}", barred.nodes, barred.reason.to_string()))
+        .collect();
     assert!(matches!(verdict, Verdict::Go(_)));
     assert_eq!(nodes.to_string(), "8-11");
     assert_eq!(exclusions, ["0-3 r0 is offline", "4-7 short of space"]);

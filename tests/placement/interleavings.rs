@@ -14,7 +14,7 @@ use warren::internals::lifecycle::{
     Action, Context, Desired, Ending, Job, Limits, Observed, Phase, Reply, Stage, State, Status, Workflow,
 };
 use warren::internals::model::{FsType, JobId, Machine, Moment, Request};
-use warren::internals::placement::{QueueState, Readiness, Spec, Verdict, World, estimate, plan};
+use warren::internals::placement::{PlanInputs, QueueState, Readiness, Spec, Verdict, estimate, plan};
 
 use crate::script::{CREATE, DESTROY, USE};
 use crate::site::{Site, spec};
@@ -79,7 +79,7 @@ impl Hash for Snapshot {
                 discriminant(&candidate.queue_state),
                 readiness,
                 discriminant(&candidate.verdict),
-                &candidate.memory,
+                &candidate.bindings,
             )
                 .hash(hasher);
             (discriminant(&record.phase), record.ended.is_some(), record.took_effect()).hash(hasher);
@@ -169,7 +169,7 @@ impl Contest {
         let job = Arc::make_mut(job);
         let had_needs = job.candidate.needs.is_some();
         if job.failure.is_some() {
-            job.hear(&Stage::Ended(Ending::Otherwise), NOW);
+            job.update_stage(&Stage::Ended(Ending::Otherwise), NOW);
         }
         loop {
             let seen = workflow.clone();
@@ -221,8 +221,8 @@ impl Contest {
     fn plan(&self, now: &mut Snapshot) -> bool {
         let Site { node_map, busy, policy, .. } = &self.sites[0];
         let failures = |_: JobId| now.creator_failed.then(|| "it failed".to_owned());
-        let world = World { machine: self.machine(now), node_map, busy, policy, failures: &failures };
-        let updates = plan(world, (0..5).filter_map(|job| Some(&now.job(job)?.candidate))).updates;
+        let inputs = PlanInputs { machine: self.machine(now), node_map, busy, policy, failures: &failures };
+        let updates = plan(inputs, (0..5).filter_map(|job| Some(&now.job(job)?.candidate))).updates;
         let mut again = false;
         for update in updates {
             let (seat, admitted) = (update.id.0 as usize, matches!(update.verdict, Verdict::Admit(..)));
@@ -265,7 +265,7 @@ impl Model for Contest {
             Event::Cancel | Event::CleanUp => Stage::Ended(Ending::Otherwise),
         };
         let Seat::Taken(job, _) = &mut now.seats[seat] else { return None };
-        Arc::make_mut(job).hear(&stage, NOW);
+        Arc::make_mut(job).update_stage(&stage, NOW);
         self.drive(&mut now, seat, event == Event::CleanUp);
         while self.plan(&mut now) {}
         Some(now)

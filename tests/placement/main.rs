@@ -7,7 +7,6 @@ mod health;
 mod interleavings;
 mod layout;
 mod limits;
-mod line;
 mod one_job;
 mod queues;
 mod random;
@@ -15,3 +14,4 @@ mod script;
 #[path = "../support/site.rs"]
 mod site;
 mod space;
+mod volume_queue;

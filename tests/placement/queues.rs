@@ -119,7 +119,8 @@ fn planning_again_changes_nothing() {
 fn leaving_settled_jobs_out_changes_no_verdict_while_the_basis_holds() {
     let mut shortcuts = 0;
     histories(|seed, before, site| {
-        let partial = site.in_world(|world| plan(world, site.jobs.values().filter(|job| !job.is_settled())));
+        let partial =
+            site.with_inputs(|inputs| plan(inputs, site.jobs.values().filter(|job| !job.is_settled())));
         if partial.basis == before.plan().basis {
             assert_eq!(partial.updates, site.plan().updates, "seed {seed}");
             shortcuts += u32::from(site.jobs.values().any(|job| job.is_settled()));

@@ -7,7 +7,7 @@ use crate::script::{CREATE, jobdw};
 use crate::site::Site;
 
 fn used(site: &Site) -> String {
-    Ledger::actual(&site.machine, site.jobs.values()).rooms[0].used.to_string()
+    Ledger::actual(&site.machine, site.jobs.values()).rabbits[0].used.to_string()
 }
 
 #[test]
@@ -153,7 +153,7 @@ fn a_rabbit_that_has_not_reported_its_size_refuses_nothing() {
 fn the_basis_moves_when_a_later_job_claims_its_reservation_but_not_when_a_roaming_job_starts() {
     let mut site = Site::new(2, 4, 100);
     let basis = |site: &Site| {
-        site.in_world(|world| plan(world, site.jobs.values().filter(|job| !job.is_settled())).basis)
+        site.with_inputs(|inputs| plan(inputs, site.jobs.values().filter(|job| !job.is_settled())).basis)
     };
     for (id, gib) in [(1, 20), (2, 20), (3, 90)] {
         site.submit(id, 1, &jobdw("xfs", gib));

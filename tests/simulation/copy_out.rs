@@ -75,7 +75,10 @@ fn a_retry_keeps_the_data_if_it_fails_and_finishes_the_job_if_it_works() {
 
         retry(world).unwrap();
         world.until_over(id);
-        assert_eq!(world.record(id).reason(), "its copy-out failed; the copy-out has since been completed");
+        assert_eq!(
+            world.record(id).reason().to_string(),
+            "its copy-out failed; the copy-out has since been completed"
+        );
         assert_says!(world.why(id), "no space left on /lus/out");
         assert!(!world.why(id).contains("is kept"));
         assert_says!(retry(world).unwrap_err(), "no failed copy-out");

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use rusqlite::Connection;
-use serde_json::Value;
+use serde_json::{Value, json};
 use warren::internals::backend::NotReady;
 use warren::internals::engine::{Engine, Input, Query, Question, Store};
-use warren::internals::lifecycle::{Desired, Phase, State};
+use warren::internals::lifecycle::{Desired, Job, Note, Phase, State};
 use warren::internals::model::{JobId, Moment, Scheduler};
 
 use crate::model::{Glimpse, Script, World};
@@ -17,17 +17,44 @@ fn write_store(state_dir: &Path, sql: &str) -> Connection {
     connection
 }
 
-/// A later release may add fields, but lose none.
-fn holds(new: &Value, old: &Value) -> bool {
-    match (new, old) {
-        (Value::Object(new), Value::Object(old)) => {
-            old.iter().all(|(key, old)| new.get(key).is_some_and(|new| holds(new, old)))
-        }
-        (Value::Array(new), Value::Array(old)) => {
-            new.len() == old.len() && new.iter().zip(old).all(|(new, old)| holds(new, old))
-        }
-        _ => new == old,
+/// Every number, string and flag in a record.
+fn values(record: &Value) -> Vec<&Value> {
+    match record {
+        Value::Object(fields) => fields.values().flat_map(values).collect(),
+        Value::Array(items) => items.iter().flat_map(values).collect(),
+        value => vec![value],
     }
+}
+
+/// Reads a record in format 1, and checks that nothing in it is lost on the way to the current format.
+fn upgraded(text: &str) -> Job {
+    let job = Job::from_record(text).unwrap();
+    let rewritten = job.to_record().unwrap();
+    assert_eq!(Job::from_record(&rewritten).unwrap(), job);
+    let (mut old, new): (Value, Value) = (text.parse().unwrap(), rewritten.parse().unwrap());
+
+    // Sentences have become data, and must read as they did.
+    assert_eq!(json!(job.failure.as_ref().map(ToString::to_string)), old["failure"]["message"].take());
+    let notes = job.notes.iter().map(|note| match note {
+        Note::LostNodes(hosts) => json!({ "kind": "lost_nodes", "text": hosts }),
+        other => json!({ "kind": "remark", "text": other.to_string() }),
+    });
+    assert_eq!(Value::from_iter(notes), old["notes"].take());
+    let activity = job.conditions.activity.as_ref().map(ToString::to_string);
+    assert_eq!(old["watch"]["remark"].take(), activity.unwrap_or_default());
+    assert_eq!(
+        old["next_run"].take().as_object().map(|next| upgraded(&json!(next).to_string()).into()),
+        job.next_run
+    );
+    // The first plan makes the verdict again.
+    old["applicant"]["verdict"].take();
+
+    let mut kept = values(&new);
+    for value in values(&old).into_iter().filter(|value| !value.is_null()) {
+        let position = kept.iter().position(|kept| *kept == value);
+        kept.swap_remove(position.unwrap_or_else(|| panic!("job {} lost {value}", job.spec().label)));
+    }
+    job
 }
 
 #[test]
@@ -52,10 +79,7 @@ fn a_store_in_format_1_opens_whole() {
     for ((id, phase), written) in (1..).zip(phases).zip(written) {
         let job = engine.job(JobId(id)).unwrap();
         assert_eq!(job.phase, phase);
-        assert!(
-            holds(&serde_json::to_value(job).unwrap(), &written.parse().unwrap()),
-            "job {id} lost something"
-        );
+        assert_eq!(job, upgraded(&written));
     }
 
     let mut inputs = vec![Input::Question(Question { ticket: 0, caller: 0, query: Query::Statistics })];

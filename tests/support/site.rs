@@ -8,7 +8,7 @@ use warren::internals::model::{
     Owner, Rabbit, Request, Scheduler, Topology, Volume, VolumeState,
 };
 use warren::internals::placement::{
-    Candidate, NodeMap, Plan, Policy, QueueState, Readiness, Seniority, Snapshot, Spec, Verdict, World,
+    Candidate, NodeMap, Plan, PlanInputs, Policy, QueueState, Readiness, Seniority, Snapshot, Spec, Verdict,
     estimate, plan,
 };
 
@@ -101,13 +101,19 @@ impl Site {
         self.jobs.entry(id).or_insert(Candidate { needs, ..Candidate::new(spec, Readiness::Eligible) })
     }
 
-    pub fn in_world<T>(&self, work: impl FnOnce(World) -> T) -> T {
+    pub fn with_inputs<T>(&self, work: impl FnOnce(PlanInputs) -> T) -> T {
         let Self { machine, node_map, busy, policy, .. } = self;
-        work(World { machine, node_map, busy, policy, failures: &|id| self.failures.get(&id.0).cloned() })
+        work(PlanInputs {
+            machine,
+            node_map,
+            busy,
+            policy,
+            failures: &|id| self.failures.get(&id.0).cloned(),
+        })
     }
 
     pub fn plan(&self) -> Plan {
-        self.in_world(|world| plan(world, self.jobs.values()))
+        self.with_inputs(|inputs| plan(inputs, self.jobs.values()))
     }
 
     pub fn snapshot(&self) -> Snapshot {
@@ -126,7 +132,7 @@ impl Site {
                 _ => job.queue_state.clone(),
             };
             moved |= queue_state != job.queue_state;
-            (job.queue_state, job.verdict, job.memory) = (queue_state, update.verdict, update.memory);
+            (job.queue_state, job.verdict, job.bindings) = (queue_state, update.verdict, update.bindings);
         }
         moved
     }

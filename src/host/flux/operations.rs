@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use super::history::{BANNER, DEPENDENCY, ENVIRONMENT_EVENT, EPILOG_TIMEOUT, History, Hold, MEMOS};
 use super::jobspec::Ranks;
 use crate::directive::printable;
-use crate::lifecycle::{Cause, Decision, Desired, NoteKind, State};
+use crate::lifecycle::{Cause, Decision, Desired, Note, Reason, State};
 use crate::model::{NodeSet, WorkflowName};
 
 /// Flux cuts an exception's note at 1,024 bytes, and a cut note would never be seen to have been told.
@@ -62,21 +62,22 @@ pub(super) fn next(
     })
 }
 
-fn clipped(text: &str, most: usize) -> String {
-    let text = printable(text);
+fn clipped(text: impl ToString, most: usize) -> String {
+    let text = printable(&text.to_string());
     text[..text.floor_char_boundary(most)].into()
 }
 
 fn exception(history: &History, decision: &Decision) -> Option<Operation> {
     let misplaced = if let Desired::Misplaced(reason) = &decision.desired {
-        Some(("dws-setup", 0, reason))
+        Some(("dws-setup", 0, reason.to_string()))
     } else {
         None
     };
-    let failure = decision.failure.iter().map(|failure| (exception_type(failure.cause), 0, &failure.message));
-    let notes = decision.notes.iter().map(|note| match note.kind {
-        NoteKind::LostNodes => ("dws-node-failure", 1, &note.text),
-        NoteKind::Remark => ("dws", 1, &note.text),
+    let failure =
+        decision.failure.iter().map(|failure| (exception_type(failure.cause), 0, failure.to_string()));
+    let notes = decision.notes.iter().map(|note| match note {
+        Note::LostNodes(hosts) => ("dws-node-failure", 1, hosts.clone()),
+        _ => ("dws", 1, note.to_string()),
     });
     failure.chain(misplaced).chain(notes).find_map(|(kind, severity, note)| {
         let note = clipped(note, LONGEST_NOTE);
@@ -135,12 +136,12 @@ fn queue(
     }
     match history.dependency {
         Hold::Unopened if !history.left_depend => Some(Operation::AddDependency(DEPENDENCY.into())),
-        Hold::Open => banner(history, decision.waiting.as_deref()),
+        Hold::Open => banner(history, decision.waiting.as_ref()),
         Hold::Unopened | Hold::Closed => (!flags.parked).then_some(Operation::Park),
     }
 }
 
-fn banner(history: &History, reason: Option<&str>) -> Option<Operation> {
+fn banner(history: &History, reason: Option<&Reason>) -> Option<Operation> {
     let wanted = reason.map(|reason| format!("{BANNER}{}", clipped(reason, LONGEST_BANNER)));
     // Trailing spaces make a name new without changing how it reads.
     let is_wanted =
@@ -261,7 +262,7 @@ pub(super) mod tests {
 
     #[test]
     fn a_long_failure_is_raised_once() {
-        let failure = Some(Failure { cause: Cause::Refused, message: "é".repeat(2000) });
+        let failure = Some(Failure::new(Cause::Refused, "é".repeat(2000)));
         let decision = || Decision { failure: failure.clone(), ..Desired::Occupy.into() };
         let Some(Operation::Raise { note, severity: 0, .. }) = next_after(&[], false, decision()) else {
             panic!("not raised")

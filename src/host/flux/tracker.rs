@@ -58,7 +58,7 @@ impl Tracker {
         let directives = rules.validate(&submission.source).map_err(|refusal| refusal.brief())?;
         let Some(snapshot) = &self.snapshot else { return Ok(()) };
         let spec = Submission { gid: Some(0), ..submission.clone() }.spec(Scheduler::Flux, directives);
-        snapshot.check(&spec, |name| self.unsure.contains_key(name))
+        snapshot.check(&spec, |name| self.unsure.contains_key(name)).map_err(|refusal| refusal.to_string())
     }
 
     pub fn track(&mut self, job: Tracked) {
@@ -199,7 +199,7 @@ impl Tracker {
         let next =
             operations::next(&job.history, job.flags, decision, &Scheduler::Flux.workflow(id), |allowed| {
                 self.steering
-                    .ranks(Course { id, in_force, allowed, leeway: decision.leeway }, self.jobs.len())
+                    .ranks(Course { id, in_force, allowed, leeway: decision.spare_nodes }, self.jobs.len())
             });
         next.filter(|_| !self.stop_presuming(id))
     }
@@ -256,7 +256,7 @@ impl Tracker {
                 let message = format!(
                     "Warren has been waiting for {reason}, and will see to this job's storage once it can"
                 );
-                Decision { failure: Some(Failure { cause: Cause::PrologTimeout, message }), ..release() }
+                Decision { failure: Some(Failure::new(Cause::PrologTimeout, message)), ..release() }
             }
             _ => Decision::on_hold(reason),
         })

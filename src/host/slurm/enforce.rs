@@ -48,7 +48,10 @@ impl Change {
             (Some(Stage::Queued(_)), _, Desired::Hold) if !row.is_unsplit() => {
                 let could_start = row.is_staged_in() || leaving_setup;
                 if decision.waiting.is_some() || could_start || row.is_parked() {
-                    change.comment(row, decision.waiting.as_deref().unwrap_or("waiting for its turn"));
+                    change.comment(
+                        row,
+                        &decision.waiting.as_ref().map_or("waiting for its turn".into(), ToString::to_string),
+                    );
                     // A start time of the owner's is not ours to lose.
                     change
                         .update
@@ -56,7 +59,7 @@ impl Change {
                 }
             }
             (Some(Stage::Queued(_) | Stage::Granted(_)), Some(failure), _) => {
-                change.comment(row, &format!("failed: {}", failure.message));
+                change.comment(row, &format!("failed: {failure}"));
                 change.cancel = true;
             }
             (Some(Stage::Queued(_)), None, Desired::Schedule(nodes)) => {
@@ -77,7 +80,7 @@ impl Change {
                 }
             }
             (Some(Stage::Granted(_)), None, Desired::Occupy) => {
-                decision.waiting.iter().for_each(|reason| change.comment(row, reason))
+                decision.waiting.iter().for_each(|reason| change.comment(row, &reason.to_string()))
             }
             // This also ends the claim that its node lists are in order.
             (Some(Stage::Granted(_)), None, Desired::Misplaced(reason)) => {

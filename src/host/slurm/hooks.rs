@@ -90,11 +90,11 @@ pub(super) fn pre_run(id: JobId) -> Result<(), String> {
         let decision = session.engine().decision(id);
         Ok(match (decision.failure, decision.desired, rows.iter().find(|row| row.job() == id)) {
             (None, Desired::Run(_), Some(row)) => Ok(Change::started(row).apply(row)?),
-            (Some(failure), ..) => session.look(None).map(|_| Err(failure.message))?,
-            (None, Desired::Misplaced(reason), _) => Err(reason),
-            (None, ..) => {
-                Err(decision.waiting.unwrap_or_else(|| "Warren has no storage for this job".into()))
-            }
+            (Some(failure), ..) => session.look(None).map(|_| Err(failure.to_string()))?,
+            (None, Desired::Misplaced(reason), _) => Err(reason.to_string()),
+            (None, ..) => Err(decision
+                .waiting
+                .map_or("Warren has no storage for this job".into(), |why| why.to_string())),
         })
     })?
 }
@@ -109,7 +109,7 @@ pub(super) fn data_out(id: JobId) -> Result<(), String> {
     let job = follow(id, |job| {
         matches!(job.phase, Phase::Running | Phase::Entering(State::PostRun | State::DataOut))
     });
-    job.and_then(|job| job.failure).map_or(Ok(()), |failure| Err(failure.message))
+    job.and_then(|job| job.failure).map_or(Ok(()), |failure| Err(failure.to_string()))
 }
 
 /// Slurm also hurries a teardown after a restart or a failed hook, so `hurry` abandons nothing.

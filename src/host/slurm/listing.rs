@@ -17,7 +17,7 @@ type Stored = (Moment, Vec<(JobId, String)>);
 
 pub(super) fn write(engine: &Engine) -> std::io::Result<()> {
     let lines = engine.jobs().map(|job| {
-        let reason = engine.decision(job.spec().id).waiting.unwrap_or_default();
+        let reason = engine.decision(job.spec().id).waiting.map(|why| why.to_string()).unwrap_or_default();
         (job.spec().id, format!("{:<13} {:<9} {}", job.spec().label, job.state(), printable(&reason)))
     });
     let stored: Stored = (now(), lines.collect());

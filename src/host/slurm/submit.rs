@@ -124,9 +124,9 @@ fn admit(job: &Description, source: &Source) -> Result<Vec<String>, String> {
                 || snapshot.changers(name).any(|changer| job.has_seen_end(changer))
                 || (spec.creates().is_none() && made_elsewhere(name))
         };
-        snapshot.check(&spec, unsure)?;
+        snapshot.check(&spec, unsure).map_err(|refusal| refusal.to_string())?;
         if let Size::Nodes(nodes) = spec.request.size {
-            notices = snapshot.notices(&spec, nodes);
+            notices = snapshot.notices(&spec, nodes).iter().map(ToString::to_string).collect();
         }
         let doubted = spec.volumes().filter(|name| {
             spec.creates().is_none() && made_elsewhere(name) && !file.was_announced_since(name, looked)

@@ -13,8 +13,8 @@ use super::{Life, World};
 
 /// Whether a job's owner can read `words` in its record.
 pub fn tells(record: &Job, words: &str) -> bool {
-    let failure = record.failure.iter().map(|failure| &failure.message);
-    failure.chain(record.notes.iter().map(|note| &note.text)).any(|text| text.contains(words))
+    let failure = record.failure.iter().map(|failure| failure.to_string());
+    failure.chain(record.notes.iter().map(|note| note.to_string())).any(|text| text.contains(words))
 }
 
 impl World {
@@ -99,7 +99,7 @@ impl World {
                 continue;
             };
             assert!(record.is_over(), "the record of job {id} is stuck: {}", record.reason());
-            let reason = job.failure.as_ref().map(|failure| &failure.message);
+            let reason = job.failure.as_ref().map(|failure| failure.to_string());
             assert!(reason.is_none_or(|reason| !reason.is_empty()), "job {id} failed without a reason");
             let hides_a_loss =
                 self.robbed.contains(&id) && record.failure.is_none() && record.notes.is_empty();

@@ -94,7 +94,7 @@ impl World {
     #[track_caller]
     pub fn fails(&mut self, id: JobId) -> (u64, String) {
         let took = self.until(|world| world.job(id).failure.is_some());
-        (took, self.job(id).failure.clone().unwrap().message)
+        (took, self.job(id).failure.clone().unwrap().to_string())
     }
 
     /// All that `warren why` says of a job.

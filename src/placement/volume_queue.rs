@@ -3,20 +3,21 @@
 use std::collections::HashMap;
 
 use super::candidate::{Cutoff, Pin};
+use super::reason::{VolumeUser, VolumeWait, Wait};
 use super::registry::{Destroyer, Failures};
 use super::{
-    Candidate, ClaimKind, Memory, Policy, QueueState, Readiness, Registry, Seniority, Spec, Verdict, listed,
+    Bindings, Candidate, ClaimKind, Policy, QueueState, Readiness, Registry, Seniority, Spec, Verdict,
 };
 use crate::model::{Machine, VolumeName};
 
-/// A job's place in the line.
+/// A job's place in the queue.
 pub(super) struct Entry<'a> {
     pub job: &'a Candidate,
     /// These two are copied from the job, which spares a long queue a cache miss on each pass.
     pub seniority: Seniority,
     changes_a_volume: bool,
     /// Set only if it differs from the job's own.
-    pub memory: Option<Memory>,
+    pub bindings: Option<Bindings>,
     /// [`Verdict::Never`] or [`Verdict::Early`], if a name settles the matter.
     pub verdict: Option<Verdict>,
 }
@@ -24,15 +25,15 @@ pub(super) struct Entry<'a> {
 impl<'a> Entry<'a> {
     pub fn new(job: &'a Candidate) -> Self {
         let (seniority, changes_a_volume) = (job.spec.seniority, job.spec.changes_a_volume());
-        Self { job, seniority, changes_a_volume, memory: None, verdict: None }
+        Self { job, seniority, changes_a_volume, bindings: None, verdict: None }
     }
 
-    fn memory(&self) -> &Memory {
-        self.memory.as_ref().unwrap_or(&self.job.memory)
+    fn bindings(&self) -> &Bindings {
+        self.bindings.as_ref().unwrap_or(&self.job.bindings)
     }
 
-    fn remember(&mut self) -> &mut Memory {
-        self.memory.get_or_insert_with(|| self.job.memory.clone())
+    fn bindings_mut(&mut self) -> &mut Bindings {
+        self.bindings.get_or_insert_with(|| self.job.bindings.clone())
     }
 
     fn is_waiting(&self) -> bool {
@@ -46,8 +47,8 @@ impl<'a> Entry<'a> {
     /// A job that is new to a name waits while it is in doubt, so that a failed create or destroy can be
     /// submitted again at once. True if it must.
     fn awaits_outcome(&mut self, registry: &Registry, name: &VolumeName) -> bool {
-        let doubt = registry.in_doubt.get(name).filter(|_| !self.memory().pins.contains_key(name));
-        let reason = doubt.map(|job| format!("waiting to see what job {job} has left of volume {name}"));
+        let doubt = registry.in_doubt.get(name).filter(|_| !self.bindings().pins.contains_key(name));
+        let reason = doubt.map(|job| Wait::InDoubt { volume: name.clone(), job: job.clone() });
         self.verdict = self.verdict.take().or(reason.map(Verdict::Early));
         doubt.is_some()
     }
@@ -56,14 +57,14 @@ impl<'a> Entry<'a> {
         if self.awaits_outcome(registry, name) {
             return;
         }
-        match registry.find(&self.job.spec, name, self.memory().pins.get(name), failures) {
+        match registry.find(&self.job.spec, name, self.bindings().pins.get(name), failures) {
             Err(reason) if !self.is_refused() => self.verdict = Some(Verdict::Never(reason)),
             Err(_) => {}
-            Ok(found) => {
-                if self.memory().pins.get(name) != Some(&found.pin) {
-                    self.remember().pins.insert(name.clone(), found.pin);
+            Ok(resolved) => {
+                if self.bindings().pins.get(name) != Some(&resolved.pin) {
+                    self.bindings_mut().pins.insert(name.clone(), resolved.pin);
                 }
-                self.verdict = self.verdict.take().or(found.unborn.map(Verdict::Early));
+                self.verdict = self.verdict.take().or(resolved.wait.map(Verdict::Early));
             }
         }
     }
@@ -71,24 +72,24 @@ impl<'a> Entry<'a> {
 
 /// Why a job must let others go first.
 pub(super) struct Blocked {
-    pub reason: String,
+    pub reason: Wait,
     /// Whether those others are running, and so sure to finish.
     pub ends_by_itself: bool,
     /// Whether later jobs must still queue behind this one.
     pub keeps_its_place: bool,
 }
 
-pub(super) struct Line<'a> {
+pub(super) struct VolumeQueue<'a> {
     pub registry: Registry,
     /// For each volume, the users that a destroy of it waits for.
     users: HashMap<&'a VolumeName, Vec<&'a Candidate>>,
-    /// For each one-job-at-a-time volume, the last job so far that holds it or is ahead in line for it.
+    /// For each one-job-at-a-time volume, the last job so far that holds it or is ahead in the queue for it.
     taken: HashMap<&'a VolumeName, &'a Candidate>,
     /// The volumes whose destroy has begun, and can no longer wait for anyone.
-    doomed: HashMap<&'a VolumeName, &'a Candidate>,
+    destroying: HashMap<&'a VolumeName, &'a Candidate>,
 }
 
-impl<'a> Line<'a> {
+impl<'a> VolumeQueue<'a> {
     /// Settles what every name means: creators first, then destroyers, then users. `entries` are in
     /// order of submission.
     pub fn form(
@@ -99,29 +100,29 @@ impl<'a> Line<'a> {
         failures: Failures,
     ) -> Self {
         let registry = Registry::of(&machine.volumes);
-        let mut line =
-            Self { registry, users: HashMap::new(), taken: HashMap::new(), doomed: HashMap::new() };
+        let mut queue =
+            Self { registry, users: HashMap::new(), taken: HashMap::new(), destroying: HashMap::new() };
         let newest = entries.iter().rfind(|entry| entry.job.spec.volumes().next().is_some());
         if let Some(newest) = newest.map(|entry| entry.seniority) {
             let mut changers: Vec<_> = entries.iter_mut().filter(|entry| entry.changes_a_volume).collect();
-            changers.iter().for_each(|entry| line.enter_doubt(entry.job));
-            line.enter_creators(&mut changers, policy, node_count);
-            line.enter_destroyers(changers, newest, failures);
+            changers.iter().for_each(|entry| queue.enter_doubt(entry.job));
+            queue.enter_creators(&mut changers, policy, node_count);
+            queue.enter_destroyers(changers, newest, failures);
         }
         for entry in entries.iter_mut() {
             let job = entry.job;
             if entry.is_waiting() {
-                job.spec.uses().for_each(|name| entry.resolve(&line.registry, name, failures));
+                job.spec.uses().for_each(|name| entry.resolve(&queue.registry, name, failures));
             }
             if !entry.is_refused() {
-                line.enter_user(job);
+                queue.enter_user(job);
             }
         }
-        line
+        queue
     }
 
     fn enter_doubt(&mut self, job: &Candidate) {
-        let named = job.spec.creates().filter(|_| !job.memory.pins.is_empty());
+        let named = job.spec.creates().filter(|_| !job.bindings.pins.is_empty());
         let begun = job.spec.destroys().filter(|_| matches!(job.queue_state, QueueState::Holding(..)));
         if let Some(name) = named.or(begun).filter(|_| job.in_doubt) {
             self.registry.in_doubt.insert(name.clone(), job.spec.label.clone());
@@ -135,7 +136,7 @@ impl<'a> Line<'a> {
         node_count: impl Fn(&Spec) -> u32,
     ) {
         // A creator that has been let in keeps the name: the volume that now exists is its own.
-        let owns_name = |entry: &Entry| !entry.job.memory.pins.is_empty();
+        let owns_name = |entry: &Entry| !entry.job.bindings.pins.is_empty();
         for entry in entries.iter().filter(|entry| entry.job.spec.creates().is_some() && owns_name(entry)) {
             self.registry.enter_creator(entry.job, node_count(&entry.job.spec));
         }
@@ -147,7 +148,7 @@ impl<'a> Line<'a> {
             match self.registry.check_creation(spec, name, node_count(spec), policy) {
                 Ok(()) => {
                     self.registry.enter_creator(entry.job, node_count(spec));
-                    entry.remember().pins.insert(name.clone(), Pin::MadeBy(spec.id));
+                    entry.bindings_mut().pins.insert(name.clone(), Pin::MadeBy(spec.id));
                 }
                 Err(reason) => entry.verdict = Some(Verdict::Never(reason)),
             }
@@ -156,8 +157,8 @@ impl<'a> Line<'a> {
 
     /// `newest` is the last job so far that names a volume.
     fn enter_destroyers(&mut self, mut entries: Vec<&mut Entry<'a>>, newest: Seniority, failures: Failures) {
-        // The one that has already closed the door keeps it.
-        entries.sort_by_key(|entry| !matches!(entry.job.memory.cutoff, Cutoff::ClosedAfter(_)));
+        // A destroy that has already cut off new users stays ahead of any other.
+        entries.sort_by_key(|entry| !matches!(entry.job.bindings.cutoff, Cutoff::ClosedAfter(_)));
         for entry in entries {
             let (job, spec) = (entry.job, &entry.job.spec);
             let Some(name) = spec.destroys() else { continue };
@@ -170,10 +171,10 @@ impl<'a> Line<'a> {
                 QueueState::Queued(_) | QueueState::Granted(_) => {
                     entry.resolve(&self.registry, name, failures)
                 }
-                QueueState::Holding(..) => drop(self.doomed.insert(name, job)),
+                QueueState::Holding(..) => drop(self.destroying.insert(name, job)),
                 QueueState::Leaving => {}
             }
-            let cutoff = match (&entry.job.queue_state, entry.job.memory.cutoff) {
+            let cutoff = match (&entry.job.queue_state, entry.job.bindings.cutoff) {
                 _ if entry.is_refused() => Cutoff::Open,
                 (QueueState::Queued(Readiness::Held | Readiness::Dependent) | QueueState::Leaving, _) => {
                     Cutoff::Open
@@ -182,8 +183,8 @@ impl<'a> Line<'a> {
                 (_, Cutoff::Open) => Cutoff::ClosedAfter(newest),
                 (_, closed @ Cutoff::ClosedAfter(_)) => closed,
             };
-            if cutoff != entry.job.memory.cutoff {
-                entry.remember().cutoff = cutoff;
+            if cutoff != entry.job.bindings.cutoff {
+                entry.bindings_mut().cutoff = cutoff;
             }
             if let Cutoff::ClosedAfter(closed_after) = cutoff {
                 self.registry
@@ -197,8 +198,8 @@ impl<'a> Line<'a> {
         for name in job.spec.uses().filter(|name| self.registry.destroyers.contains_key(*name)) {
             let is_awaited = match job.queue_state {
                 QueueState::Holding(..) => true,
-                // One that was turned away at the door has no workflow to clear up.
-                QueueState::Leaving => job.memory.pins.contains_key(name),
+                // One that was refused the volume has no workflow to clear up.
+                QueueState::Leaving => job.bindings.pins.contains_key(name),
                 QueueState::Queued(_) | QueueState::Granted(_) => self.follows_destroy(job, name).is_none(),
             };
             if is_awaited {
@@ -241,41 +242,37 @@ impl<'a> Line<'a> {
         if users.is_empty() && outsiders.is_empty() {
             return None;
         }
-        let jobs = users.iter().map(|user| format!("job {}", user.spec.label));
-        let names = listed(jobs.chain(outsiders.iter().map(|outsider| format!("workflow {outsider}"))));
+        let jobs = users.iter().map(|user| VolumeUser::Job(user.spec.label.clone()));
+        let workflows = outsiders.iter().cloned().map(VolumeUser::Workflow);
         Some(Blocked {
-            reason: format!("waiting to destroy volume {name} until its users are done: {names}"),
+            reason: Wait::Users(name.clone(), jobs.chain(workflows).collect()),
             ends_by_itself: outsiders.is_empty() && users.iter().all(|user| is_running(user)),
             keeps_its_place: false,
         })
     }
 
     fn blocked_use(&self, job: &Candidate, name: &VolumeName) -> Option<Blocked> {
-        let stalled = |cause: String| {
-            let reason = format!("waiting for volume {name}, {cause}");
+        let stalled = |why| {
+            let reason = Wait::Volume(name.clone(), why);
             Some(Blocked { reason, ends_by_itself: false, keeps_its_place: false })
         };
-        if let Some(destroyer) = self.doomed.get(name) {
-            return stalled(format!("which job {} is destroying", destroyer.spec.label));
+        if let Some(destroyer) = self.destroying.get(name) {
+            return stalled(VolumeWait::Destroying { job: destroyer.spec.label.clone() });
         }
         if let Some(destroyer) = self.follows_destroy(job, name) {
-            return stalled(format!("which job {} is to destroy first", destroyer.label));
+            return stalled(VolumeWait::DestroyFirst { job: destroyer.label.clone() });
         }
         let volume = self.registry.volumes.get(name).filter(|volume| volume.kind.is_sliced())?;
         if let Some(outsider) = volume.outside_users.first() {
-            return stalled(format!("which workflow {outsider} of another tool is using"));
+            return stalled(VolumeWait::UsedOutside { workflow: outsider.clone() });
         }
         let ahead = self.taken.get(name)?;
-        let label = &ahead.spec.label;
+        let job = ahead.spec.label.clone();
         match ahead.queue_state {
-            QueueState::Holding(_, ClaimKind::Kept) => {
-                stalled(format!("which job {label} holds until its failed copy-out is retried or abandoned"))
-            }
-            QueueState::Holding(_, ClaimKind::Stuck(_)) => {
-                stalled(format!("which job {label} holds because its teardown is stuck"))
-            }
+            QueueState::Holding(_, ClaimKind::Kept) => stalled(VolumeWait::Kept { job }),
+            QueueState::Holding(_, ClaimKind::Stuck(_)) => stalled(VolumeWait::Stuck { job }),
             _ => Some(Blocked {
-                reason: format!("waiting for volume {name}, behind job {label}"),
+                reason: Wait::Volume(name.clone(), VolumeWait::Behind { job }),
                 ends_by_itself: true,
                 keeps_its_place: true,
             }),

@@ -70,7 +70,7 @@ fn a_held_or_dependent_user_blocks_nobody_even_after_reaching_the_front() {
         let mut site = queue(&[USE, USE]);
         site.expect(1, "go …");
         site.set(1, readiness);
-        site.expect(1, "dormant");
+        site.expect(1, "ineligible");
         site.expect(2, "go …");
         site.set(1, Readiness::Eligible);
         site.expect(2, "wait: … behind job 1");

@@ -95,7 +95,7 @@ fn nnfs_own_ruleset_judges_alike() {
 fn all_seven_commands_are_accepted_and_normalised() {
     let header = "  #DW\tjobdw  name=fast-tmp type=gfs2 capacity=1TB\r\n\n# why\n#DW persistentdw name=ref\n\
                   #DW copy_in source=/lus/global/a/../b destination=$DW_JOB_fast_tmp/x/../y\n\
-                  #DW copy_out source=$DW_JOB_fast-tmp destination=$DW_PERSISTENT_ref/a=\"b\"#c\n\
+                  #DW copy_out source=$DW_JOB_fast-tmp destination=$DW_PERSISTENT_ref/a=b#c\n\
                   #DW container name=side profile=car DW_JOB_st=fast-tmp DW_GLOBAL_fs=/lus/global";
     let directives = site("").validate(&script(header)).unwrap();
     assert_eq!(directives[0].text(), "#DW jobdw name=fast-tmp type=gfs2 capacity=1TB");
@@ -175,6 +175,51 @@ fn copies_stay_inside_the_roots_and_their_volumes() {
     ];
     assert_refused(&site(""), copy, &rows);
     assert_eq!(accepted(&Rules::default(), &copy("source=/home/../in destination=$DW_JOB_work")).len(), 2);
+}
+
+#[test]
+fn on_dws_no_value_may_hold_what_a_shell_would_act_on() {
+    let copy = |path: &str| {
+        script(&format!("{WORK}\n#DW copy_in source=/lus/global/{path} destination=$DW_JOB_work"))
+    };
+    for character in r#";&|<>()$`\"'*?[{"#.chars() {
+        let rows = [
+            format!("copy_in source=/lus/global/a{character}b destination=$DW_JOB_work"),
+            format!("copy_out source=$DW_JOB_work/a{character}b destination=/lus/global/out"),
+            format!("container name=box profile=any DW_GLOBAL_fs=/lus/global/a{character}b"),
+        ];
+        let rows = rows.map(|row| format!("{row} => the character {character} in"));
+        assert_refused(
+            &site(""),
+            |text| script(&format!("{WORK}\n#DW {text}")),
+            &rows.each_ref().map(String::as_str),
+        );
+        accepted(&site("backend = 'local'"), &copy(&format!("a{character}b")));
+    }
+    accepted(&site(""), &copy("é~#!%^+,.:=@]}-_"));
+    let free =
+        site_with_ruleset("spec: [{command: note, ruleDefs: [{key: '^text$', type: string}]}]").unwrap();
+    let rows = ["~root => character ~", "#x => character #", "$HOME => character $"];
+    assert_refused(&free, |text| script(&format!("#DW note text={text}")), &rows);
+}
+
+#[test]
+fn a_copy_between_lustre_and_slices_is_refused_or_told_where_it_goes() {
+    let job =
+        |copy: &str| script(&format!("{WORK}\n#DW jobdw type=lustre capacity=1TiB name=wide\n#DW {copy}"));
+    let impossible = [
+        "copy_in source=$DW_JOB_work destination=$DW_JOB_wide => no copy_in from slices",
+        "copy_out source=$DW_JOB_wide destination=$DW_JOB_work => no copy_in from slices",
+    ];
+    assert_refused(&site(""), job, &impossible);
+    for (copy, place) in [
+        ("copy_in source=$DW_JOB_wide/a destination=$DW_JOB_work", "volume: <rabbit>-<index>/PATH"),
+        ("copy_out source=$DW_JOB_work destination=$DW_JOB_wide/a", "<rabbit>-<index>/PATH/<rabbit>-<index>"),
+    ] {
+        let review = site("").review(&job(copy));
+        assert_eq!(review.directives.len(), 3);
+        assert!(review.diagnostics.iter().any(|warning| warning.to_string().contains(place)), "{copy}");
+    }
 }
 
 #[test]

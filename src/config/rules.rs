@@ -16,6 +16,7 @@ impl Config {
         let mut rules = Rules {
             presets: self.presets.iter().map(|(name, preset)| (name.clone(), texts(preset))).collect(),
             global_roots: roots.map(|roots| roots.iter().map(|root| root.display().to_string()).collect()),
+            reaches_a_shell: self.backend == super::BackendKind::Dws,
             ..Rules::default()
         };
         if let Some(path) = &self.ruleset {

@@ -12,7 +12,7 @@ use rayon::iter::{ParallelBridge, ParallelIterator};
 use rustix::fs::{self, AtFlags, FallocateFlags, FileType, Mode, SeekFrom, Stat, Timespec, Timestamps};
 use rustix::io::Errno;
 
-use super::Meter;
+use super::task::Meter;
 
 /// How much is copied at a time. Larger writes need larger runs of free memory, which can be slow to get.
 const STRIDE: u64 = 128 << 10;

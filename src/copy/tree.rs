@@ -16,7 +16,7 @@ use rustix::io::Errno;
 
 use super::end::{DIRECTORY, open_beneath};
 use super::file::{self, identity, kind};
-use super::{Failure, Meter, Task};
+use super::task::{Failure, Meter, Task};
 use crate::sys::context::{Context, done_if};
 
 const DEEPEST: usize = 2000;

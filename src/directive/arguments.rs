@@ -18,6 +18,27 @@ pub struct Argument<'a> {
     pub value: Word<'a>,
 }
 
+/// A directive as far as it could be understood, for the checks that span the job.
+pub struct Draft<'a> {
+    /// The command that was meant, which `word` may misspell.
+    pub command: &'a str,
+    pub word: Word<'a>,
+    /// Those that passed their rules.
+    pub arguments: Vec<Argument<'a>>,
+    pub written: &'a [Word<'a>],
+}
+
+impl<'a> Draft<'a> {
+    pub fn value(&self, key: &str) -> Option<Word<'a>> {
+        self.arguments.iter().find(|argument| argument.key == key).map(|argument| argument.value)
+    }
+
+    /// The value of `key`, even if it is at fault.
+    pub fn written_value(&self, key: &str) -> Option<&'a str> {
+        self.written.iter().find_map(|word| word.text.strip_prefix(key)?.strip_prefix('='))
+    }
+}
+
 pub struct Checker<'a, 'job> {
     rule: &'a CommandRule,
     datawarp: datawarp::Reading<'a>,

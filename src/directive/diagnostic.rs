@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::text::{Word, abridged, clipped, printable};
 
-/// Judging stops at this many faults, which bounds its time and its output.
+/// Checking stops at this many faults, which bounds its time and its output.
 const MOST_FAULTS: usize = 50;
 const MOST_WARNINGS: usize = 10;
 const LONGEST_SENTENCE: usize = 500;

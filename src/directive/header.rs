@@ -1,8 +1,8 @@
 //! Which lines of a script are directives, which were meant to be, and which come too late.
 
+use super::advice;
 use super::diagnostic::{Diagnostic, Report};
 use super::text::{Line, is_invisible, quoted};
-use super::{advice, options};
 
 pub const PREFIX: &str = "#DW";
 
@@ -30,7 +30,7 @@ impl LineKind {
         let initial = rest.chars().find(|&c| c.is_whitespace() || !is_invisible(c));
         if initial.is_some_and(char::is_alphabetic) && is_near_miss(rest, comment.is_some()) {
             Self::NearMiss
-        } else if comment.is_some() && options::has_wrong_sentinel(line) {
+        } else if comment.is_some() && has_wrong_sentinel(line) {
             Self::WrongSentinel
         } else if comment.is_some() || line.is_empty() {
             Self::Comment
@@ -42,6 +42,24 @@ impl LineKind {
     fn asks_for_storage(self) -> bool {
         !matches!(self, Self::Comment | Self::Command)
     }
+}
+
+/// Whether a comment such as `#Flux: -S dw=...` or `#FLUX -S dw=...` would be passed over by Flux.
+fn has_wrong_sentinel(comment: &str) -> bool {
+    let rest = comment.strip_prefix('#').unwrap_or(comment).trim_start();
+    let Some((tag, options)) = rest.split_at_checked("flux".len()) else { return false };
+    let options = options.trim_start_matches([':', ' ']);
+    tag.eq_ignore_ascii_case("flux")
+        && (options.starts_with("-S") || options.starts_with("--setattr"))
+        && options.contains("dw=")
+        && split_sentinel(comment).is_none()
+}
+
+/// Splits `# flux: -N1` into `# flux:` and ` -N1`.
+pub fn split_sentinel(line: &str) -> Option<(&str, &str)> {
+    let tagged = line.trim_start_matches(|c: char| !c.is_alphanumeric() && c != '_');
+    let options = tagged.strip_prefix("flux:").or_else(|| tagged.strip_prefix("FLUX:"))?;
+    Some(line.split_at(line.len() - options.len()))
 }
 
 /// Prose must never be refused, so a prefix that is nearly right needs a command or an argument after it.

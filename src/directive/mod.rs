@@ -1,6 +1,6 @@
-//! `#DW` directives: finding them, judging them, and what they mean. Pure.
+//! `#DW` directives: finding them, checking them, and what they mean. Pure.
 //!
-//! A [`Source`] is what a job said, [`Rules::judge`] turns it into [`Directive`]s or a [`Refusal`], and
+//! A [`Source`] is what a job said, [`Rules::validate`] turns it into [`Directive`]s or a refusal, and
 //! `docs/directives.md` is the reference.
 
 mod advice;
@@ -21,11 +21,11 @@ mod volumes;
 
 pub use diagnostic::{Diagnostic, Excerpt, Severity};
 pub use header::script_warnings;
-pub use meaning::{Command, Directive, Location};
+pub use meaning::{Command, Crossing, Directive, Location};
 pub use pattern::Pattern;
 pub use rules::{ArgumentRule, CommandRule, Rules, ValueRule};
 pub use source::Source;
-#[cfg(feature = "internals")]
-pub use source::{MOST_BYTES, MOST_DIRECTIVES};
 pub use text::{lines, printable};
 pub use validate::Review;
+#[cfg(feature = "internals")]
+pub use {source::MOST_BYTES, statement::MOST_DIRECTIVES};

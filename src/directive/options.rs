@@ -5,9 +5,8 @@
 use serde_json::Value;
 
 use super::diagnostic::Report;
-use super::header::LineKind;
-use super::source::Passage;
-use super::text::{Line, Word, quoted};
+use super::header::{LineKind, split_sentinel};
+use super::text::{Line, Passage, Word, quoted};
 
 const TRIPLE_QUOTES: [&str; 2] = ["\"\"\"", "'''"];
 const QUOTING: &str = "write -S dw=\"#DW ...\", or a block between two lines that end in \"\"\"";
@@ -40,24 +39,6 @@ pub fn attribute(script: &str, report: &mut Report) -> Vec<Passage> {
     });
     // Each scheduler reads only its own options, so in a script for both they do not add up.
     if flux.is_empty() { sbatch_attribute(script, report) } else { flux }
-}
-
-/// Whether a comment such as `#Flux: -S dw=...` or `#FLUX -S dw=...` would be passed over by Flux.
-pub fn has_wrong_sentinel(comment: &str) -> bool {
-    let rest = comment.strip_prefix('#').unwrap_or(comment).trim_start();
-    let Some((tag, options)) = rest.split_at_checked("flux".len()) else { return false };
-    let options = options.trim_start_matches([':', ' ']);
-    tag.eq_ignore_ascii_case("flux")
-        && (options.starts_with("-S") || options.starts_with("--setattr"))
-        && options.contains("dw=")
-        && split_sentinel(comment).is_none()
-}
-
-/// Splits `# flux: -N1` into `# flux:` and ` -N1`.
-fn split_sentinel(line: &str) -> Option<(&str, &str)> {
-    let tagged = line.trim_start_matches(|c: char| !c.is_alphanumeric() && c != '_');
-    let options = tagged.strip_prefix("flux:").or_else(|| tagged.strip_prefix("FLUX:"))?;
-    Some(line.split_at(line.len() - options.len()))
 }
 
 fn flux_attribute<'a>(script: &'a str, report: &mut Report) -> Result<Vec<Passage>, Box<Fault<'a>>> {

@@ -3,24 +3,61 @@
 use std::collections::HashMap;
 
 use super::advice;
+use super::arguments::Draft;
 use super::diagnostic::Report;
-use super::meaning::{JOB_VARIABLE, Location, PERSISTENT_VARIABLE, variable};
+use super::meaning::{
+    Crossing, JOB_VARIABLE, Location, PERSISTENT_VARIABLE, SHELL_CHARACTERS, shell_character, variable,
+};
+use super::rules::Rules;
 use super::text::{Word, clipped, listed, quoted};
-use super::validate::Draft;
-use crate::model::nearest;
+use crate::model::{FsType, nearest};
 
-pub fn check(drafts: &[Draft<'_>], global_roots: Option<&[String]>, report: &mut Report) {
+pub fn check(drafts: &[Draft<'_>], rules: &Rules, report: &mut Report) {
     let job = Job {
         scratch: Volumes::declared(drafts, "jobdw", JOB_VARIABLE),
         persistent: Volumes::declared(drafts, "persistentdw", PERSISTENT_VARIABLE),
-        global_roots,
+        global_roots: rules.global_roots.as_deref(),
+        reaches_a_shell: rules.reaches_a_shell,
     };
     for draft in drafts {
+        let earlier_faults = report.faults();
         match draft.command {
             "copy_in" => job.check_copy(draft, "destination", report),
             "copy_out" => job.check_copy(draft, "source", report),
             "container" => job.check_container(draft, report),
             _ => {}
+        }
+        if rules.reaches_a_shell && report.faults() == earlier_faults {
+            check_plain_text(draft, report);
+        }
+        let has_container = || drafts.iter().any(|draft| draft.command == "container");
+        let needs_container =
+            |words: &Word<'_>| words.text.split(',').any(|word| NEEDS_CONTAINER.contains(&word));
+        if let Some(words) =
+            draft.value("requires").filter(|words| needs_container(words) && !has_container())
+        {
+            let message =
+                format!("{} gives a job without a container no server and no token", quoted(words.text));
+            report.warn(words, message, "add the #DW container line of your site's profile for it");
+        }
+    }
+}
+
+const NEEDS_CONTAINER: [&str; 2] = ["copy-offload", "user-container-auth"];
+
+/// nnf-dm runs a copy's paths through a root shell, and a site's profiles may do so with any other value.
+fn check_plain_text(draft: &Draft<'_>, report: &mut Report) {
+    let has_passed =
+        |word: &&Word<'_>| draft.value(word.text.split('=').next().unwrap_or_default()).is_some();
+    for word in draft.written.iter().filter(has_passed) {
+        if let Some((at, character)) = shell_character(word.text) {
+            let (sign, _) = word.split_at(at).1.split_at(character.len_utf8());
+            let message = format!(
+                "the character {character} in {} is not plain text to NNF's shell",
+                quoted(word.text)
+            );
+            let help = format!("write it in full, with none of {SHELL_CHARACTERS} and no ~ or # in front");
+            report.fault(sign, message, help);
         }
     }
 }
@@ -80,6 +117,7 @@ struct Job<'a> {
     scratch: Volumes<'a>,
     persistent: Volumes<'a>,
     global_roots: Option<&'a [String]>,
+    reaches_a_shell: bool,
 }
 
 impl Job<'_> {
@@ -113,12 +151,42 @@ impl Job<'_> {
                 Location::Global(_) => self.check_global(key, end, report),
             }
         }
+        if report.faults() == earlier_faults {
+            self.check_crossing(draft, report);
+        }
         let is_sound_copy_out = draft.command == "copy_out" && report.faults() == earlier_faults;
         let destination = draft.value("destination").filter(|_| is_sound_copy_out);
         if let Some(end) = destination.filter(|end| matches!(Location::from(end.text), Location::Job { .. }))
         {
             let message = format!("{} is deleted with the job, and this copy with it", quoted(end.text));
             report.warn(end, message, "copy results to a global path or a persistent volume");
+        }
+    }
+
+    /// Placement does the same for persistent volumes, whose types are not written in the job.
+    fn check_crossing(&self, draft: &Draft<'_>, report: &mut Report) {
+        let kind = |key| match Location::from(draft.value(key)?.text) {
+            Location::Job { volume, .. } => {
+                self.scratch.types.get(&*volume).copied()??.parse::<FsType>().ok()
+            }
+            _ => None,
+        };
+        let Some((source, destination)) = kind("source").zip(kind("destination")) else { return };
+        match Crossing::of(draft.command == "copy_in", source, destination) {
+            Some(crossing @ Crossing::Impossible) => {
+                report.fault(draft.word, crossing.to_string(), "copy in the job instead")
+            }
+            Some(crossing) => report.warn(draft.word, crossing.to_string(), "look for the files there"),
+            None => {}
+        }
+    }
+
+    /// These are legal in a file's name, so they are not refused unless a shell would expand them.
+    fn warn_of_expansion(&self, end: Word<'_>, path: &str, report: &mut Report) {
+        let slurm_symbol = ["%j", "%u", "%x", "%A", "%a"].into_iter().find(|symbol| path.contains(symbol));
+        if let Some(sign) = path.matches(['$', '*']).find(|_| !self.reaches_a_shell).or(slurm_symbol) {
+            let message = format!("`{sign}` in {} is taken literally", quoted(end.text));
+            report.warn(end, message, "write the path in full; variables and wildcards are not expanded");
         }
     }
 
@@ -165,7 +233,7 @@ impl Job<'_> {
             let message = format!("{key} {} leaves its volume", quoted(end.text));
             report.fault(end, message, "write the path without `..`");
         } else {
-            warn_of_expansion(end, path, report);
+            self.warn_of_expansion(end, path, report);
         }
     }
 
@@ -193,7 +261,7 @@ impl Job<'_> {
             });
             (format!("{key} {shown} is not an absolute path or a volume"), help)
         } else if self.global_roots.is_none() || within().any(|rest| !climbs_out(rest)) {
-            return warn_of_expansion(end, path, report);
+            return self.warn_of_expansion(end, path, report);
         } else if roots.is_empty() {
             (
                 format!("{key} {shown} is out of reach, since the site has no global_roots"),
@@ -279,13 +347,4 @@ fn climbs_out(path: &str) -> bool {
         _ => Some(depth + 1),
     });
     depth.is_none()
-}
-
-/// These are legal in a file's name, so they are not refused.
-fn warn_of_expansion(end: Word<'_>, path: &str, report: &mut Report) {
-    let slurm_symbol = ["%j", "%u", "%x", "%A", "%a"].into_iter().find(|symbol| path.contains(symbol));
-    if let Some(sign) = path.matches(['$', '*']).next().or(slurm_symbol) {
-        let message = format!("`{sign}` in {} is taken literally", quoted(end.text));
-        report.warn(end, message, "write the path in full; variables and wildcards are not expanded");
-    }
 }

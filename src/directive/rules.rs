@@ -13,6 +13,8 @@ pub struct Rules {
     pub presets: BTreeMap<String, Vec<String>>,
     /// `None` allows any absolute path.
     pub global_roots: Option<Vec<String>>,
+    /// The back end puts values into shell commands without quoting them, as NNF does with a copy's paths.
+    pub reaches_a_shell: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -92,7 +94,12 @@ impl Default for Rules {
         ];
         let commands =
             commands.map(|(command, arguments)| CommandRule { command: command.into(), arguments });
-        Self { commands: commands.into(), presets: BTreeMap::new(), global_roots: None }
+        Self {
+            commands: commands.into(),
+            presets: BTreeMap::new(),
+            global_roots: None,
+            reaches_a_shell: true,
+        }
     }
 }
 

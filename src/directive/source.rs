@@ -3,12 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use super::diagnostic::{Diagnostic, Report, Severity};
-use super::statement::{self, Statement};
-use super::text::{Line, lines};
+use super::statement::{self, MOST_DIRECTIVES, Statement};
+use super::text::Passage;
 use super::{header, options};
 
-/// The most directives that one job may have.
-pub const MOST_DIRECTIVES: usize = 1000;
 /// The most directive text that one job may have.
 pub const MOST_BYTES: usize = 1 << 20;
 
@@ -24,22 +22,6 @@ pub struct Source {
     /// What was noticed while reading. Input past a limit leaves nothing else.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) findings: Vec<Diagnostic>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Passage<Text = String> {
-    /// Of the passage's first line.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub line: Option<usize>,
-    pub text: Text,
-}
-
-impl<Text: AsRef<str>> Passage<Text> {
-    fn lines(&self) -> impl Iterator<Item = Line<'_>> {
-        let number = |offset: usize| self.line.map(|first| first.saturating_add(offset));
-        let line = move |(offset, text)| Line { number: number(offset), text, preset: None };
-        lines(self.text.as_ref()).enumerate().map(line)
-    }
 }
 
 impl Source {
@@ -68,7 +50,7 @@ impl Source {
         Self::gather("", texts.into_iter().map(|text| Passage { line: Some(1), text }))
     }
 
-    /// Whether there is nothing to judge and nothing to say.
+    /// Whether there is nothing to check and nothing to say.
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }

@@ -2,8 +2,10 @@
 
 use super::advice;
 use super::header::{LineKind, PREFIX};
-use super::source::MOST_DIRECTIVES;
 use super::text::{Line, Word};
+
+/// The most directives that one job may have.
+pub const MOST_DIRECTIVES: usize = 1000;
 
 #[derive(Debug)]
 pub struct Statement<'a> {

@@ -1,5 +1,7 @@
 //! Users' text: cut into lines and words that remember where they were, and made safe to show.
 
+use serde::{Deserialize, Serialize};
+
 /// Lines end as Flux reads them: at LF, CRLF or a lone CR. A byte-order mark is not part of the text.
 pub fn lines(text: &str) -> impl Iterator<Item = &str> {
     let ended = text.trim_start_matches('\u{feff}').lines();
@@ -28,6 +30,23 @@ impl<'a> Line<'a> {
 
     pub fn whole(self) -> Word<'a> {
         Word { text: self.text.trim(), line: self }
+    }
+}
+
+/// Some lines of a script, or the text of an attribute.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Passage<Text = String> {
+    /// Of the passage's first line.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub line: Option<usize>,
+    pub text: Text,
+}
+
+impl<Text: AsRef<str>> Passage<Text> {
+    pub fn lines(&self) -> impl Iterator<Item = Line<'_>> {
+        let number = |offset: usize| self.line.map(|first| first.saturating_add(offset));
+        let line = move |(offset, text)| Line { number: number(offset), text, preset: None };
+        lines(self.text.as_ref()).enumerate().map(line)
     }
 }
 

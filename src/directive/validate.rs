@@ -1,12 +1,14 @@
 //! From a job's wording to its directives, or to everything that is wrong with it.
 
-use super::arguments::{Argument, Checker, Taken, lexical_fault};
+use super::arguments::{Checker, Draft, Taken, lexical_fault};
 use super::diagnostic::{Diagnostic, Refusal, Report};
 use super::header::PREFIX;
-use super::source::Tally;
+use super::meaning::Directive;
+use super::rules::Rules;
+use super::source::{Source, Tally};
 use super::statement::{self, Opening, Statement};
 use super::text::{Line, Word, lines, listed, quoted};
-use super::{Directive, Rules, Source, advice, datawarp, references, volumes};
+use super::{advice, datawarp, references, volumes};
 use crate::model::nearest;
 
 /// Everything that there is to say about a [`Source`].
@@ -15,27 +17,6 @@ pub struct Review {
     /// Each with its line. Empty if any of the diagnostics is an error.
     pub directives: Vec<(Option<usize>, Directive)>,
     pub diagnostics: Vec<Diagnostic>,
-}
-
-/// A directive as far as it could be understood, for the checks that span the job.
-pub struct Draft<'a> {
-    /// The command that was meant, which `word` may misspell.
-    pub command: &'a str,
-    pub word: Word<'a>,
-    /// Those that passed their rules.
-    pub arguments: Vec<Argument<'a>>,
-    pub written: &'a [Word<'a>],
-}
-
-impl<'a> Draft<'a> {
-    pub fn value(&self, key: &str) -> Option<Word<'a>> {
-        self.arguments.iter().find(|argument| argument.key == key).map(|argument| argument.value)
-    }
-
-    /// The value of `key`, even if it is at fault.
-    pub fn written_value(&self, key: &str) -> Option<&'a str> {
-        self.written.iter().find_map(|word| word.text.strip_prefix(key)?.strip_prefix('='))
-    }
 }
 
 impl Rules {
@@ -61,7 +42,7 @@ impl Rules {
             }
         }
         volumes::check(&drafts, &mut report);
-        references::check(&drafts, self.global_roots.as_deref(), &mut report);
+        references::check(&drafts, self, &mut report);
         let mut directives = Vec::new();
         if report.faults() == 0 {
             directives.extend(statements.iter().filter_map(|statement| interpret(statement, &mut report)));

@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 
 use super::advice;
+use super::arguments::Draft;
 use super::diagnostic::Report;
 use super::text::{Word, quoted};
-use super::validate::Draft;
 use crate::model::FsType;
 
 /// A persistent volume's name becomes a Kubernetes label value.

@@ -120,7 +120,11 @@ impl Engine {
                 workflow: format!("warren-destroy-{}-{number}", now.0).into(),
                 seniority: Seniority([now.0, u64::MAX, number]),
                 owner: Owner { uid, gid: primary_group(uid) },
-                directives: vec![format!("#DW destroy_persistent name={name}").parse()?],
+                directives: vec![
+                    format!("#DW destroy_persistent name={name}")
+                        .parse()
+                        .map_err(|error| format!("{error}"))?,
+                ],
                 request: Request::nodes(0),
                 upstream: BTreeSet::new(),
             };

@@ -41,6 +41,8 @@ pub struct Topology {
     rabbits: Vec<Rabbit>,
     by_name: HashMap<RabbitName, usize>,
     by_node: HashMap<NodeName, usize>,
+    /// The nodes that have no rabbit and can mount lustre. With `None`, every node can.
+    external: Option<BTreeSet<NodeName>>,
 }
 
 impl From<Vec<Rabbit>> for Topology {
@@ -51,7 +53,7 @@ impl From<Vec<Rabbit>> for Topology {
         let by_node = numbered()
             .flat_map(|(position, rabbit)| rabbit.nodes.iter().map(move |node| (node.clone(), position)))
             .collect();
-        Self { rabbits, by_name, by_node }
+        Self { rabbits, by_name, by_node, external: None }
     }
 }
 
@@ -62,6 +64,15 @@ impl From<Topology> for Vec<Rabbit> {
 }
 
 impl Topology {
+    pub fn with_external_nodes(self, nodes: BTreeSet<NodeName>) -> Self {
+        Self { external: Some(nodes), ..self }
+    }
+
+    /// Whether the back end can mount anything on `node`.
+    pub fn serves(&self, node: &str) -> bool {
+        self.by_node.contains_key(node) || self.external.as_ref().is_none_or(|nodes| nodes.contains(node))
+    }
+
     pub fn rabbits(&self) -> &[Rabbit] {
         &self.rabbits
     }

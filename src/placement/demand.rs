@@ -56,6 +56,8 @@ pub(super) struct Demand<'a> {
     pub volumes: Vec<(&'a VolumeName, &'a Volume)>,
     /// Whether its space stays in use after the job.
     pub persists: bool,
+    /// A container runs on the rabbits of the job's nodes.
+    has_container: bool,
 }
 
 impl<'a> Demand<'a> {
@@ -66,6 +68,7 @@ impl<'a> Demand<'a> {
             needs: needs.map_or_else(|| estimate(&spec.directives).into(), Cow::Borrowed),
             volumes: spec.uses().filter_map(|name| volumes.get_key_value(name)).filter(laid_out).collect(),
             persists: spec.creates().is_some(),
+            has_container: spec.commands().any(|command| matches!(command, Command::Container { .. })),
         }
     }
 
@@ -90,7 +93,11 @@ impl<'a> Demand<'a> {
     }
 
     pub fn needs_a_rabbit(&self) -> bool {
-        self.local_needs().next().is_some() || self.sliced_volumes().next().is_some()
+        self.has_container || self.local_needs().next().is_some() || self.sliced_volumes().next().is_some()
+    }
+
+    pub fn mounts_a_volume(&self) -> bool {
+        !self.persists && (!self.needs.is_empty() || !self.volumes.is_empty())
     }
 
     /// How many such jobs could be on one node at once.
@@ -131,6 +138,7 @@ impl<'a> Demand<'a> {
 impl PartialEq for Demand<'_> {
     fn eq(&self, other: &Self) -> bool {
         (self.request, &self.needs, self.persists) == (other.request, &other.needs, other.persists)
+            && self.has_container == other.has_container
             && self.names().eq(other.names())
     }
 }

@@ -37,6 +37,8 @@ impl Eligibility {
         eligibility.exclude(&unsuitable, || ExclusionReason::Constraints);
         if demand.needs_a_rabbit() {
             eligibility.forbid(&node_map.groups[node_map.rabbitless()], || ExclusionReason::NoRabbit);
+        } else if demand.mounts_a_volume() {
+            eligibility.forbid(&node_map.unserved, || ExclusionReason::UnknownNode);
         }
         if let Some(quota) = quota {
             let elsewhere = &all - &node_map.nodes_of(quota.keys().copied());

@@ -73,9 +73,13 @@ impl<'a> Grant<'a> {
     /// Whether every node could reach a slice of its own.
     fn check_reach(&self) -> Result<(), Obstacle> {
         let (node_map, demand) = (self.inputs.node_map, &self.demand);
-        if demand.needs_a_rabbit() && self.shares.contains_key(&node_map.rabbitless()) {
-            let rabbitless = self.nodes.iter().filter(|node| node_map.topology.position_for(node).is_none());
-            return Err(Obstacle::NoRabbit { hosts: hostlist::encode(rabbitless) });
+        let is_unreachable = |node: &&NodeName| match demand.needs_a_rabbit() {
+            true => node_map.topology.position_for(node).is_none(),
+            false => demand.mounts_a_volume() && !node_map.topology.serves(node),
+        };
+        let hosts = hostlist::encode(self.nodes.iter().filter(is_unreachable));
+        if !hosts.is_empty() {
+            return Err(Obstacle::NoRabbit { hosts });
         }
         // Where the scheduler chose how many nodes to use, any of the slices will do.
         let ceilings = match demand.request.size {

@@ -20,6 +20,8 @@ pub struct NodeMap {
     pub down: NodeSet,
     pub drained: NodeSet,
     pub unlinked: NodeSet,
+    /// Those on which the back end can mount nothing.
+    pub(super) unserved: NodeSet,
     /// The nodes that have each number of cores and GPUs.
     pub(super) node_types: BTreeMap<(u32, u32), NodeSet>,
 }
@@ -45,6 +47,7 @@ impl NodeMap {
             down: cluster.those(|node| node.state == NodeState::Down),
             drained: cluster.those(|node| matches!(node.state, NodeState::Drained(_))),
             unlinked: unlinked.filter_map(|node| cluster.position(node)).collect(),
+            unserved: cluster.those(|node| !topology.serves(&node.name)),
             node_types,
             topology,
             cluster,

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Spec;
 use super::reason::{Refusal, VolumeRefusal};
-use crate::directive::{Command, Location};
-use crate::model::{Abilities, Bytes, FsType, VolumeName};
+use crate::directive::{Command, Crossing, Location};
+use crate::model::{Abilities, Bytes, FsType, Volume, VolumeName};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policy {
@@ -53,7 +53,14 @@ impl Policy {
 }
 
 /// The rules for directives that need a persistent volume's type, which its `persistentdw` line does not give.
-pub(super) fn check_use(spec: &Spec, name: &VolumeName, kind: FsType) -> Result<(), Refusal> {
+pub(super) fn check_use(
+    spec: &Spec,
+    name: &VolumeName,
+    kind: FsType,
+    volumes: &BTreeMap<VolumeName, Volume>,
+) -> Result<(), Refusal> {
+    let kind_of =
+        |volume: &VolumeName| if volume == name { Some(kind) } else { Some(volumes.get(volume)?.kind) };
     let is_within = |end: &Location| matches!(end, Location::Persistent { volume, .. } if volume == name);
     spec.commands().try_for_each(|command| match (command, kind) {
         (Command::CopyIn { source, destination } | Command::CopyOut { source, destination }, FsType::Raw)
@@ -61,9 +68,39 @@ pub(super) fn check_use(spec: &Spec, name: &VolumeName, kind: FsType) -> Result<
         {
             Err(Refusal::Volume(name.clone(), VolumeRefusal::RawCopy))
         }
+        (Command::CopyIn { source, destination } | Command::CopyOut { source, destination }, _)
+            if (is_within(source) || is_within(destination))
+                && crossing(spec, command, kind_of) == Some(Crossing::Impossible) =>
+        {
+            Err(Refusal::Volume(name.clone(), VolumeRefusal::ImpossibleCopy))
+        }
         (Command::Container { persistent }, FsType::Xfs) if persistent.contains(name) => {
             Err(Refusal::Volume(name.clone(), VolumeRefusal::XfsInContainer))
         }
         _ => Ok(()),
     })
+}
+
+/// For a copy between volumes, one of which is persistent. The directive rules see to the others.
+pub(super) fn crossing(
+    spec: &Spec,
+    command: &Command,
+    kind_of: impl Fn(&VolumeName) -> Option<FsType>,
+) -> Option<Crossing> {
+    let kind = |end: &Location| match end {
+        Location::Job { volume, .. } => spec.commands().find_map(|command| match command {
+            Command::JobDw { name, kind, .. } if name == volume => Some(*kind),
+            _ => None,
+        }),
+        Location::Persistent { volume, .. } => kind_of(volume),
+        Location::Global(_) => None,
+    };
+    match command {
+        Command::CopyIn { source, destination } | Command::CopyOut { source, destination }
+            if [source, destination].iter().any(|end| matches!(end, Location::Persistent { .. })) =>
+        {
+            Crossing::of(matches!(command, Command::CopyIn { .. }), kind(source)?, kind(destination)?)
+        }
+        _ => None,
+    }
 }

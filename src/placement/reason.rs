@@ -8,6 +8,7 @@ use derive_more::Display;
 use serde::{Deserialize, Serialize};
 use thiserror::Error;
 
+use crate::directive::Crossing;
 use crate::model::{Bytes, FsType, Health, NodeName, RabbitName, VolumeName, counted};
 
 /// Why a job can never run.
@@ -66,6 +67,8 @@ pub enum VolumeRefusal {
     NotOwner { owner: u32, destroy: bool },
     #[display("is raw, and has no file system to copy to or from")]
     RawCopy,
+    #[display("cannot take part in that copy: {}", Crossing::Impossible)]
+    ImpossibleCopy,
     #[display("is xfs, which a container cannot mount; use gfs2 or lustre")]
     XfsInContainer,
 }
@@ -228,6 +231,8 @@ pub enum ExclusionReason {
     Constraints,
     #[display("wired to no rabbit")]
     NoRabbit,
+    #[display("wired to no rabbit, and not among DWS's externalComputeNodes")]
+    UnknownNode,
     #[display("not wired to the first slices of {_0}")]
     NoSlice(Listed<VolumeName>),
     #[display("on a rabbit that lacks the label {_0}")]
@@ -264,14 +269,14 @@ pub struct Slices {
 #[display("{_0} on {_1}")]
 pub struct SlicesOn(pub u32, pub RabbitName);
 
-/// A job will run, but on fewer nodes than its volume has slices.
+/// A job will run, but may not find its data where its owner expects.
 #[derive(Clone, Debug, PartialEq, Eq, Display)]
-#[display("the job has {}, so it sees only the first {nodes} of the {slices} slices of volume {volume}",
-    counted(*nodes, "node"))]
-pub struct PartialView {
-    pub volume: VolumeName,
-    pub nodes: u32,
-    pub slices: u32,
+pub enum Notice {
+    #[display("the job has {}, so it sees only the first {nodes} of the {slices} slices of volume {volume}",
+        counted(*nodes, "node"))]
+    PartialView { volume: VolumeName, nodes: u32, slices: u32 },
+    #[display("{crossing} ({directive})")]
+    Crossing { crossing: Crossing, directive: String },
 }
 
 /// The first few items, and how many more there are.

@@ -133,7 +133,7 @@ impl Registry {
         if owner != spec.owner.uid && (destroying || !shared) {
             return refuse(VolumeRefusal::NotOwner { owner, destroy: destroying });
         }
-        policy::check_use(spec, name, kind)?;
+        policy::check_use(spec, name, kind, &self.volumes)?;
         match self.destroyers.get(name) {
             Some(destroyer)
                 if destroyer.id != spec.id && (destroying || spec.seniority > destroyer.closed_after) =>

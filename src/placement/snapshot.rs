@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::demand::Demand;
-use super::reason::{PartialView, Refusal};
+use super::policy::crossing;
+use super::reason::{Notice, Refusal};
 use super::requirements::node_count;
 use super::view::View;
 use super::{Ledger, NodeMap, Policy, Registry, Spec};
@@ -50,12 +51,17 @@ impl Snapshot {
     }
 
     /// What the owner of a job on so many `nodes` should be told, though it will run.
-    pub fn notices(&self, spec: &Spec, nodes: u32) -> Vec<PartialView> {
+    pub fn notices(&self, spec: &Spec, nodes: u32) -> Vec<Notice> {
         let demand = Demand::of(spec, None, &self.registry.volumes);
         let notice = |&(name, volume): &(&VolumeName, &Volume)| {
             let slices: u32 = volume.slices.values().sum();
-            (nodes < slices).then(|| PartialView { volume: name.clone(), nodes, slices })
+            (nodes < slices).then(|| Notice::PartialView { volume: name.clone(), nodes, slices })
         };
-        demand.sliced_volumes().filter_map(notice).collect()
+        let kind_of = |name: &VolumeName| Some(self.registry.volumes.get(name)?.kind);
+        let crossings = spec.directives.iter().filter_map(|directive| {
+            let crossing = crossing(spec, directive.command(), kind_of)?;
+            Some(Notice::Crossing { crossing, directive: directive.text().into() })
+        });
+        demand.sliced_volumes().filter_map(notice).chain(crossings).collect()
     }
 }

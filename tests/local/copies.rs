@@ -39,6 +39,29 @@ fn a_copy_between_volumes_goes_slice_by_slice() {
     assert_eq!(["n0", "n1"].map(listing), ["", "second"]);
 }
 
+#[test]
+fn each_slice_has_a_directory_of_its_own_in_a_lustre_volume() {
+    let site = Site::new();
+    let host = site.host();
+    host.run("create_persistent type=lustre capacity=1GiB name=db", &[0]);
+    let volumes = "jobdw type=xfs capacity=1GiB name=aa; persistentdw name=db";
+    host.start(
+        "out",
+        &format!("{volumes}; copy_out source=$DW_JOB_aa/ destination=$DW_PERSISTENT_db/kept"),
+        &[0],
+    );
+    sh(r#"echo 42 >"$1/result""#, &host.path("out", "DW_JOB_aa", "n0")).unwrap();
+    host.finish("out");
+    host.start(
+        "in",
+        &format!("{volumes}; copy_in source=$DW_PERSISTENT_db/kept/ destination=$DW_JOB_aa"),
+        &[0],
+    );
+    let files = |variable| sh(r#"cd "$1"; find . -type f"#, &host.path("in", variable, "n0")).unwrap();
+    assert_eq!(files("DW_PERSISTENT_db"), "./rabbit0-0/kept/rabbit0-0/result");
+    assert_eq!(files("DW_JOB_aa"), "./rabbit0-0/result");
+}
+
 #[track_caller]
 fn assert_copy_in_fails(site: &Site, host: &Host, source: &str, cause: &str) {
     let directives =

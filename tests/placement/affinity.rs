@@ -1,6 +1,6 @@
 //! A job lands where its volumes are.
 
-use warren::internals::model::{FsType, Size};
+use warren::internals::model::{FsType, Size, Topology};
 use warren::internals::placement::{Verdict, explain};
 
 use crate::script::{USE, hosts, jobdw};
@@ -73,6 +73,41 @@ fn granted_nodes_are_checked_again() {
         site.grant(1, nodes);
         site.expect(1, expected);
     }
+}
+
+#[test]
+fn a_node_with_no_rabbit_takes_lustre_if_dws_knows_it_and_never_a_container() {
+    let contained = format!("{USE};container name=box profile=any");
+    for (directives, picked, granted) in [
+        (USE, "go n[0-4]", ["admit", "misplaced: … no rabbit is wired to n5"]),
+        (&contained, "go n[0-3]", ["misplaced: … no rabbit is wired to n4", "misplaced: …"]),
+    ] {
+        let mut site = Site::new(2, 4, 1000);
+        site.volume("data", FsType::Lustre, &[(0, 1)]);
+        let wired = Topology::from(site.machine.topology.rabbits()[..1].to_vec());
+        site.machine.topology = wired.with_external_nodes(["n4".into()].into()).into();
+        site.machine.abilities.containers = true;
+        site.edit_nodes(|_| ());
+        site.submit(1, 1, directives);
+        site.expect(1, picked);
+        for (node, expected) in ["n4", "n5"].into_iter().zip(granted) {
+            site.submit(1, 1, directives);
+            site.grant(1, node);
+            site.expect(1, expected);
+        }
+    }
+}
+
+#[test]
+fn a_copy_between_a_persistent_lustre_volume_and_slices_is_refused_or_told_where_it_goes() {
+    let mut site = with_volume(FsType::Lustre, &[(0, 1)]);
+    let job = |copy| {
+        format!("{USE};{};{copy} source=$DW_PERSISTENT_data destination=$DW_JOB_scratch", jobdw("xfs", 1))
+    };
+    let spec = site.submit(1, 1, &job("copy_in")).spec.clone();
+    assert!(site.snapshot().notices(&spec, 1)[0].to_string().contains("<rabbit>-<index>/PATH (#DW copy_in"));
+    site.submit(2, 1, &job("copy_out"));
+    site.expect(2, "never: persistent volume data …nor a copy_out from one to slices");
 }
 
 #[test]

@@ -41,13 +41,18 @@ fn pair(source: Side, destination: Side, flush: bool) -> io::Result<Vec<Task>> {
         subdirectory: subdirectory.cloned(),
         flush,
     };
+    // Like NNF, give each slice a directory of its own in a lustre volume.
+    let part = |whole: &End, slice: &str| match whole {
+        End::Volume { root, path } => End::Volume { root: root.clone(), path: format!("/{slice}{path}") },
+        End::Global { .. } => whole.clone(),
+    };
     Ok(match (&source, &destination) {
         (Side::Whole(from), Side::Whole(to)) => vec![task(from, to, None)],
         (Side::Whole(from), Side::Sliced(slices)) => {
-            slices.iter().map(|(_, to)| task(from, to, None)).collect()
+            slices.iter().map(|(slice, to)| task(&part(from, slice), to, None)).collect()
         }
         (Side::Sliced(slices), Side::Whole(to)) => {
-            slices.iter().map(|(slice, from)| task(from, to, Some(slice))).collect()
+            slices.iter().map(|(slice, from)| task(from, &part(to, slice), Some(slice))).collect()
         }
         // A slice can be reached only from its own rabbit.
         (Side::Sliced(slices), Side::Sliced(partners)) => {

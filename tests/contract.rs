@@ -14,10 +14,10 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use warren::internals::backend::dws::Dws;
 use warren::internals::backend::local::{self, Local};
-use warren::internals::backend::{Backend, Fault, Order, Scope};
+use warren::internals::backend::{Backend, Fault, Order};
 use warren::internals::config::{BackendKind, Config};
 use warren::internals::lifecycle::{Action, Blockers, Reply, State, Status};
-use warren::internals::model::{Bytes, FsType, Health, Holder, Machine, Owner, Spread, VolumeState};
+use warren::internals::model::{Bytes, Claim, FsType, Health, Holder, Machine, Owner, Spread, VolumeState};
 
 const SCRATCH: &str = "jobdw type=xfs capacity=1GiB name=my-scratch";
 const CREATE: &str = "create_persistent type=gfs2 capacity=1GiB name=kept";
@@ -69,11 +69,7 @@ impl Site {
     }
 
     fn open(&self) -> Process {
-        self.open_for(Scope::Everything)
-    }
-
-    fn open_for(&self, scope: Scope) -> Process {
-        let mut process = Driver::open(opening(self.config.clone(), scope), |opening| -> Box<dyn Backend> {
+        let mut process = Driver::open(opening(self.config.clone()), |opening| -> Box<dyn Backend> {
             match opening.config.backend {
                 BackendKind::Dws => Box::new(Dws::open(opening)),
                 BackendKind::Local => {
@@ -132,16 +128,17 @@ fn destroy_volume(process: &mut Process) {
     process.until("the volume to go", |seen| seen.machine.volumes.is_empty());
 }
 
-/// A back end may refuse a bad workflow outright, or take it and report an error.
-fn assert_turned_away(process: &mut Process, directive: &str) {
+/// A back end may refuse a bad workflow outright, or take it and report an error. Each has its own `words`.
+fn assert_turned_away(process: &mut Process, directive: &str, words: [&str; 2]) {
+    let is_about_it = |message: &str| words.iter().any(|word| message.contains(word));
     match process.try_to("unwanted", Action::Create(proposal(process.owner, &[directive]))) {
         Ok(_) => {
             process.until_workflow("unwanted", |it| {
-                matches!(it.status, Status::Troubled(_) | Status::Failed(_))
+                matches!(&it.status, Status::Troubled(why) | Status::Failed(why) if is_about_it(&why.message))
             });
             process.delete("unwanted");
         }
-        Err(fault) => assert!(matches!(fault, Fault::Refused(_)), "{fault}"),
+        Err(fault) => assert!(matches!(&fault, Fault::Refused(why) if is_about_it(why)), "{fault}"),
     }
 }
 
@@ -174,8 +171,8 @@ contract! {
     states_cannot_be_skipped,
     teardown_and_deletion_work_from_any_state_ready_or_not,
     cleaning_up_after_what_is_gone_succeeds,
+    any_other_order_for_a_missing_workflow_is_a_transient_fault,
     a_ready_state_has_no_blockers,
-    a_process_sees_only_what_is_in_its_scope,
     a_volume_outlives_its_creator_and_goes_with_its_destroyer,
     a_creator_that_ends_too_soon_leaves_no_volume,
     a_destroyer_that_is_deleted_without_teardown_destroys_nothing,
@@ -253,10 +250,10 @@ fn any_process_can_repeat_any_order(site: &Site) {
     let mut orders = vec![create, Action::SetUp(process.claim("job", NODES))];
     orders.extend(State::ALL[2..].iter().map(|state| Action::Advance(*state)));
     for (state, order) in State::ALL.into_iter().zip(orders) {
-        let mut hook = site.open_for(Scope::Workflow("job".into()));
-        hook.act("job", order.clone());
-        hook.act("job", order.clone());
-        assert_eq!(hook.until_ready("job").state, state);
+        let mut other = site.open();
+        other.act("job", order.clone());
+        other.act("job", order.clone());
+        assert_eq!(other.until_ready("job").state, state);
         process.act("job", order);
         assert_eq!(process.workflows["job"].state, state);
     }
@@ -300,7 +297,17 @@ fn cleaning_up_after_what_is_gone_succeeds(site: &Site) {
     assert_eq!(process.act("nobody", Action::Collect), Reply::Records([].into()));
     assert_eq!(process.act("nobody", Action::Advance(State::Teardown)), Reply::Done);
     assert_eq!(process.act("nobody", Action::Delete), Reply::Done);
-    assert!(process.try_to("nobody", Action::Advance(State::DataIn)).is_err());
+}
+
+fn any_other_order_for_a_missing_workflow_is_a_transient_fault(site: &Site) {
+    let process = site.open();
+    let claim = Claim { nodes: vec!["compute0".into()], allotments: Vec::new() };
+    let force = Action::Force(claim.nodes.clone());
+    for action in [Action::SetUp(claim), Action::Advance(State::DataIn), force, Action::Retry, Action::Token]
+    {
+        let gone = Err(Fault::Transient("the workflow nobody is gone".into()));
+        assert_eq!(process.try_to("nobody", action.clone()), gone, "{action:?}");
+    }
 }
 
 fn a_ready_state_has_no_blockers(site: &Site) {
@@ -310,7 +317,7 @@ fn a_ready_state_has_no_blockers(site: &Site) {
         process.enter("job", NODES, state);
         process.until_ready("job");
         let Reply::Blockers(late) = process.act("job", Action::FindBlockers) else {
-            panic!("laggards were expected")
+            panic!("blockers were expected")
         };
         assert!(
             late.nodes.is_empty() && late.rabbits.is_empty() && !late.data_location.is_empty(),
@@ -318,22 +325,6 @@ fn a_ready_state_has_no_blockers(site: &Site) {
         );
     }
     process.finish("job");
-}
-
-fn a_process_sees_only_what_is_in_its_scope(site: &Site) {
-    let mut process = site.open();
-    process.run("one", &[SCRATCH], NODES, State::Proposal);
-    process.run("two", &[SCRATCH], NODES, State::Proposal);
-    for (scope, rabbits) in
-        [(Scope::Workflow("one".into()), false), (Scope::WorkflowAndMachine("one".into()), true)]
-    {
-        let hook = site.open_for(scope);
-        assert_eq!(Vec::from_iter(hook.workflows.keys().map(|name| &**name)), ["one"]);
-        assert_eq!(hook.workflows["one"], process.workflows["one"]);
-        assert_eq!(!hook.machine.topology.rabbits().is_empty(), rabbits);
-    }
-    process.delete("one");
-    process.delete("two");
 }
 
 fn a_volume_outlives_its_creator_and_goes_with_its_destroyer(site: &Site) {
@@ -395,10 +386,10 @@ fn a_volume_in_use_is_not_destroyed(site: &Site) {
 
 fn a_volume_that_is_missing_or_anothers_cannot_be_used(site: &Site) {
     let mut process = site.open();
-    assert_turned_away(&mut process, USE);
+    assert_turned_away(&mut process, USE, ["not found", "no persistent volume"]);
     make_volume(&mut process);
     process.owner.uid += 1;
-    assert_turned_away(&mut process, USE);
+    assert_turned_away(&mut process, USE, ["User ID does not match", "belongs to"]);
     process.owner.uid -= 1;
     destroy_volume(&mut process);
 }

@@ -61,6 +61,14 @@ pub enum Fault {
     Refused(String),
 }
 
+impl Fault {
+    /// What every back end answers to an order that needs a workflow which is not there. It is transient
+    /// because the next observation says so too, and the lifecycle decides what follows from that.
+    pub fn no_workflow(name: &str) -> Self {
+        Self::Transient(format!("the workflow {name} is gone"))
+    }
+}
+
 /// How much a process needs to see. A Slurm hook follows one job.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Scope {

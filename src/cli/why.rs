@@ -59,7 +59,7 @@ fn watch(query: &Query) -> anyhow::Result<JobDetail> {
     }
 }
 
-fn copied(Progress { bytes, files, percent }: Progress) -> String {
+fn copied(Progress { bytes, files, percent, .. }: Progress) -> String {
     let share = percent.map(|percent| format!("{percent}%, ")).unwrap_or_default();
     format!("{share}{} in {}", Bytes(bytes), counted(files, "file"))
 }

@@ -74,7 +74,12 @@ impl Job {
             return drain.into_iter().chain([(*since + REQUEST, Deadline::Request)]).min();
         }
         let (conditions, ended) = (&self.conditions, self.ended.map(|(_, when)| when));
-        let last_progress = conditions.progress.map_or(self.since, |(_, when)| when);
+        let last_progress = match conditions.progress {
+            // Only during an outage is such a copy not known to be alive.
+            Some((progress, _)) if progress.unmeasured => conditions.not_ready,
+            Some((_, when)) => Some(when),
+            None => Some(self.since),
+        };
         let overdue = self.released && self.is_stuck();
         let state_limit = match self.phase {
             Phase::Entering(State::Teardown) | Phase::Deleting { .. } if overdue => Some(OVERDUE),
@@ -90,7 +95,7 @@ impl Job {
         };
         let prolog_start = match self.phase {
             Phase::Entering(State::Setup) => self.claimed,
-            Phase::Entering(State::DataIn) => Some(last_progress),
+            Phase::Entering(State::DataIn) => last_progress,
             Phase::Entering(State::PreRun) => Some(self.since),
             _ => None,
         };
@@ -107,7 +112,7 @@ impl Job {
             ),
             after(conditions.troubled.filter(|_| !overdue), limits.trouble, Deadline::Trouble),
             after(conditions.stalled, limits.prolog, Deadline::Stall),
-            after(Some(last_progress), state_limit, Deadline::State),
+            after(last_progress, state_limit, Deadline::State),
             after(prolog_start, limits.prolog, Deadline::Prolog),
             after(ended.filter(|_| staging_out), limits.teardown_after, Deadline::TeardownAfter),
             after(ended.filter(|_| cleaning), limits.epilog, Deadline::Epilog),

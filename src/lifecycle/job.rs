@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::reason::Detail;
 use super::{Activity, Blockers, Cause, CommandError, Failure, Note, Progress, State, Variables};
-use crate::directive::Command;
+use crate::directive::Directive;
 use crate::model::{Claim, Moment, NodeName, hostlist};
 use crate::placement::{Candidate, ClaimKind, QueueState, Readiness, Spec, Update, Verdict};
 
@@ -180,7 +180,7 @@ impl Job {
     }
 
     pub fn owes_copy_out(&self) -> bool {
-        self.ran && self.spec().commands().any(|command| matches!(command, Command::CopyOut { .. }))
+        self.ran && self.spec().directives.iter().any(Directive::copies_out)
     }
 
     pub fn is_copying_out(&self) -> bool {

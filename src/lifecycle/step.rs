@@ -75,6 +75,13 @@ impl Job {
                     _ => Some(Action::Advance(state)),
                 }
             }
+            (None, Phase::Entering(State::PostRun), Some(seen)) if seen.status == Status::Unconfirmed => {
+                Some(Action::Force(self.working_nodes()))
+            }
+            // Whatever failed it, the copy-out can begin once the storage is unmounted.
+            (None, Phase::Kept(State::PostRun), Some(seen)) if seen.state == State::PostRun => {
+                Some(Action::Force(self.working_nodes()))
+            }
             (None, Phase::Deleting { .. }, _) => (!self.conditions.deleted
                 || seen.is_some_and(|seen| !seen.deleting))
             .then_some(Action::Delete),

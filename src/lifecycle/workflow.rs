@@ -53,7 +53,7 @@ pub struct Workflow {
     pub needs: Vec<Need>,
     /// Complete whenever PreRun is ready. Never holds the token.
     pub variables: Variables,
-    /// The running copies' progress, in DataIn and DataOut.
+    /// The running copies' progress, in DataIn, PostRun and DataOut.
     pub progress: Option<Progress>,
     /// Deletion has begun, whoever asked for it.
     pub deleting: bool,
@@ -72,6 +72,8 @@ pub enum Status {
     /// Under way. The text, which may be empty, says what it is waiting for.
     Working(String),
     Ready,
+    /// A PostRun that the back end will never call ready by itself. [`Action::Force`] finishes it.
+    Unconfirmed,
     /// An error that may pass.
     Troubled(Trouble),
     /// An error that will not pass by itself.
@@ -91,6 +93,9 @@ pub struct Progress {
     pub bytes: u64,
     pub files: u64,
     pub percent: Option<u8>,
+    /// A mover is alive and reports nothing to judge it by, so there is no deadline.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unmeasured: bool,
 }
 
 /// Stands for the node's name in the value of a variable that differs by node.
@@ -118,7 +123,7 @@ pub enum Action {
     /// Go to the next state after Setup from a ready one, or to Teardown from any. Teardown is what
     /// makes `create_persistent` and `destroy_persistent` take effect.
     Advance(State),
-    /// Call an unfinished Setup or PreRun ready, and carry on with these nodes alone.
+    /// Finish Setup or PreRun with these nodes alone, or a PostRun that has nothing left to unmount.
     Force(Vec<NodeName>),
     /// Try a failed PostRun or DataOut again.
     Retry,

@@ -5,13 +5,13 @@ use std::sync::{Arc, Barrier, Mutex};
 use std::time::{Duration, Instant};
 
 use serde_json::json;
-use warren::internals::backend::{Backend, Fault, Order, Scope};
+use warren::internals::backend::{Backend, Fault, Order};
 use warren::internals::config::Config;
 use warren::internals::lifecycle::{Action, State, Status};
 use warren::internals::model::Health;
 
 use crate::cluster::{self, Meddling, OWNER, Proxy, Request, proposal, wait_for};
-use crate::{Site, XFS, open, until_not_ready, until_sighted};
+use crate::{Site, XFS, open, until_available, until_not_ready};
 
 /// Meddles with the first `count` requests that match.
 fn first(
@@ -51,8 +51,7 @@ fn stall_watches(proxy: &Proxy) -> impl Sized + use<> {
 fn a_missing_or_half_written_kubeconfig_is_waited_for() {
     let Some(site) = Site::anywhere() else { return };
     let path = site.state_dir.path().join("kubeconfig");
-    let mut dws =
-        open(cluster::opening(Config { kubeconfig: Some(path.clone()), ..site.config() }, Scope::Everything));
+    let mut dws = open(cluster::opening(Config { kubeconfig: Some(path.clone()), ..site.config() }));
     until_not_ready(&mut dws, &format!("a usable kubeconfig at {}: No such file", path.display()));
     assert!(
         matches!(dws.try_to("early", create_xfs()), Err(Fault::Transient(why)) if why.contains("kubeconfig"))
@@ -65,7 +64,7 @@ fn a_missing_or_half_written_kubeconfig_is_waited_for() {
     assert!(!format!("{:?}", dws.not_ready).contains("hunter2"));
 
     std::fs::copy(site.cluster.kubeconfig(), &path).unwrap();
-    until_sighted(&mut dws);
+    until_available(&mut dws);
     assert!(dws.machine.topology.position("rabbit0").is_some());
 }
 
@@ -79,7 +78,7 @@ fn a_server_that_goes_down_is_reported_and_jobs_carry_on_when_it_is_back() {
     until_not_ready(&mut dws, "the Kubernetes API at https://127.0.0.1:");
     site.cluster.restart_api();
     assert!(matches!(refusal, Err(Fault::Transient(_))));
-    until_sighted(&mut dws);
+    until_available(&mut dws);
     dws.enter("survivor", &[], State::Teardown);
     dws.finish("survivor");
     assert_eq!(site.cluster.leftovers(), [""; 0]);
@@ -310,10 +309,7 @@ fn a_missing_permission_is_named_and_waited_for() {
     let mut kubeconfig: serde_json::Value = serde_yaml_ng::from_str(&read).unwrap();
     kubeconfig["users"][0]["user"]["as"] = "newcomer".into();
     std::fs::write(&path, kubeconfig.to_string()).unwrap();
-    let mut dws = open(cluster::opening(
-        Config { kubeconfig: Some(path), ..site.config() },
-        Scope::Workflow("job".into()),
-    ));
+    let mut dws = open(cluster::opening(Config { kubeconfig: Some(path), ..site.config() }));
     until_not_ready(&mut dws, "User \"newcomer\" cannot list resource");
     assert!(
         dws.backend
@@ -322,16 +318,16 @@ fn a_missing_permission_is_named_and_waited_for() {
             .any(|problem| problem.contains("may not get, patch computes in the namespace"))
     );
 
-    let rbac = format!("/apis/rbac.authorization.k8s.io/v1/namespaces/{}", site.cluster.namespace());
+    let rbac = "/apis/rbac.authorization.k8s.io/v1";
     let rule = json!({ "apiGroups": ["*"], "resources": ["*"], "verbs": ["list", "watch"] });
     let role = json!({ "metadata": { "name": "reader" }, "rules": [rule] });
     let binding = json!({
-        "metadata": { "name": "reader" }, "roleRef": { "kind": "Role", "name": "reader" },
+        "metadata": { "name": "reader" }, "roleRef": { "kind": "ClusterRole", "name": "reader" },
         "subjects": [{ "kind": "User", "name": "newcomer" }],
     });
-    site.cluster.admin().post(&format!("{rbac}/roles"), &role).unwrap();
-    site.cluster.admin().post(&format!("{rbac}/rolebindings"), &binding).unwrap();
-    until_sighted(&mut dws);
+    site.cluster.admin().post(&format!("{rbac}/clusterroles"), &role).unwrap();
+    site.cluster.admin().post(&format!("{rbac}/clusterrolebindings"), &binding).unwrap();
+    until_available(&mut dws);
     let refusal = dws.try_to("job", create_xfs());
     assert!(
         matches!(refusal, Err(Fault::Transient(why)) if why.contains("cannot create resource \"workflows\""))
@@ -401,10 +397,7 @@ fn the_configured_version_is_tried_first_and_then_the_known_ones() {
                 if request.target == "/apis" { Meddling::Rewrite(discovery) } else { Meddling::Pass }
             });
             let (kubeconfig, dws_api_version) = (Some(proxy.kubeconfig()), configured.map(str::to_owned));
-            let mut dws = open(cluster::opening(
-                Config { kubeconfig, dws_api_version, ..site.config() },
-                Scope::Everything,
-            ));
+            let mut dws = open(cluster::opening(Config { kubeconfig, dws_api_version, ..site.config() }));
             if let Some(not_ready) = dws.not_ready {
                 return format!("{not_ready:?}");
             }

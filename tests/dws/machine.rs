@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use serde_json::json;
-use warren::internals::backend::{Backend, Order, Scope};
+use warren::internals::backend::{Backend, Order};
 use warren::internals::lifecycle::{Action, State};
 use warren::internals::model::{Bytes, FsType, Health, Holder, Machine, VolumeState};
 
-use crate::cluster::{self, Meddling, Proxy, dws_path};
-use crate::{Site, XFS, XFS_SLICE, open, until_not_ready, until_sighted};
+use crate::cluster::{Meddling, Proxy, dws_path};
+use crate::{Site, XFS, XFS_SLICE, until_available, until_not_ready};
 
 fn held(machine: &Machine, rabbit: &str, by: &Holder) -> u64 {
     let allocations = machine.allocations.iter().filter(|it| &*it.rabbit == rabbit && it.holder == *by);
@@ -73,7 +73,7 @@ fn the_wiring_is_waited_for_and_the_optional_kinds_are_not() {
     until_not_ready(&mut dws, "SystemConfiguration default/default");
     wiring["metadata"] = json!({ "name": "default" });
     admin.post(&path, &wiring).unwrap();
-    until_sighted(&mut dws);
+    until_available(&mut dws);
     assert_eq!(dws.machine.topology.rabbits().len(), 2);
 }
 
@@ -143,8 +143,6 @@ fn other_tools_volumes_and_users_count_in_the_configured_namespace_only() {
         (FsType::Gfs2, 7, true, VolumeState::Active)
     );
     assert_eq!(volume.slices, [("rabbit0".into(), 1), ("rabbit1".into(), 2)].into());
-    let hook = open(cluster::opening(site.config(), Scope::WorkflowAndMachine("third".into())));
-    assert_eq!((&hook.machine.volumes, hook.workflows.len()), (&dws.machine.volumes, 0));
 
     site.cluster.delete_workflow("outsider");
     dws.finish("insider");

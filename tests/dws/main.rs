@@ -4,6 +4,8 @@
 
 #[path = "../support/dws/mod.rs"]
 pub mod cluster;
+mod conformance;
+mod connection;
 mod hostile;
 mod machine;
 mod protocol;
@@ -14,8 +16,9 @@ use std::sync::{LazyLock, PoisonError, RwLock};
 use cluster::{Driver, Proxy, Size, TestCluster};
 use tempfile::TempDir;
 use warren::internals::backend::dws::Dws;
-use warren::internals::backend::{NotReady, Opening, Scope};
+use warren::internals::backend::{NotReady, Opening};
 use warren::internals::config::Config;
+use warren::internals::lifecycle::{Action, Blockers, Reply, Status, Trouble};
 
 const XFS: &str = "jobdw type=xfs capacity=10GiB name=scratch";
 /// 10 GiB and NNF's padding.
@@ -46,6 +49,16 @@ impl Site {
         site.filter(|site| site.cluster.clone().with_faults().is_some())
     }
 
+    /// In the namespace `default`, the only one where HPE's controllers do everything. It needs their
+    /// data mover too. Workflows there need names that no other test uses.
+    fn conforming(is_alone: bool) -> Option<Self> {
+        let site = match is_alone {
+            true => Self::with_turn(Box::new(TURNS.write().unwrap_or_else(PoisonError::into_inner)))?,
+            false => Self::anywhere()?,
+        };
+        cluster::has_a_mover().then(|| Self { cluster: site.cluster.in_namespace("default"), ..site })
+    }
+
     fn with_turn(turn: Box<dyn Any>) -> Option<Self> {
         static CLUSTER: LazyLock<Result<TestCluster, String>> =
             LazyLock::new(|| TestCluster::try_start(Size::new(2, 4)));
@@ -58,14 +71,11 @@ impl Site {
     }
 
     fn open(&self) -> Driver<Dws> {
-        open(cluster::opening(self.config(), Scope::Everything))
+        open(cluster::opening(self.config()))
     }
 
     fn open_through(&self, proxy: &Proxy) -> Driver<Dws> {
-        open(cluster::opening(
-            Config { kubeconfig: Some(proxy.kubeconfig()), ..self.config() },
-            Scope::Everything,
-        ))
+        open(cluster::opening(Config { kubeconfig: Some(proxy.kubeconfig()), ..self.config() }))
     }
 }
 
@@ -80,6 +90,27 @@ fn until_not_ready(dws: &mut Driver<Dws>, because: &str) {
     );
 }
 
-fn until_sighted(dws: &mut Driver<Dws>) {
-    dws.until("sight", |seen| seen.not_ready.is_none());
+fn until_available(dws: &mut Driver<Dws>) {
+    dws.until("the back end", |seen| seen.not_ready.is_none());
+}
+
+fn blockers(dws: &mut Driver<Dws>, name: &str) -> Blockers {
+    match dws.act(name, Action::FindBlockers) {
+        Reply::Blockers(blockers) => blockers,
+        other => panic!("{other:?}"),
+    }
+}
+
+fn until_waiting(dws: &mut Driver<Dws>, name: &str, on: &str) {
+    dws.until_workflow(
+        name,
+        |workflow| matches!(&workflow.status, Status::Working(text) if text.contains(on)),
+    );
+}
+
+fn until_troubled(dws: &mut Driver<Dws>, name: &str) -> Trouble {
+    match dws.until_workflow(name, |workflow| matches!(workflow.status, Status::Troubled(_))).status {
+        Status::Troubled(trouble) => trouble,
+        _ => unreachable!(),
+    }
 }

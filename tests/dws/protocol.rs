@@ -3,36 +3,12 @@
 use std::time::Duration;
 
 use serde_json::json;
-use warren::internals::backend::{Backend, Fault, Opening, Order, Scope};
-use warren::internals::config::Config;
-use warren::internals::lifecycle::{Action, Blockers, Progress, Reply, State, Status, Trouble};
+use warren::internals::backend::{Fault, Opening};
+use warren::internals::lifecycle::{Action, Reply, State, Status, Trouble};
 use warren::internals::model::{Bytes, Spread};
 
-use crate::cluster::{self, Driver, Fault as Injected, Meddling, OWNER, Proxy, proposal, wait_for};
-use crate::{Dws, Site, XFS, XFS_SLICE, open};
-
-const COPY_OUT: &str = "copy_out source=$DW_JOB_scratch/out destination=/lus/results";
-
-fn survey(dws: &mut Driver<Dws>, name: &str) -> Blockers {
-    let Reply::Blockers(blockers) = dws.act(name, Action::FindBlockers) else {
-        panic!("a survey gives laggards")
-    };
-    blockers
-}
-
-fn until_waiting(dws: &mut Driver<Dws>, name: &str, on: &str) {
-    dws.until_workflow(
-        name,
-        |workflow| matches!(&workflow.status, Status::Working(text) if text.contains(on)),
-    );
-}
-
-fn until_troubled(dws: &mut Driver<Dws>, name: &str) -> Trouble {
-    match dws.until_workflow(name, |workflow| matches!(workflow.status, Status::Troubled(_))).status {
-        Status::Troubled(trouble) => trouble,
-        _ => unreachable!(),
-    }
-}
+use crate::cluster::{self, Fault as Injected, Meddling, Mover, OWNER, Proxy, proposal, wait_for};
+use crate::{Site, XFS, XFS_SLICE, blockers, open, until_troubled, until_waiting};
 
 #[test]
 fn an_xfs_job_costs_ten_requests_and_no_reads() {
@@ -97,17 +73,17 @@ fn errors_that_pass_leave_no_trace() {
     let Some(site) = Site::with_faults() else { return };
     let mut dws = site.open();
     site.cluster.inject("shaky", State::Setup, Injected::Error("broken".into()));
+    dws.create("shaky", &[XFS]);
+    dws.enter("shaky", &["compute0"], State::Setup);
+    assert_eq!(until_troubled(&mut dws, "shaky"), Trouble { directive: Some(0), message: "broken".into() });
+    assert!(matches!(dws.try_to("shaky", Action::Advance(State::DataIn)), Err(Fault::Transient(_))));
+    site.cluster.mend("shaky");
     site.cluster.inject_for(
         "shaky",
         State::DataIn,
         Injected::Transient("flaky".into()),
         Duration::from_millis(200),
     );
-    dws.create("shaky", &[XFS]);
-    dws.enter("shaky", &["compute0"], State::Setup);
-    assert_eq!(until_troubled(&mut dws, "shaky"), Trouble { directive: Some(0), message: "broken".into() });
-    assert!(matches!(dws.try_to("shaky", Action::Advance(State::DataIn)), Err(Fault::Transient(_))));
-    dws.act("shaky", Action::Force(vec!["compute0".into()]));
     dws.enter("shaky", &[], State::DataIn);
     dws.until_ready("shaky");
     dws.finish("shaky");
@@ -117,8 +93,7 @@ fn errors_that_pass_leave_no_trace() {
 fn other_managers_workflows_are_neither_seen_nor_touched() {
     let Some(site) = Site::anywhere() else { return };
     site.cluster.run_foreign("fluxjob-1", OWNER.uid, &format!("#DW {XFS}"), &[], State::Proposal);
-    let mut neighbour =
-        open(Opening { site: "0123".into(), ..cluster::opening(site.config(), Scope::Everything) });
+    let mut neighbour = open(Opening { site: "0123".into(), ..cluster::opening(site.config()) });
     neighbour.run("fluxjob-2", &[XFS], &[], State::Proposal);
     let mut dws = site.open();
     for name in ["fluxjob-1", "fluxjob-2"] {
@@ -149,22 +124,6 @@ fn a_workflow_deleted_by_hand_is_reported_gone_and_can_be_made_again() {
     dws.until("the deletion", |seen| seen.workflows.is_empty());
     assert_eq!(dws.run("removed", &[XFS], &[], State::Proposal).needs.len(), 1);
     dws.delete("removed");
-}
-
-#[test]
-fn a_process_that_follows_one_job_watches_nothing_else() {
-    let Some(site) = Site::anywhere() else { return };
-    let mut dws = site.open();
-    dws.run("bb1", &[XFS], &[], State::Proposal);
-    dws.run("bb2", &[XFS], &[], State::Proposal);
-    let proxy = Proxy::to(&site.cluster);
-    let config = Config { kubeconfig: Some(proxy.kubeconfig()), ..site.config() };
-    let mut hook = open(cluster::opening(config, Scope::Workflow("bb1".into())));
-    hook.finish("bb1");
-    assert!(
-        proxy.requests().iter().all(|request| request.target == "/apis" || request.target.contains("bb1"))
-    );
-    dws.delete("bb2");
 }
 
 #[test]
@@ -219,109 +178,10 @@ fn nodes_that_cannot_reach_a_volume_hang_and_are_named() {
         dws.create("astray", &["persistentdw name=near"]);
         dws.enter("astray", nodes, State::PreRun);
         until_waiting(&mut dws, "astray", message);
-        assert!(survey(&mut dws, "astray").nodes.iter().map(|node| &**node).eq(nodes.iter().copied()));
+        assert!(blockers(&mut dws, "astray").nodes.iter().map(|node| &**node).eq(nodes.iter().copied()));
         dws.finish("astray");
     }
     site.cluster.destroy_volume("near", OWNER.uid);
-}
-
-#[test]
-fn a_survey_names_only_the_faulty_rabbit_or_node() {
-    let Some(site) = Site::with_faults() else { return };
-    let mut dws = site.open();
-    let (rabbit, node) = (Injected::Rabbit("rabbit1".into()), Injected::Node("compute4".into()));
-    dws.create("late", &[XFS]);
-    for (state, fault, waiting_on, expected) in [
-        (State::Setup, &rabbit, "allocation", "rabbit1"),
-        (State::PreRun, &node, "pending mount", "compute4"),
-        (State::PostRun, &node, "pending unmount", "compute4"),
-        (State::Teardown, &rabbit, "delete", "rabbit1"),
-    ] {
-        site.cluster.inject("late", state, fault.clone());
-        dws.enter("late", &["compute0", "compute4"], state);
-        until_waiting(&mut dws, "late", waiting_on);
-        let Blockers { nodes, rabbits, data_location } = survey(&mut dws, "late");
-        let named: Vec<&str> =
-            nodes.iter().map(|node| &**node).chain(rabbits.iter().map(|it| &**it)).collect();
-        assert_eq!(named, [expected], "in {state}");
-        assert!(data_location.starts_with("on rabbit"), "{data_location}");
-        site.cluster.heal();
-    }
-    dws.finish("late");
-}
-
-#[test]
-fn an_unmount_stops_waiting_for_a_node_that_is_marked_absent() {
-    let Some(site) = Site::with_faults() else { return };
-    let mut dws = site.open();
-    site.cluster.inject("orphan", State::PostRun, Injected::Node("compute7".into()));
-    dws.create("orphan", &[XFS]);
-    dws.enter("orphan", &["compute7"], State::PostRun);
-    until_waiting(&mut dws, "orphan", "pending unmount");
-    dws.backend.apply(&Order::MarkAbsent([("compute7".into(), true)].into())).unwrap();
-    dws.until_ready("orphan");
-    dws.backend.apply(&Order::MarkAbsent([("compute7".into(), false)].into())).unwrap();
-    dws.finish("orphan");
-}
-
-#[test]
-fn forcing_setup_drops_the_lost_nodes() {
-    let Some(site) = Site::with_faults() else { return };
-    let mut dws = site.open();
-    site.cluster.inject("tolerant", State::Setup, Injected::Rabbit("rabbit1".into()));
-    dws.create("tolerant", &[XFS]);
-    dws.enter("tolerant", &["compute0", "compute4"], State::Setup);
-    until_waiting(&mut dws, "tolerant", "allocation");
-    dws.act("tolerant", Action::Force(vec!["compute0".into()]));
-    dws.enter("tolerant", &[], State::PreRun);
-    dws.until_ready("tolerant");
-    let computes = site.cluster.admin().get(&site.cluster.path("computes/tolerant")).unwrap();
-    assert_eq!(computes["data"], json!([{ "name": "compute0" }]));
-    dws.finish("tolerant");
-}
-
-#[test]
-fn a_copy_shows_progress_and_a_failed_one_is_saved_and_can_be_retried() {
-    let Some(site) = Site::with_faults() else { return };
-    let mut dws =
-        open(cluster::opening(Config { save_datamovements: 1, ..site.config() }, Scope::Everything));
-    site.cluster.inject("copier", State::DataOut, Injected::CopyAt(40));
-    dws.create("copier", &[XFS, "copy_in source=/lus/in destination=$DW_JOB_scratch", COPY_OUT]);
-    dws.enter("copier", &["compute0"], State::DataOut);
-    dws.until_workflow("copier", |it| {
-        it.progress == Some(Progress { bytes: 40 << 20, files: 40, percent: Some(40) })
-    });
-
-    site.cluster.inject("copier", State::DataOut, Injected::CopyFails("no space".into()));
-    let trouble = until_troubled(&mut dws, "copier");
-    assert!(trouble.directive == Some(2) && trouble.message.ends_with("no space"));
-    site.cluster.heal();
-    dws.until_workflow("copier", |it| it.progress.is_some_and(|progress| progress.files == 0));
-    assert!(
-        matches!(dws.try_to("copier", Action::Retry), Err(Fault::Refused(why)) if why.contains("`delete` on nnfdatamovements"))
-    );
-    let Reply::Records(records) = dws.act("copier", Action::Collect) else { panic!("records were expected") };
-    let saved = records["rabbit_datamovements"].as_array().unwrap();
-    assert_eq!(saved.iter().map(|copy| &copy["status"]["status"]).collect::<Vec<_>>(), ["Failed"]);
-
-    site.cluster.grant("nnf.cray.hpe.com", "nnfdatamovements", "delete");
-    wait_for("the permission", || dws.try_to("copier", Action::Retry).ok());
-    dws.until_ready("copier");
-    dws.finish("copier");
-}
-
-#[test]
-fn the_token_is_given_only_to_whoever_asks_for_it() {
-    let Some(site) = Site::with_faults() else { return };
-    let mut dws = site.open();
-    let directives = [
-        "jobdw type=gfs2 capacity=1GiB name=data requires=user-container-auth",
-        "container name=box profile=any",
-    ];
-    let workflow = dws.run("boxed", &directives, &["compute0"], State::PreRun);
-    assert_eq!(dws.act("boxed", Action::Token), Reply::Token(Some("token-of-boxed".into())));
-    assert!(!format!("{workflow:?} {:?}", dws.act("boxed", Action::Collect)).contains("token-of"));
-    dws.finish("boxed");
 }
 
 #[test]
@@ -363,4 +223,62 @@ fn a_crowd_of_jobs_all_finish_and_leave_nothing() {
     }
     dws.until("all to go", |seen| seen.workflows.is_empty());
     assert_eq!(site.cluster.leftovers(), [""; 0]);
+}
+
+#[test]
+fn the_mounts_of_a_large_job_are_read_a_page_at_a_time() {
+    let Some(site) = Site::with_faults() else { return };
+    let proxy = Proxy::to(&site.cluster);
+    fn page(node: &str, next: &str) -> String {
+        let mount = json!({ "metadata": { "name": "x-0-computes", "namespace": node }, "spec": { "desiredState": "unmounted" } });
+        json!({ "metadata": { "continue": next }, "items": [mount] }).to_string()
+    }
+    proxy.meddle(|request| match &request.target {
+        target if !target.contains("/clientmounts") => Meddling::Pass,
+        target if target.ends_with("limit=250&continue=") => Meddling::Answer(|| page("compute1", "more")),
+        target if target.ends_with("limit=250&continue=more") => Meddling::Answer(|| page("compute2", "")),
+        _ => Meddling::Refuse(400),
+    });
+    let mut dws = site.open_through(&proxy);
+    dws.run("large", &[XFS], &["compute0"], State::PostRun);
+    assert!(blockers(&mut dws, "large").names().eq(["compute1", "compute2"]));
+    dws.finish("large");
+}
+
+#[test]
+fn a_retry_of_hundreds_of_slices_never_looks_failed_or_done_too_soon() {
+    if std::env::var_os("WARREN_TEST_ALL").is_none() {
+        return cluster::skip("WARREN_TEST_ALL=1 runs it");
+    }
+    let Some(site) = Site::alone() else { return };
+    site.cluster.grant("nnf.cray.hpe.com", "nnfdatamovements/status", "patch");
+    let steer =
+        |mover| (1..300).for_each(|at| site.cluster.steer("many", 1, &format!("rabbit0-{at}"), mover));
+    let mut dws = site.open();
+    dws.run("many", &[XFS, "copy_out source=$DW_JOB_scratch/ destination=/lus/out"], &[], State::Proposal);
+    let mut claim = dws.claim("many", &["compute0"]);
+    claim.allotments[0].counts.insert("rabbit0".into(), 300);
+    dws.act("many", Action::SetUp(claim));
+    steer(Mover::Fails);
+    dws.enter("many", &[], State::DataOut);
+    dws.until_workflow(
+        "many",
+        |it| matches!(&it.status, Status::Troubled(why) if why.message.contains("298 more")),
+    );
+    steer(Mover::Silent);
+    dws.act("many", Action::Retry);
+    assert_eq!(dws.workflows["many"].status, Status::Working("299 transfers to finish".into()));
+    steer(Mover::Works);
+    dws.until_ready("many");
+    dws.finish("many");
+}
+
+#[test]
+fn a_job_that_an_earlier_release_queued_sends_nothing_to_a_shell() {
+    let Some(site) = Site::with_faults() else { return };
+    let mut dws = site.open();
+    dws.run("old", &[XFS, "copy_in source=/lus/a;b destination=$DW_JOB_scratch"], &[], State::Proposal);
+    let refusal = dws.try_to("old", Action::SetUp(dws.claim("old", &["compute0"])));
+    assert_eq!(refusal, Err(Fault::Refused("a directive holds `;`, which NNF would pass to a shell".into())));
+    dws.delete("old");
 }

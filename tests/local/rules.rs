@@ -13,7 +13,6 @@ const CREATE: &str = "create_persistent type=xfs capacity=1GiB name=db";
 fn states_come_in_order_and_each_order_can_be_repeated() {
     let site = Site::new();
     let host = site.host();
-    assert_refused(host.act("job", Action::Advance(State::DataIn)), "there is no workflow job");
     for _ in 0..2 {
         host.propose("job", "jobdw type=raw capacity=1MiB name=aa").unwrap();
     }

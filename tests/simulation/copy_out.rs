@@ -136,3 +136,23 @@ fn a_copy_out_that_an_outage_kept_from_starting_goes_ahead_by_itself_afterwards(
         assert_says!(world.why(id), "the copy-out has since been completed");
     });
 }
+
+#[test]
+fn a_copy_that_is_alive_and_reports_nothing_has_no_deadline() {
+    for state in [State::DataIn, State::DataOut] {
+        World::play("", |world| {
+            let id = world.strike(Script::with_results(2), state, Mishap::Silent(7200));
+            world.run_for(7200);
+            world.succeeds(id);
+        });
+    }
+}
+
+#[test]
+fn a_postrun_that_will_never_finish_fails_the_job_and_is_forced_on_to_the_copy_out() {
+    World::play("", |world| {
+        let id = world.strike(Script::with_results(2), State::PostRun, Mishap::FailedContainer);
+        assert!(world.until_over(id) < 60);
+        assert_says!(world.why(id), "the container failed", "the copy-out has since been completed");
+    });
+}

@@ -1,18 +1,18 @@
 //! One connection to the API server: where things are, how hard it is pressed, what its errors mean.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{Method, Request, StatusCode};
 use kube::client::Body;
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 
+use super::kubeconfig::{self, KubeconfigError, root_cause};
+use super::objects::{Metadata, Page};
 use crate::backend::Fault;
 use crate::config::Config;
 use crate::model::Span;
@@ -26,7 +26,7 @@ const NNF_VERSIONS: [&str; 4] = ["v1alpha11", "v1alpha10", "v1alpha9", "v1alpha8
 const MOST_IN_FLIGHT: usize = 16;
 /// Longer than the 10 seconds that the server gives a webhook, so that its own error arrives first.
 const REQUEST_LIMIT: Duration = Duration::from_secs(15);
-const CONNECT_LIMIT: Duration = Duration::from_secs(4);
+const PAGE_SIZE: &str = "250";
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
 
 #[derive(Debug, thiserror::Error)]
@@ -75,6 +75,20 @@ impl From<ApiError> for Fault {
             None => Self::Transient(format!("Kubernetes: {error}")),
         }
     }
+}
+
+/// Why there is no connection. The text completes "waiting for ...".
+#[derive(Debug, thiserror::Error)]
+pub enum ConnectError {
+    #[error(transparent)]
+    Kubeconfig(#[from] KubeconfigError),
+    #[error("{server}: {cause}")]
+    Request { server: String, cause: ApiError },
+    #[error(
+        "{server} to serve {DWS_GROUP} {}; install DWS, or set rabbit.dws_api_version",
+        DWS_VERSIONS.join(" or ")
+    )]
+    NotInstalled { server: String },
 }
 
 /// The answer, or `None` if there is no such object.
@@ -143,18 +157,14 @@ pub struct Api {
     in_flight: Semaphore,
     /// Set by a 429, for every request.
     quiet_until: watch::Sender<Instant>,
-    /// Rung by a 401, since the kubeconfig may hold newer credentials.
+    /// Notified by a 401, since the kubeconfig may hold newer credentials.
     pub logged_out: Notify,
 }
 
 impl Api {
-    /// Reads the kubeconfig and finds the served versions. An error completes "waiting for ...".
-    pub async fn connect(config: &Config) -> Result<Self, String> {
-        let path = config.kubeconfig.clone().or_else(default_kubeconfig);
-        let path = path.ok_or("a kubeconfig: there is no home directory, so set rabbit.kubeconfig")?;
-        let (client, server) = client(&path)
-            .await
-            .map_err(|error| format!("a usable kubeconfig at {}: {}", path.display(), root_cause(&*error)))?;
+    /// Reads the kubeconfig and finds the served versions.
+    pub async fn connect(config: &Config) -> Result<Self, ConnectError> {
+        let (client, server) = kubeconfig::client(config.kubeconfig.as_deref()).await?;
         let mut api = Self {
             client,
             description: format!("the Kubernetes API at {}", server.trim_end_matches('/')),
@@ -164,17 +174,17 @@ impl Api {
             quiet_until: watch::Sender::new(Instant::now()),
             logged_out: Notify::new(),
         };
-        let served: Groups =
-            api.get(&Url::at("/apis")).await.map_err(|error| format!("{}: {error}", api.description))?;
-        let dws =
-            served.choose(DWS_GROUP, config.dws_api_version.as_deref(), &DWS_VERSIONS).ok_or_else(|| {
-                let (server, known) = (&api.description, DWS_VERSIONS.join(" or "));
-                format!("{server} to serve {DWS_GROUP} {known}; install DWS, or set rabbit.dws_api_version")
-            })?;
+        let served: Groups = api.get(&Url::at("/apis")).await.map_err(|cause| api.failure(cause))?;
+        let dws = (served.choose(DWS_GROUP, config.dws_api_version.as_deref(), &DWS_VERSIONS))
+            .ok_or_else(|| ConnectError::NotInstalled { server: api.description.clone() })?;
         let nnf = served.choose(NNF_GROUP, config.nnf_api_version.as_deref(), &NNF_VERSIONS);
         api.dws_root = format!("/apis/{DWS_GROUP}/{dws}");
         api.nnf_root = format!("/apis/{NNF_GROUP}/{}", nnf.unwrap_or(NNF_VERSIONS[0]));
         Ok(api)
+    }
+
+    pub fn failure(&self, cause: ApiError) -> ConnectError {
+        ConnectError::Request { server: self.description.clone(), cause }
     }
 
     /// As an object's `apiVersion` spells it.
@@ -198,6 +208,37 @@ impl Api {
         self.exchange(Method::GET, url, None).await
     }
 
+    /// Lists a collection without holding more than a page of it.
+    pub async fn list<T: DeserializeOwned>(
+        &self,
+        url: &Url,
+        mut take: impl FnMut(T),
+    ) -> Result<(), ApiError> {
+        let take_page = |json: &[u8]| {
+            let page: Page<T> = decode(json)?;
+            page.items.into_iter().for_each(&mut take);
+            Ok(page.metadata)
+        };
+        self.pages(url, take_page).await.map(drop)
+    }
+
+    /// Gives each page of a list to `take`, which finds its metadata. Returns that of the last.
+    pub async fn pages(
+        &self,
+        url: &Url,
+        mut take: impl FnMut(&[u8]) -> Result<Metadata, ApiError>,
+    ) -> Result<Metadata, ApiError> {
+        let mut next = String::new();
+        loop {
+            let metadata =
+                take(&self.read(&url.clone().with("limit", PAGE_SIZE).with("continue", &next)).await?)?;
+            if metadata.r#continue.is_empty() {
+                return Ok(metadata);
+            }
+            next = metadata.r#continue;
+        }
+    }
+
     pub async fn post<T: DeserializeOwned>(&self, url: &Url, object: &Value) -> Result<T, ApiError> {
         decode(&self.exchange(Method::POST, url, Some(("application/json", object))).await?)
     }
@@ -213,7 +254,8 @@ impl Api {
     pub async fn delete(&self, url: &Url, uid: &str) -> Result<(), ApiError> {
         let options = serde_json::json!({ "preconditions": { "uid": uid } });
         match found(self.exchange(Method::DELETE, url, Some(("application/json", &options))).await) {
-            Err(error) if error.is(StatusCode::CONFLICT) && error.to_string().contains("UID") => Ok(()),
+            // The uid is the only precondition, so a conflict means that the object has been replaced.
+            Err(error) if error.is(StatusCode::CONFLICT) => Ok(()),
             answer => answer.map(drop),
         }
     }
@@ -280,24 +322,6 @@ impl Api {
 /// A request's body, after its content type.
 type Payload<'a> = Option<(&'static str, &'a Value)>;
 
-fn default_kubeconfig() -> Option<PathBuf> {
-    Some(std::env::home_dir()?.join(".kube/config"))
-}
-
-async fn client(
-    path: &std::path::Path,
-) -> Result<(kube::Client, String), Box<dyn std::error::Error + Send + Sync>> {
-    let file = Kubeconfig::read_from(path)?;
-    let names_proxy = file.clusters.iter().flat_map(|named| &named.cluster).any(|at| at.proxy_url.is_some());
-    let mut config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?;
-    // A proxy that the scheduler's environment happens to name is meant for the internet.
-    config.proxy_url = config.proxy_url.filter(|_| names_proxy);
-    config.connect_timeout = Some(CONNECT_LIMIT);
-    config.default_retry = false;
-    let server = config.cluster_url.to_string();
-    Ok((config.try_into()?, server))
-}
-
 async fn collect(body: Body) -> Result<Vec<u8>, ApiError> {
     body.collect_bytes().await.map(Vec::from).map_err(unanswered)
 }
@@ -308,12 +332,6 @@ pub fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T, ApiError> {
 
 fn unanswered(error: impl std::error::Error + 'static) -> ApiError {
     ApiError::Unanswered(root_cause(&error))
-}
-
-/// The layers above the cause only name libraries. Lines after the first may quote a kubeconfig's secrets.
-fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    let cause = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
-    cause.to_string().lines().next().unwrap_or_default().to_owned()
 }
 
 #[derive(Deserialize)]

@@ -3,9 +3,8 @@
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::cache::Cache;
 use super::objects::{Metadata, Named, WORKFLOW_UID};
-use super::store::{Cached, Store, Wire};
+use super::store::{Cached, Wire};
 use crate::lifecycle::Trouble;
 use crate::model::{Bytes, Need, Spread};
 
@@ -16,6 +15,8 @@ pub struct Breakdown {
     pub workflow_uid: Box<str>,
     pub directive: usize,
     pub storage: Option<BreakdownStorage>,
+    /// The services that the job wants, such as `copy-offload`.
+    pub requires: Box<[Box<str>]>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -23,6 +24,7 @@ pub struct Breakdown {
 pub struct BreakdownStatus {
     ready: bool,
     storage: Option<BreakdownStorage>,
+    requires: Box<[Box<str>]>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -76,11 +78,12 @@ impl Cached for Breakdown {
     fn condense(Wire::<Self> { metadata, status, .. }: Wire<Self>) -> Option<Self> {
         let directive = metadata.name.rsplit_once('-')?.1.parse().ok()?;
         let workflow_uid = metadata.label(WORKFLOW_UID)?.into();
-        status.ready.then_some(Self { workflow_uid, directive, storage: status.storage })
-    }
-
-    fn store(cache: &mut Cache) -> &mut Store<Self> {
-        &mut cache.breakdowns
+        status.ready.then_some(Self {
+            workflow_uid,
+            directive,
+            storage: status.storage,
+            requires: status.requires,
+        })
     }
 }
 

@@ -4,7 +4,7 @@ use futures::future::try_join_all;
 use serde_json::{Value, json};
 
 use super::api::{Api, ApiError, DWS_GROUP, NNF_GROUP, Url, found};
-use super::objects::{Bare, DEFAULT, MANAGED_BY, Metadata, Page, SITE, site};
+use super::objects::{Bare, DEFAULT, MANAGED_BY, SITE, site};
 use crate::backend::Opening;
 use crate::model::hostlist;
 
@@ -36,10 +36,13 @@ pub async fn problems(opening: &Opening) -> Vec<String> {
         Ok(api) => api,
         Err(reason) => return vec![format!("Warren is waiting for {reason}")],
     };
-    let (permissions, strangers, status) =
-        tokio::join!(missing_permissions(&api, opening), strangers(&api, opening), missing_status(&api));
+    let (permissions, foreign, status) = tokio::join!(
+        missing_permissions(&api, opening),
+        foreign_workflows(&api, opening),
+        missing_status(&api)
+    );
     let unchecked = |error| vec![format!("a check of {} failed: {error}", api.description)];
-    [permissions, strangers, status].into_iter().flat_map(|found| found.unwrap_or_else(unchecked)).collect()
+    [permissions, foreign, status].into_iter().flat_map(|found| found.unwrap_or_else(unchecked)).collect()
 }
 
 async fn missing_permissions(api: &Api, opening: &Opening) -> Result<Vec<String>, ApiError> {
@@ -77,27 +80,25 @@ async fn missing_status(api: &Api) -> Result<Vec<String>, ApiError> {
 }
 
 /// Workflows that look like a scheduler's, hold storage, and will never be cleaned up by this site.
-async fn strangers(api: &Api, opening: &Opening) -> Result<Vec<String>, ApiError> {
+async fn foreign_workflows(api: &Api, opening: &Opening) -> Result<Vec<String>, ApiError> {
     let namespace = &opening.config.namespace;
     let url = api.dws(Some(namespace), "workflows").labelled(&format!("{SITE}!={}", site(opening)));
-    let listed: Page<Bare> = api.get(&url).await?;
-    let (warrens, others): (Vec<Metadata>, Vec<Metadata>) = (listed.items.into_iter())
-        .map(|workflow| workflow.metadata)
-        .filter(|metadata| is_warrens(metadata) || is_a_jobs_name(&metadata.name))
-        .partition(is_warrens);
+    let (mut warrens, mut others) = (Vec::new(), Vec::new());
+    let sort = |Bare { metadata, .. }| match metadata.label(MANAGED_BY) {
+        Some("warren") => warrens.push(metadata.name),
+        _ if is_a_jobs_name(&metadata.name) => others.push(metadata.name),
+        _ => {}
+    };
+    api.list(&url, sort).await?;
     let groups = [(warrens, "a Warren with another state_dir"), (others, "another scheduler plugin")];
     let problems = groups.iter().filter(|(workflows, _)| !workflows.is_empty()).map(|(workflows, maker)| {
-        let names = hostlist::encode(workflows.iter().map(|metadata| &metadata.name));
+        let names = hostlist::encode(workflows);
         format!(
             "the namespace {namespace} has workflows made by {maker}, which this site leaves alone: {names}; \
              delete those whose jobs have ended"
         )
     });
     Ok(problems.collect())
-}
-
-fn is_warrens(metadata: &Metadata) -> bool {
-    metadata.label(MANAGED_BY) == Some("warren")
 }
 
 fn is_a_jobs_name(name: &str) -> bool {

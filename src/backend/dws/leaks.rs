@@ -1,9 +1,9 @@
 //! Space that a rabbit says is in use and that no Servers accounts for.
 //!
 //! Subtracting one figure from the other would invent a leak whenever a job ends: NNF refreshes a
-//! rabbit's free figure only when a link or a drive changes, never in step with the Servers. So each new figure is
-//! judged once, against all that the Servers said around that time, and the verdict moves only as far
-//! as it must. Verdicts are saved, because a new process cannot tell how old a figure is.
+//! rabbit's free figure only when a link or a drive changes, never in step with the Servers. So each new
+//! figure is compared once with all that the Servers said around that time, and the estimate moves only
+//! as far as it must. Estimates are saved, because a new process cannot tell how old a figure is.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io;
@@ -26,16 +26,16 @@ pub struct Usage {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
-struct Verdict {
+struct Estimate {
     used: Bytes,
     leaked: Bytes,
 }
 
 #[derive(Debug, Default)]
-struct Gauge {
-    verdict: Option<Verdict>,
+struct Account {
+    estimate: Option<Estimate>,
     /// Figures that wait for the Servers to catch up.
-    unjudged: VecDeque<(Instant, Bytes)>,
+    pending: VecDeque<(Instant, Bytes)>,
     usage: Usage,
     /// Recent earlier usage, with the time at which each ended.
     history: VecDeque<(Instant, Usage)>,
@@ -43,11 +43,11 @@ struct Gauge {
 
 #[derive(Debug, Default)]
 pub struct Leaks {
-    gauges: BTreeMap<RabbitName, Gauge>,
+    accounts: BTreeMap<RabbitName, Account>,
     file: PathBuf,
     /// What the file held, once it has been read.
-    saved: Option<BTreeMap<RabbitName, Verdict>>,
-    has_new_verdict: bool,
+    saved: Option<BTreeMap<RabbitName, Estimate>>,
+    has_new_estimate: bool,
 }
 
 impl Leaks {
@@ -57,43 +57,43 @@ impl Leaks {
 
     pub fn account(&mut self, usage: HashMap<RabbitName, Usage>, now: Instant) {
         for rabbit in usage.keys() {
-            self.gauges.entry(rabbit.clone()).or_default();
+            self.accounts.entry(rabbit.clone()).or_default();
         }
-        for (rabbit, gauge) in &mut self.gauges {
-            gauge.account(usage.get(rabbit).copied().unwrap_or_default(), now);
+        for (rabbit, account) in &mut self.accounts {
+            account.record(usage.get(rabbit).copied().unwrap_or_default(), now);
         }
     }
 
     /// Takes a rabbit's own figure for its space in use.
     pub fn read(&mut self, rabbit: &str, used: Option<Bytes>, now: Instant) {
-        let gauge = self.gauges.entry(rabbit.into()).or_default();
-        match (used, gauge.verdict) {
-            (Some(used), Some(verdict)) => {
-                if used != gauge.unjudged.back().map_or(verdict.used, |(_, latest)| *latest) {
-                    gauge.unjudged.push_back((now, used));
+        let account = self.accounts.entry(rabbit.into()).or_default();
+        match (used, account.estimate) {
+            (Some(used), Some(estimate)) => {
+                if used != account.pending.back().map_or(estimate.used, |(_, latest)| *latest) {
+                    account.pending.push_back((now, used));
                 }
             }
             (Some(used), None) => {
                 let saved = self.saved.get_or_insert_with(|| load(&self.file).unwrap_or_default());
-                let saved = saved.get(rabbit).copied().filter(|verdict| verdict.used == used);
-                gauge.verdict = saved.or(Some(Verdict { used, leaked: used - gauge.usage.claimed }));
-                self.has_new_verdict = true;
+                let saved = saved.get(rabbit).copied().filter(|estimate| estimate.used == used);
+                account.estimate = saved.or(Some(Estimate { used, leaked: used - account.usage.claimed }));
+                self.has_new_estimate = true;
             }
             (None, _) => {
-                gauge.unjudged.clear();
-                self.has_new_verdict |= gauge.verdict.take().is_some();
+                account.pending.clear();
+                self.has_new_estimate |= account.estimate.take().is_some();
             }
         }
     }
 
     pub fn due(&self) -> Option<Instant> {
-        self.gauges.values().filter_map(|gauge| Some(gauge.unjudged.front()?.0 + SKEW)).min()
+        self.accounts.values().filter_map(|account| Some(account.pending.front()?.0 + SKEW)).min()
     }
 
-    /// Judges the figures that are due, and says whether there is any new verdict.
+    /// Takes in the figures that are due, and says whether there is any new estimate.
     pub fn settle(&mut self, now: Instant) -> bool {
-        let is_news = std::mem::take(&mut self.has_new_verdict);
-        let is_news = self.gauges.values_mut().fold(is_news, |any, gauge| gauge.settle(now) | any);
+        let is_news = std::mem::take(&mut self.has_new_estimate);
+        let is_news = self.accounts.values_mut().fold(is_news, |any, account| account.settle(now) | any);
         if is_news && let Err(error) = self.save() {
             tracing::debug!("cannot write {}: {error}", self.file.display());
         }
@@ -101,19 +101,19 @@ impl Leaks {
     }
 
     pub fn allocations(&self) -> impl Iterator<Item = Allocation> {
-        self.verdicts().filter(|(_, verdict)| verdict.leaked > Bytes::ZERO).map(|(rabbit, verdict)| {
-            Allocation { holder: Holder::Other, rabbit, bytes: verdict.leaked, exclusive: Vec::new() }
+        self.estimates().filter(|(_, estimate)| estimate.leaked > Bytes::ZERO).map(|(rabbit, estimate)| {
+            Allocation { holder: Holder::Other, rabbit, bytes: estimate.leaked, exclusive: Vec::new() }
         })
     }
 
-    fn verdicts(&self) -> impl Iterator<Item = (RabbitName, Verdict)> {
-        self.gauges.iter().filter_map(|(rabbit, gauge)| Some((rabbit.clone(), gauge.verdict?)))
+    fn estimates(&self) -> impl Iterator<Item = (RabbitName, Estimate)> {
+        self.accounts.iter().filter_map(|(rabbit, account)| Some((rabbit.clone(), account.estimate?)))
     }
 
     fn save(&mut self) -> io::Result<()> {
-        let verdicts = Some(self.verdicts().collect());
-        if self.saved != verdicts {
-            self.saved = verdicts;
+        let estimates = Some(self.estimates().collect());
+        if self.saved != estimates {
+            self.saved = estimates;
             let readable = std::os::unix::fs::PermissionsExt::from_mode(0o644);
             let directory = self.file.parent().unwrap_or(&self.file);
             let draft = tempfile::Builder::new().permissions(readable).tempfile_in(directory)?;
@@ -124,13 +124,13 @@ impl Leaks {
     }
 }
 
-fn load(file: &Path) -> Option<BTreeMap<RabbitName, Verdict>> {
+fn load(file: &Path) -> Option<BTreeMap<RabbitName, Estimate>> {
     serde_json::from_slice(&std::fs::read(file).ok()?).ok()
 }
 
-impl Gauge {
-    fn account(&mut self, usage: Usage, now: Instant) {
-        let oldest = self.unjudged.front().map_or(now, |(read, _)| *read);
+impl Account {
+    fn record(&mut self, usage: Usage, now: Instant) {
+        let oldest = self.pending.front().map_or(now, |(read, _)| *read);
         while self.history.pop_front_if(|(ended, _)| *ended + SKEW < oldest).is_some() {}
         if usage != self.usage {
             self.history.push_back((now, std::mem::replace(&mut self.usage, usage)));
@@ -138,17 +138,17 @@ impl Gauge {
     }
 
     fn settle(&mut self, now: Instant) -> bool {
-        let before = self.verdict;
-        while let Some((read, used)) = self.unjudged.pop_front_if(|(read, _)| *read + SKEW <= now) {
+        let before = self.estimate;
+        while let Some((read, used)) = self.pending.pop_front_if(|(read, _)| *read + SKEW <= now) {
             let around = self.history.iter().filter(|(ended, _)| *ended + SKEW >= read);
             let (least, most) = around
                 .fold((self.usage.held, self.usage.claimed), |(least, most), (_, usage)| {
                     (least.min(usage.held), most.max(usage.claimed))
                 });
-            let leaked = self.verdict.map_or(Bytes::ZERO, |verdict| verdict.leaked);
-            self.verdict = Some(Verdict { used, leaked: leaked.max(used - most).min(used - least) });
+            let leaked = self.estimate.map_or(Bytes::ZERO, |estimate| estimate.leaked);
+            self.estimate = Some(Estimate { used, leaked: leaked.max(used - most).min(used - least) });
         }
-        self.verdict != before
+        self.estimate != before
     }
 }
 

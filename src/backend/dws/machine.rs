@@ -1,20 +1,20 @@
-//! The rabbits and their nodes: wiring, health, links, and the nodes that are beyond reach.
+//! The rabbits and their nodes: wiring, health, links, and the nodes that NNF is not to wait for.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::cache::Cache;
-use super::objects::DISABLE_REASON;
+use super::objects::{DISABLE_REASON, Named};
 use super::store::{Cached, Store, Wire};
 use crate::model::{Bytes, Health, NodeName, Rabbit, RabbitName, Topology};
 
-/// The SystemConfiguration.
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Wiring {
+pub struct SystemConfiguration {
     storage_nodes: Vec<StorageNode>,
+    /// NNF makes a namespace for the ClientMounts of these and of the wired nodes, and of no others.
+    external_compute_nodes: Vec<Named>,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]
@@ -32,7 +32,7 @@ struct Port {
     index: i64,
 }
 
-impl Cached for Wiring {
+impl Cached for SystemConfiguration {
     type Spec = Self;
     type Status = IgnoredAny;
 
@@ -42,19 +42,16 @@ impl Cached for Wiring {
             .for_each(|rabbit| rabbit.computes_access.sort_by_key(|port| port.index));
         Some(spec)
     }
-
-    fn store(cache: &mut Cache) -> &mut Store<Self> {
-        &mut cache.wiring
-    }
 }
 
-impl Wiring {
+impl SystemConfiguration {
     pub fn topology(&self, storages: &Store<Storage>) -> Topology {
         let rabbits = self.storage_nodes.iter().map(|StorageNode { name, computes_access }| {
             let nodes: Vec<NodeName> = computes_access.iter().map(|port| port.name.clone()).collect();
             rabbit(name, &nodes, storages.get(name))
         });
-        rabbits.collect::<Vec<_>>().into()
+        let external = self.external_compute_nodes.iter().map(|node| NodeName::from(&*node.name));
+        Topology::from(Vec::from_iter(rabbits)).with_external_nodes(external.collect())
     }
 }
 
@@ -65,12 +62,12 @@ pub fn rabbit(name: &RabbitName, nodes: &[NodeName], storage: Option<&Storage>) 
         nodes: nodes.to_vec(),
         unlinked: nodes.iter().filter(is_unlinked).cloned().collect(),
         capacity: storage.map_or(Bytes::ZERO, |storage| storage.total),
-        health: storage.map_or_else(unheard_of, |storage| storage.health.clone()),
+        health: storage.map_or_else(unreported, |storage| storage.health.clone()),
         labels: storage.map(|storage| storage.labels.clone()).unwrap_or_default(),
     }
 }
 
-fn unheard_of() -> Health {
+fn unreported() -> Health {
     Health::Unfit { state: "unknown".into(), reason: "it has not reported to DWS".into() }
 }
 
@@ -134,7 +131,7 @@ impl Cached for Storage {
             "Ready" => Health::Ready,
             "" => {
                 tracing::info!("the Storage {} has no status yet", metadata.name);
-                unheard_of()
+                unreported()
             }
             state if status.reboot_required && status.message.is_empty() => unfit(state, "it needs a reboot"),
             state => unfit(state, &status.message),
@@ -148,22 +145,23 @@ impl Cached for Storage {
             free: status.capacity,
         })
     }
-
-    fn store(cache: &mut Cache) -> &mut Store<Self> {
-        &mut cache.storages
-    }
 }
 
 impl Storage {
+    /// Whether Kubernetes has lost touch with the rabbit, and so with every controller on it.
+    pub fn is_offline(&self) -> bool {
+        matches!(&self.health, Health::Unfit { state, .. } if state == "offline")
+    }
+
     /// By the rabbit's own account, once it has given one.
     pub fn used(&self) -> Option<Bytes> {
         (self.total > Bytes::ZERO).then(|| self.total - self.free)
     }
 }
 
-/// The nodes that the SystemStatus calls disabled.
+/// The nodes that it calls disabled.
 #[derive(Debug, PartialEq)]
-pub struct Absences(pub BTreeSet<NodeName>);
+pub struct SystemStatus(pub BTreeSet<NodeName>);
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
@@ -171,16 +169,12 @@ pub struct NodeStates {
     nodes: BTreeMap<NodeName, String>,
 }
 
-impl Cached for Absences {
+impl Cached for SystemStatus {
     type Spec = NodeStates;
     type Status = IgnoredAny;
 
     fn condense(object: Wire<Self>) -> Option<Self> {
         let disabled = object.spec.nodes.into_iter().filter(|(_, state)| state == "Disabled");
         Some(Self(disabled.map(|(node, _)| node).collect()))
-    }
-
-    fn store(cache: &mut Cache) -> &mut Store<Self> {
-        &mut cache.absences
     }
 }

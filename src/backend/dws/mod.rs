@@ -1,38 +1,51 @@
 //! Real rabbits, through the Kubernetes API of HPE's Data Workflow Services.
 //!
-//! One thread keeps a [`Cache`] current from watches. `observe` reads the cache; `apply` runs on its
+//! One thread keeps a cache current from watches. `observe` reads the cache; `apply` runs on its
 //! caller's thread, and writes each response through to the cache before it returns.
+//!
+//! | Files | Job |
+//! |---|---|
+//! | `kubeconfig`, `api`, `objects` | the connection, its requests, and what all objects share |
+//! | `workflow`, `breakdown`, `servers`, `volume`, `machine`, `movement`, `mounts` | one kind of object each |
+//! | `store`, `watch`, `reconnect`, `shared` | keeping the watched kinds current |
+//! | `cache`, `copies`, `leaks` | turning objects into what the engine observes |
+//! | `client`, `changes`, `recovery`, `queries`, `diagnosis` | turning orders into requests |
 
 mod api;
 mod breakdown;
 mod cache;
 mod changes;
+mod client;
+mod copies;
 mod diagnosis;
-mod feed;
-mod inquiries;
+mod kubeconfig;
 mod leaks;
 mod machine;
+mod mounts;
 mod movement;
 mod objects;
+mod queries;
+mod reconnect;
+mod recovery;
 mod servers;
-mod session;
+mod shared;
 mod store;
 mod volume;
+mod watch;
 mod workflow;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, oneshot, watch};
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use self::api::Api;
-use self::cache::Cache;
-use self::changes::Errand;
+use self::client::Client;
+use self::shared::Shared;
 use super::{Backend, Fault, NotReady, Observation, Opening, Order};
-use crate::lifecycle::Reply;
+use crate::lifecycle::{Action, Reply, State};
 use crate::model::Span;
 
 /// The longest that one order may take, over all its requests.
@@ -46,17 +59,6 @@ pub struct Dws {
     worker: Option<Worker>,
 }
 
-struct Shared {
-    opening: Opening,
-    cache: Mutex<Cache>,
-    /// The connection, for as long as the cache is complete and current.
-    link: watch::Sender<Result<Arc<Api>, NotReady>>,
-    /// When `observe` will have news although no object has changed.
-    alarm: watch::Sender<Option<Instant>>,
-    /// A page of a list has arrived.
-    progress: Notify,
-}
-
 struct Worker {
     runtime: Handle,
     /// Dropping it ends the thread.
@@ -67,15 +69,9 @@ struct Worker {
 impl Dws {
     /// Returns at once. Its thread logs to the caller's `tracing` subscriber.
     pub fn open(opening: Opening) -> Self {
-        let shared = Arc::new(Shared {
-            cache: Mutex::new(Cache::new(&opening)),
-            link: watch::Sender::new(Err(NotReady::Starting)),
-            alarm: watch::Sender::new(None),
-            progress: Notify::new(),
-            opening,
-        });
+        let shared = Arc::new(Shared::new(opening));
         let worker = Worker::start(shared.clone())
-            .inspect_err(|error| shared.go_not_ready(format!("a thread to watch DWS with: {error}")))
+            .inspect_err(|error| shared.set_unavailable(format!("a thread to watch DWS with: {error}")))
             .ok();
         Self { shared, worker }
     }
@@ -111,7 +107,13 @@ impl Backend for Dws {
     fn apply(&self, order: &Order) -> Result<Reply, Fault> {
         self.run(async {
             let api = self.shared.connection().await?;
-            Errand { shared: &self.shared, api: &api }.carry_out(order).await
+            let client = Client { shared: &self.shared, api: &api };
+            match order {
+                Order::Workflow(name, action) => return act(&client, name, action).await,
+                Order::Disable(rabbit, reason) => client.disable(rabbit, reason.as_deref()).await?,
+                Order::MarkAbsent(nodes) => client.mark_absent(nodes).await?,
+            }
+            Ok(Reply::Done)
         })
     }
 }
@@ -134,7 +136,7 @@ impl Worker {
         let log = tracing::dispatcher::get_default(Clone::clone);
         let thread = std::thread::Builder::new().name("warren-dws".into()).spawn(move || {
             let _log = tracing::dispatcher::set_default(&log);
-            runtime.spawn(session::keep_watch(shared));
+            runtime.spawn(reconnect::run(shared));
             let _ = runtime.block_on(stopped);
             runtime.shutdown_timeout(SHUTDOWN_LIMIT);
         })?;
@@ -142,41 +144,25 @@ impl Worker {
     }
 }
 
-impl Shared {
-    fn cache(&self) -> MutexGuard<'_, Cache> {
-        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Changes the cache, and wakes the engine if `change` says that there is news.
-    fn update(&self, change: impl FnOnce(&mut Cache) -> bool) {
-        let is_news = change(&mut self.cache());
-        if is_news && self.link.borrow().is_ok() {
-            (self.opening.wake)();
+async fn act(client: &Client<'_>, name: &str, action: &Action) -> Result<Reply, Fault> {
+    let workflow = if matches!(action, Action::Create(_)) { None } else { client.find(name).await? };
+    match (action, &workflow) {
+        (Action::Create(proposal), _) => client.create(name, proposal).await?,
+        (Action::SetUp(claim), Some(workflow)) => client.set_up(name, workflow, claim).await?,
+        (Action::Advance(state), Some(workflow)) => client.advance(name, workflow, *state).await?,
+        (Action::Force(nodes), Some(workflow)) => client.force(name, workflow, nodes).await?,
+        (Action::Retry, Some(workflow)) => client.retry(name, workflow).await?,
+        (Action::Delete, Some(workflow)) => client.delete(name, workflow).await?,
+        (Action::FindBlockers, Some(workflow)) => {
+            return client.blockers(name, workflow).await.map(Reply::Blockers);
         }
+        (Action::Collect, Some(workflow)) => return Ok(Reply::Records(client.collect(name, workflow).await)),
+        (Action::Token, Some(workflow)) => return client.token(name, workflow).await.map(Reply::Token),
+        // Cleaning up after a workflow that is gone succeeds.
+        (Action::FindBlockers, None) => return Ok(Reply::Blockers(Default::default())),
+        (Action::Collect, None) => return Ok(Reply::Records(Default::default())),
+        (Action::Advance(State::Teardown) | Action::Delete, None) => {}
+        (_, None) => return Err(Fault::no_workflow(name)),
     }
-
-    fn go_not_ready(&self, reason: String) {
-        let not_ready = NotReady::Unavailable(reason.clone());
-        if self.link.send_replace(Err(not_ready.clone())).err() != Some(not_ready) {
-            tracing::warn!("waiting for {reason}");
-            (self.opening.wake)();
-        }
-    }
-
-    fn see(&self, api: Arc<Api>) {
-        if let Err(NotReady::Unavailable(_)) = self.link.send_replace(Ok(api)) {
-            tracing::info!("DWS is in view again");
-        }
-        (self.opening.wake)();
-    }
-
-    /// Waits out the first look, so that a short-lived process may give an order straight away.
-    async fn connection(&self) -> Result<Arc<Api>, Fault> {
-        let mut link = self.link.subscribe();
-        match link.wait_for(|link| !matches!(link, Err(NotReady::Starting))).await.as_deref() {
-            Ok(Ok(api)) => Ok(api.clone()),
-            Ok(Err(NotReady::Unavailable(reason))) => Err(Fault::Transient(format!("waiting for {reason}"))),
-            _ => Err(Fault::Transient("waiting for DWS".into())),
-        }
-    }
+    Ok(Reply::Done)
 }

@@ -1,24 +1,40 @@
-//! NnfDataMovements: the copies of DataIn and DataOut.
+//! NnfDataMovements: one copy, from or to one slice or one Lustre file system.
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::cache::Cache;
-use super::objects::{COPY_STATE, Metadata, WORKFLOW_UID};
-use super::store::{Cached, Store, Wire};
-use super::workflow::DwsWorkflow;
+use super::objects::{COPY_STATE, DIRECTIVE_INDEX, Metadata, WORKFLOW_UID};
+use super::store::{Cached, Wire};
 use crate::lifecycle::{Progress, State};
 
-/// One copy, from or to one slice.
+const LUSTRE_NAMESPACE: &str = "nnf-dm-system";
+/// A failure's message is the mover's whole output.
+const LONGEST_MESSAGE: usize = 600;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct DataMovement {
     pub namespace: String,
     pub name: String,
     pub uid: String,
-    pub has_failed: bool,
+    pub deleting: bool,
     pub workflow_uid: Box<str>,
-    state: Option<State>,
-    progress: Progress,
+    /// DataIn or DataOut for a directive's copy, and PostRun for one that the job asked for as it ran.
+    pub state: Option<State>,
+    pub directive: Option<usize>,
+    /// Such as `rabbit0-1`.
+    pub slice: Option<String>,
+    pub outcome: Outcome,
+    pub progress: Progress,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outcome {
+    /// No mover has taken it up.
+    Pending,
+    Running,
+    Succeeded,
+    Cancelled,
+    Failed(String),
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -26,16 +42,33 @@ pub struct DataMovement {
 pub struct DataMovementStatus {
     state: String,
     status: String,
+    message: String,
     command_status: CommandStatus,
 }
 
 #[derive(Debug, Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct CommandStatus {
     progress: u8,
+    /// The mover's latest line of output, if the profile has it collected.
+    last_message: String,
+    /// This and `data` come from dcp's closing summary.
     files: u64,
-    /// Such as `1.250 GiB`.
+    /// Such as `18.626 GiB (20000000000 bytes)`.
     data: String,
+}
+
+impl CommandStatus {
+    /// From a line such as `[time] Copied 1.000 GiB (10%) in 1.001 secs ...`, which dcp prints while it
+    /// moves data. It prints no count of bytes while it walks the source or flushes the destination.
+    fn bytes_so_far(&self) -> Option<u64> {
+        let (size, _) = self.last_message.split_once("Copied ")?.1.split_once(" (")?;
+        parse_size::parse_size(size).ok()
+    }
+
+    fn bytes_in_all(&self) -> Option<u64> {
+        self.data.split_once('(')?.1.split_once(" bytes")?.0.parse().ok()
+    }
 }
 
 impl Cached for DataMovement {
@@ -47,40 +80,39 @@ impl Cached for DataMovement {
     }
 
     fn condense(Wire::<Self> { metadata, status, .. }: Wire<Self>) -> Option<Self> {
-        let CommandStatus { progress, files, data } = status.command_status;
-        let (is_finished, is_success) = (status.state == "Finished", status.status == "Success");
-        let percent = Some(if is_finished && is_success { 100 } else { progress.min(100) });
+        let command = &status.command_status;
+        let outcome = match (status.state.as_str(), status.status.as_str()) {
+            ("Finished", "Success") => Outcome::Succeeded,
+            ("Finished", "Cancelled") => Outcome::Cancelled,
+            ("Finished", _) => {
+                let words = Vec::from_iter(status.message.split_whitespace().take(LONGEST_MESSAGE)).join(" ");
+                Outcome::Failed(words[..words.floor_char_boundary(LONGEST_MESSAGE)].into())
+            }
+            ("Running", _) => Outcome::Running,
+            _ => Outcome::Pending,
+        };
+        let progress = Progress {
+            bytes: command.bytes_in_all().or(command.bytes_so_far()).unwrap_or(0),
+            files: command.files,
+            percent: Some(if outcome == Outcome::Succeeded { 100 } else { command.progress.min(100) }),
+            unmeasured: outcome == Outcome::Running
+                && (command.bytes_so_far().is_none() || command.progress >= 100),
+        };
+        // A slice's movement is in the namespace of its rabbit, and its name ends in the slice's index.
+        let index = metadata.name.rsplit('-').next().filter(|_| metadata.namespace != LUSTRE_NAMESPACE);
         Some(Self {
             workflow_uid: metadata.label(WORKFLOW_UID)?.into(),
             state: State::ALL
                 .into_iter()
                 .find(|state| metadata.label(COPY_STATE) == Some(&state.to_string())),
-            has_failed: is_finished && !is_success,
-            progress: Progress { bytes: parse_size::parse_size(data).unwrap_or(0), files, percent },
+            directive: metadata.label(DIRECTIVE_INDEX).and_then(|index| index.parse().ok()),
+            slice: index.map(|index| format!("{}-{index}", metadata.namespace)),
+            outcome,
+            progress,
+            deleting: metadata.deletion_timestamp.is_some(),
             namespace: metadata.namespace,
             name: metadata.name,
             uid: metadata.uid,
         })
     }
-
-    fn store(cache: &mut Cache) -> &mut Store<Self> {
-        &mut cache.data_movements
-    }
-}
-
-impl DataMovement {
-    pub fn belongs_to(&self, workflow: &DwsWorkflow, state: State) -> bool {
-        self.workflow_uid == workflow.uid && self.state == Some(state)
-    }
-}
-
-pub fn progress<'a>(movements: impl Iterator<Item = &'a DataMovement>) -> Option<Progress> {
-    let (mut total, mut percents, mut count) = (Progress::default(), 0, 0);
-    for DataMovement { progress, .. } in movements {
-        total.bytes = total.bytes.saturating_add(progress.bytes);
-        total.files = total.files.saturating_add(progress.files);
-        percents += u64::from(progress.percent.unwrap_or(0));
-        count += 1;
-    }
-    Some(Progress { percent: u8::try_from(percents.checked_div(count)?).ok(), ..total })
 }

@@ -15,6 +15,7 @@ pub const WORKFLOW_NAMESPACE: &str = "dataworkflowservices.github.io/workflow.na
 pub const WORKFLOW_UID: &str = "dataworkflowservices.github.io/workflow.uid";
 pub const VOLUME_NAME: &str = "dataworkflowservices.github.io/persistentstorage.name";
 pub const IGNORE_UID: &str = "dataworkflowservices.github.io/ignore-uid";
+pub const DIRECTIVE_INDEX: &str = "nnf.cray.hpe.com/directive_index";
 /// On a data movement: the state whose copy it is.
 pub const COPY_STATE: &str = "nnf.cray.hpe.com/teardown_state";
 /// flux-coral2's annotations on a disabled Storage.
@@ -23,8 +24,10 @@ pub const DISABLE_DATE: &str = "disable_date";
 
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 pub const SITE: &str = "warren/site";
-/// On a Workflow that uses a persistent volume, from Setup on.
-pub const ATTACHED: &str = "warren/attached";
+/// An annotation on a Workflow: the slices of nodes that the job went on without, as `rabbit1-0,rabbit1-1`.
+pub const LOST_SLICES: &str = "warren/lost-slices";
+/// A label on a Workflow: some of its nodes have no rabbit.
+pub const EXTERNAL_NODES: &str = "warren/external-nodes";
 /// On a Servers: a JSON array with the exclusive colocation keys of each allocation set.
 pub const EXCLUSIVE: &str = "warren/exclusive";
 /// On a Servers: the uid of the Workflow that Warren filled it in for.

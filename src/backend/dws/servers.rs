@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Deserialize;
 
-use super::cache::Cache;
 use super::leaks::Usage;
 use super::objects::{EXCLUSIVE, Metadata, VOLUME_NAME, WORKFLOW_NAME};
 use super::store::{Cached, Store, Wire};
@@ -41,7 +40,7 @@ pub struct ServersSpec {
 #[serde(default, rename_all = "camelCase")]
 pub struct AskedSet {
     label: String,
-    allocation_size: Bytes,
+    pub allocation_size: Bytes,
     storage: Vec<AskedShare>,
 }
 
@@ -98,10 +97,6 @@ impl Cached for Servers {
         };
         (!shares.is_empty()).then_some(Self { namespace: metadata.namespace, holder, shares })
     }
-
-    fn store(cache: &mut Cache) -> &mut Store<Self> {
-        &mut cache.servers
-    }
 }
 
 impl AskedSet {
@@ -140,6 +135,11 @@ impl Share {
 }
 
 impl Servers {
+    /// The names that NNF gives the slices of a sliced volume.
+    pub fn slices(&self) -> impl Iterator<Item = String> {
+        self.shares.iter().flat_map(|share| (0..share.count).map(|index| format!("{}-{index}", share.rabbit)))
+    }
+
     pub fn allocations(&self, namespace: &str) -> impl Iterator<Item = Allocation> {
         let holder = if self.namespace == namespace { &self.holder } else { &Holder::Other };
         self.shares.iter().filter(|share| !share.is_freed).map(|share| Allocation {

@@ -8,7 +8,6 @@ use std::ops::Bound;
 
 use serde::de::DeserializeOwned;
 
-use super::cache::Cache;
 use super::objects::{Metadata, Object};
 
 /// The little that is kept of one kind of object.
@@ -22,8 +21,6 @@ pub trait Cached: PartialEq + Send + Sized + 'static {
 
     /// `None` if there is nothing in it worth keeping.
     fn condense(object: Wire<Self>) -> Option<Self>;
-
-    fn store(cache: &mut Cache) -> &mut Store<Self>;
 }
 
 /// An object as the server sends it.

@@ -3,19 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
-use super::cache::Cache;
 use super::objects::IGNORE_UID;
 use super::servers::Servers;
-use super::store::{Cached, Store, Wire};
+use super::store::{Cached, Wire};
 use crate::model::{FsType, RabbitName, Volume, VolumeState};
 
 /// A PersistentStorageInstance. Its Servers has the same name.
 #[derive(Debug, PartialEq)]
 pub struct Instance {
     uid: String,
-    kind: FsType,
+    pub kind: FsType,
     owner: u32,
     shared: bool,
     state: VolumeState,
@@ -66,7 +64,7 @@ impl Cached for Instance {
             _ => VolumeState::Creating,
         };
         let consumers = spec.consumer_references.iter().map(|Consumer { kind, namespace, name }| {
-            // A workflow signs with its name and the position of the directive.
+            // NNF names a consumer by its workflow and the position of the directive.
             match name.rsplit_once('-') {
                 Some((workflow, _)) if kind == "Workflow" && *namespace == metadata.namespace => {
                     workflow.into()
@@ -82,10 +80,6 @@ impl Cached for Instance {
             owner: spec.user,
             state,
         })
-    }
-
-    fn store(cache: &mut Cache) -> &mut Store<Self> {
-        &mut cache.instances
     }
 }
 
@@ -109,23 +103,5 @@ impl Instance {
             bytes: shares().map(|share| share.asked).sum(),
             outside_users: self.consumers.iter().filter(|name| !is_ours(name)).cloned().collect(),
         }
-    }
-}
-
-/// A workflow of this site that has a volume attached. It lets a process that follows one job tell the
-/// site's other jobs from outside users.
-#[derive(Debug, PartialEq)]
-pub struct Peer;
-
-impl Cached for Peer {
-    type Spec = IgnoredAny;
-    type Status = IgnoredAny;
-
-    fn condense(_: Wire<Self>) -> Option<Self> {
-        Some(Self)
-    }
-
-    fn store(cache: &mut Cache) -> &mut Store<Self> {
-        &mut cache.peers
     }
 }

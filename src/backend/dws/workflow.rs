@@ -1,21 +1,22 @@
-//! DWS's Workflow, and the [`Workflow`] that it amounts to with its breakdowns and data movements.
+//! DWS's Workflow, and what its status means.
+
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::breakdown::Breakdown;
-use super::cache::Cache;
-use super::movement::{DataMovement, progress};
-use super::objects::Named;
-use super::store::{Cached, Store, Wire};
+use super::objects::{EXTERNAL_NODES, LOST_SLICES, Named};
+use super::store::{Cached, Wire};
 use crate::directive::{Command, Directive};
-use crate::lifecycle::{State, Status, Trouble, Variables, Workflow};
-use crate::model::Need;
+use crate::lifecycle::{State, Status, Trouble, Variables};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct DwsWorkflow {
     pub uid: Box<str>,
     pub deleting: bool,
+    /// As in [`LOST_SLICES`].
+    pub lost_slices: BTreeSet<Box<str>>,
+    pub has_external_nodes: bool,
     pub spec: WorkflowSpec,
     pub status: WorkflowStatus,
 }
@@ -45,9 +46,9 @@ pub struct WorkflowStatus {
     pub ready: bool,
     status: Box<str>,
     message: Box<str>,
-    env: Variables,
+    pub env: Variables,
     drivers: Box<[Driver]>,
-    directive_breakdowns: Box<[Named]>,
+    pub directive_breakdowns: Box<[Named]>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workflow_token: Option<TokenSecret>,
     desired_state_change: Box<str>,
@@ -80,11 +81,15 @@ impl Cached for DwsWorkflow {
         if spec.desired_state == Some(State::Proposal) {
             status.env = Variables::new();
         }
-        Some(Self { uid: metadata.uid.into(), deleting: metadata.deletion_timestamp.is_some(), spec, status })
-    }
-
-    fn store(cache: &mut Cache) -> &mut Store<Self> {
-        &mut cache.workflows
+        let lost_slices = metadata.annotation(LOST_SLICES).unwrap_or_default().split_terminator(',');
+        Some(Self {
+            lost_slices: lost_slices.map(Box::from).collect(),
+            has_external_nodes: metadata.label(EXTERNAL_NODES).is_some(),
+            deleting: metadata.deletion_timestamp.is_some(),
+            uid: metadata.uid.into(),
+            spec,
+            status,
+        })
     }
 }
 
@@ -94,39 +99,26 @@ impl DwsWorkflow {
         self.spec.desired_state.unwrap_or(State::Proposal)
     }
 
+    /// Whether DWS has finished the state last asked for.
+    pub fn is_ready(&self) -> bool {
+        self.status.state == Some(self.state()) && self.status.ready
+    }
+
+    /// Each with its position.
+    pub fn directives(&self) -> impl Iterator<Item = (usize, Directive)> {
+        self.spec.directives.iter().enumerate().filter_map(|(index, text)| Some((index, text.parse().ok()?)))
+    }
+
     pub fn has(&self, wanted: impl Fn(&Command) -> bool) -> bool {
-        let mut directives = self.spec.directives.iter().flat_map(|text| text.parse::<Directive>());
-        directives.any(|directive| wanted(directive.command()))
+        self.directives().any(|(_, directive)| wanted(directive.command()))
     }
 
-    pub fn view<'a>(
-        &self,
-        breakdowns: impl Iterator<Item = &'a Breakdown>,
-        movements: impl Iterator<Item = &'a DataMovement>,
-    ) -> Workflow {
-        let state = self.state();
-        let mut breakdowns: Vec<&Breakdown> = breakdowns.filter(|it| it.workflow_uid == self.uid).collect();
-        breakdowns.sort_by_key(|breakdown| breakdown.directive);
-        let is_complete = breakdowns.len() >= self.status.directive_breakdowns.len();
-        let needs: Result<Vec<Need>, Trouble> = breakdowns.iter().flat_map(|it| it.needs()).collect();
-        let status = match (state, self.reported(), &needs) {
-            (State::Proposal, _, Err(trouble)) => Status::Failed(trouble.clone()),
-            (State::Proposal, Status::Ready, _) if !is_complete => {
-                Status::Working("DWS's breakdown of its directives".into())
-            }
-            (_, reported, _) => reported,
-        };
-        Workflow {
-            state,
-            status,
-            needs: needs.unwrap_or_default(),
-            variables: self.status.env.clone(),
-            progress: progress(movements.filter(|movement| movement.belongs_to(self, state))),
-            deleting: self.deleting,
-        }
+    /// The directives that mount a volume on the job's nodes.
+    pub fn volumes(&self) -> impl Iterator<Item = (usize, Directive)> {
+        self.directives().filter(|(_, directive)| directive.variable().is_some())
     }
 
-    fn reported(&self) -> Status {
+    pub fn reported(&self) -> Status {
         let status = &self.status;
         // Until DWS takes up a request, all of the status is about the state before.
         if status.state != Some(self.state()) {
@@ -167,11 +159,11 @@ impl DwsWorkflow {
     /// The one directive that a message quotes, whole or by the value of an argument.
     fn quoted_in(&self, message: &str) -> Option<usize> {
         let is_quoted = |text: &str| message.split('\'').skip(1).step_by(2).any(|quote| quote == text);
-        let mut suspects = self.spec.directives.iter().enumerate().filter(|(_, text)| {
+        let mut quoted = self.spec.directives.iter().enumerate().filter(|(_, text)| {
             is_quoted(text)
                 || text.split(' ').filter_map(|word| word.split_once('=')).any(|(_, value)| is_quoted(value))
         });
-        suspects.next().filter(|_| suspects.next().is_none()).map(|(position, _)| position)
+        quoted.next().filter(|_| quoted.next().is_none()).map(|(position, _)| position)
     }
 }
 

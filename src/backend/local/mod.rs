@@ -155,12 +155,15 @@ impl Shared {
                     self.read(|tables| tables.workflow(name))?.map(collect).unwrap_or_default(),
                 ));
             }
-            Action::Token => return Ok(Reply::Token(None)),
+            Action::Token => {
+                let found = self.read(|tables| tables.workflow(name))?;
+                return found.map(|_| Reply::Token(None)).ok_or_else(|| Fault::no_workflow(name));
+            }
         };
         if found || matches!(action, Action::Delete | Action::Advance(State::Teardown)) {
             Ok(Reply::Done)
         } else {
-            Err(Fault::Refused(format!("there is no workflow {name}")))
+            Err(Fault::no_workflow(name))
         }
     }
 

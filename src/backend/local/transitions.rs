@@ -140,6 +140,10 @@ pub fn advance(tables: Tables<'_>, record: &mut WorkflowRecord, state: State) ->
 }
 
 pub fn force(record: &mut WorkflowRecord, nodes: &[NodeName]) -> Result<(), Fault> {
+    // Here PostRun is ready as soon as nothing is mounted.
+    if record.state == State::PostRun {
+        return Ok(());
+    }
     if record.deleting || !matches!(record.state, State::Setup | State::PreRun) {
         return refuse(format!(
             "{} is in {}; only Setup and PreRun can be forced",

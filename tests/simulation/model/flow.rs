@@ -15,6 +15,10 @@ pub enum Mishap {
     Slow(u64),
     /// A copy that takes this long, and shows progress every [`CRAWL`].
     Crawl(u64),
+    /// A copy that takes this long, and whose mover says only that it is alive.
+    Silent(u64),
+    /// PostRun unmounts everything, and then reports an error for good.
+    FailedContainer,
     BriefError(u64),
     LastingError,
     /// In DataOut this stays until a retry, as a failed NNF copy does.
@@ -101,6 +105,10 @@ impl Flow {
             Mishap::Crawl(span) if age < span => {
                 self.shown.progress = Some(Progress { bytes: age / CRAWL, ..Progress::default() });
                 (Status::Working(String::new()), Some(span.min((age / CRAWL + 1) * CRAWL)))
+            }
+            Mishap::Silent(span) if age < span => {
+                self.shown.progress = Some(Progress { unmeasured: true, ..Progress::default() });
+                (Status::Working(String::new()), Some(span))
             }
             Mishap::BriefError(span) if age < span => (Status::Troubled(trouble("device busy")), Some(span)),
             Mishap::LastingError => (Status::Troubled(trouble("device not found")), None),

@@ -192,7 +192,10 @@ impl Storage {
             State::Setup => self.set_up(flow, &mishap),
             State::DataIn => Ok(true),
             State::PreRun => self.mount(flow, &mishap),
-            State::PostRun => Ok(self.unmount(flow, &mishap)),
+            State::PostRun => match (self.unmount(flow, &mishap), &mishap) {
+                (true, Some(Mishap::FailedContainer)) => Err("the container failed".into()),
+                (is_done, _) => Ok(is_done),
+            },
             State::DataOut => {
                 let reachable = flow.held.keys().all(|rabbit| self.answers(rabbit, &None));
                 flow.uncopied &= !reachable;
@@ -371,6 +374,9 @@ fn act(flow: &mut Flow, action: &Action, current: bool, now: Moment) -> Result<R
                 flow.computes.clone_from(nodes);
             }
             flow.shown.status = Status::Ready;
+        }
+        Action::Force(_) if current && state == State::PostRun && flow.mounted.is_empty() => {
+            flow.shown.status = Status::Ready
         }
         Action::Retry if matches!(flow.shown.status, Status::Failed(_)) => flow.enter(state, now),
         Action::Delete if !flow.shown.deleting => (flow.shown.deleting, flow.entered) = (true, now),

@@ -21,12 +21,12 @@ pub fn config(cluster: &TestCluster, state_dir: &Path) -> Config {
     Config { namespace, kubeconfig, state_dir: state_dir.into(), ..Config::default() }
 }
 
-pub fn opening(config: Config, scope: Scope) -> Opening {
+pub fn opening(config: Config) -> Opening {
     Opening {
         config: Arc::new(config),
         scheduler: Scheduler::Flux,
         site: SITE.into(),
-        scope,
+        scope: Scope::Everything,
         wake: Arc::new(|| ()),
     }
 }

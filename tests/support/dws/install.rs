@@ -9,6 +9,8 @@ use super::server::WARREN;
 use super::{Size, wait_for};
 
 pub const DATA_MOVEMENTS: &str = "nnf-dm-system";
+/// A node that is wired to no rabbit.
+pub const EXTERNAL_NODE: &str = "compute-far";
 const DRIVES: u64 = 16;
 
 /// Each kind, its plural, and whether its status is a subresource.
@@ -29,12 +31,14 @@ pub fn install(admin: &Client, size: Size) {
         upstream_definition(plural).unwrap_or_else(|| definition(DWS, kind, plural, has_status))
     });
     let definitions = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
-    for definition in dws.iter().chain([&definition(NNF, "NnfDataMovement", "nnfdatamovements", false)]) {
+    for definition in dws.iter().chain([&definition(NNF, "NnfDataMovement", "nnfdatamovements", true)]) {
         admin.post(definitions, definition).unwrap();
     }
     grant_stock_role(admin);
     let nodes = (0..size.rabbits * size.nodes_per_rabbit).map(|node| format!("compute{node}"));
-    for namespace in nodes.chain(["default".into(), DATA_MOVEMENTS.into()]) {
+    let rabbits = (0..size.rabbits).map(|rabbit| format!("rabbit{rabbit}"));
+    for namespace in nodes.chain(rabbits).chain(["default", DATA_MOVEMENTS, EXTERNAL_NODE].map(String::from))
+    {
         admin.ensure("/api/v1/namespaces", &json!({ "metadata": { "name": namespace } })).unwrap();
     }
     let lists = KINDS.map(|(_, plural, _)| format!("/apis/{DWS}/{plural}"));
@@ -44,7 +48,7 @@ pub fn install(admin: &Client, size: Size) {
     build_machine(admin, size);
 }
 
-/// HPE's own, where they are to be had, so that the real schemas judge what Warren writes.
+/// HPE's own, where they are to be had, so that the real schemas check what Warren writes.
 fn upstream_definition(plural: &str) -> Option<Value> {
     let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data/dws-crds");
     let yaml = std::fs::read_to_string(directory.join(format!("{GROUP}_{plural}.yaml"))).ok()?;
@@ -87,23 +91,29 @@ fn grant_stock_role(admin: &Client) {
         rule("nnf.cray.hpe.com", &["nnfdatamovements"], &[]),
         rule("", &["secrets"], &[]),
     ];
-    grant(admin, None, "nnf-workload-manager", &rules);
-    grant(admin, Some("default"), "nnf-workload-manager-coregrp", &[rule("", &["pods", "pods/log"], &[])]);
+    grant(admin, WARREN, None, "nnf-workload-manager", &rules);
+    grant(
+        admin,
+        WARREN,
+        Some("default"),
+        "nnf-workload-manager-coregrp",
+        &[rule("", &["pods", "pods/log"], &[])],
+    );
 }
 
-/// Gives Warren's user these rules, in one namespace or in all.
-pub fn grant(admin: &Client, namespace: Option<&str>, name: &str, rules: &[Value]) {
+/// Gives a user these rules, in one namespace or in all.
+pub fn grant(admin: &Client, user: &str, namespace: Option<&str>, name: &str, rules: &[Value]) {
     const RBAC: &str = "rbac.authorization.k8s.io";
     let role = json!({ "metadata": { "name": name }, "rules": rules });
-    admin.post(&format!("/apis/{RBAC}/v1/clusterroles"), &role).unwrap();
+    admin.ensure(&format!("/apis/{RBAC}/v1/clusterroles"), &role).unwrap();
     let binding = json!({
         "metadata": { "name": name },
         "roleRef": { "apiGroup": RBAC, "kind": "ClusterRole", "name": name },
-        "subjects": [{ "kind": "User", "name": WARREN }],
+        "subjects": [{ "kind": "User", "name": user }],
     });
     let bindings =
         namespace.map_or("clusterrolebindings".into(), |name| format!("namespaces/{name}/rolebindings"));
-    admin.post(&format!("/apis/{RBAC}/v1/{bindings}"), &binding).unwrap();
+    admin.ensure(&format!("/apis/{RBAC}/v1/{bindings}"), &binding).unwrap();
 }
 
 fn build_machine(admin: &Client, size: Size) {
@@ -134,7 +144,7 @@ fn build_machine(admin: &Client, size: Size) {
             .unwrap();
     }
     let metadata = json!({ "name": "default" });
-    let spec = json!({ "portsCooldownInSeconds": 60, "storageNodes": wiring });
+    let spec = json!({ "portsCooldownInSeconds": 60, "storageNodes": wiring, "externalComputeNodes": [{ "name": EXTERNAL_NODE }] });
     create(
         "systemconfigurations",
         json!({ "kind": "SystemConfiguration", "metadata": metadata, "spec": spec }),

@@ -6,6 +6,7 @@
 mod by_hand;
 mod client;
 mod driver;
+mod faults;
 mod http;
 mod install;
 mod proxy;
@@ -21,12 +22,15 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 use warren::internals::lifecycle::State;
 
-pub use self::client::{Client, dws_path};
+pub use self::client::{Client, DWS, NNF, dws_path};
 pub use self::driver::{Driver, OWNER, SITE, config, opening, proposal};
-pub use self::http::Request;
+pub use self::faults::has_a_mover;
+pub use self::http::{Listener, Request};
+pub use self::install::EXTERNAL_NODE;
 pub use self::proxy::{Meddling, Proxy};
 use self::server::Server;
-pub use self::stand_in::Fault;
+pub use self::server::openssl;
+pub use self::stand_in::{Fault, Mover};
 use self::stand_in::{Injection, StandIn};
 use self::webhook::Webhook;
 
@@ -197,7 +201,7 @@ impl TestCluster {
 
     /// Lifts this namespace's faults.
     pub fn heal(&self) {
-        self.own().stand_in.heal(&self.namespace);
+        self.own().stand_in.heal(&self.namespace, None);
     }
 
     /// While it is down, no workflow of this namespace can be created or moved on.
@@ -211,13 +215,7 @@ impl TestCluster {
     }
 
     pub fn set_link(&self, node: &str, up: bool) {
-        let rabbit = self.own().stand_in.rabbit_of(node).expect("a node that has a rabbit");
-        let storage = self.admin.get(&dws_path("default", &format!("storages/{rabbit}"))).unwrap();
-        let mut links = client::items(&storage["status"]["access"]["computes"]).to_vec();
-        links.iter_mut().filter(|link| link["name"] == node).for_each(|link| {
-            link["status"] = json!(if up { "Ready" } else { "Offline" });
-        });
-        self.report(&rabbit, json!({ "access": { "computes": links } }));
+        self.set_link_status(node, if up { "Ready" } else { "Offline" });
     }
 
     /// Has a rabbit report its free space: what its allocations leave, less `leaked` bytes. As on real
@@ -234,7 +232,27 @@ impl TestCluster {
     /// Adds one rule to Warren's role, in all namespaces.
     pub fn grant(&self, group: &str, resource: &str, verb: &str) {
         let rule = json!({ "apiGroups": [group], "resources": [resource], "verbs": [verb] });
-        install::grant(&self.admin, None, &format!("{verb}-{resource}"), &[rule]);
+        let review = |path: &str, spec: Value| {
+            Client::new(&self.kubeconfig).post(&format!("/apis/{path}"), &json!({ "spec": spec })).unwrap()["status"].take()
+        };
+        let user =
+            review("authentication.k8s.io/v1/selfsubjectreviews", Value::Null)["userInfo"]["username"].take();
+        let name = format!("{verb}-{resource}").replace('/', "-");
+        install::grant(&self.admin, client::text(&user), None, &name, &[rule]);
+        let (resource, subresource) = resource.split_once('/').unwrap_or((resource, ""));
+        let asked = json!({ "group": group, "resource": resource, "subresource": subresource, "verb": verb });
+        wait_for("the permission", || {
+            let answer = review(
+                "authorization.k8s.io/v1/selfsubjectaccessreviews",
+                json!({ "resourceAttributes": asked }),
+            );
+            (answer["allowed"] == true).then_some(())
+        });
+    }
+
+    /// Where `client-ca.crt` and `client-ca.key` are, whose certificates the API server accepts.
+    pub fn client_authority(&self) -> &Path {
+        self.own().server.home()
     }
 
     pub fn stop_api(&self) {

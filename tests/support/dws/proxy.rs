@@ -69,7 +69,7 @@ impl Proxy {
         self.home.path().join("kubeconfig")
     }
 
-    /// Judges every request from now on. It may block, to hold one back.
+    /// Decides on every request from now on. It may block, to hold one back.
     pub fn meddle(&self, meddler: impl Fn(&Request) -> Meddling + Send + Sync + 'static) {
         *self.shared.meddler.lock().unwrap() = Arc::new(meddler);
     }

@@ -68,10 +68,17 @@ impl Server {
             let cluster = json!({ "server": url, "certificate-authority": self.certificate() });
             write(self.kubeconfig(user), kubeconfig_for(cluster, json!({ "token": token })), mode);
         }
+        let authority = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=clients \
+            -keyout client-ca.key -out client-ca.crt";
+        openssl(self.home(), authority);
         write(self.home.path().join("tokens.csv"), tokens, 0o600);
         let rule = json!({ "level": "Metadata", "users": [WARREN], "omitStages": ["ResponseStarted", "ResponseComplete"] });
         let policy = json!({ "apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [rule] });
         write(self.home.path().join("audit.json"), policy.to_string(), 0o600);
+    }
+
+    pub fn home(&self) -> &Path {
+        self.home.path()
     }
 
     pub fn kubeconfig(&self, user: &str) -> PathBuf {
@@ -99,7 +106,7 @@ impl Server {
         self.stop_api();
         let fixed = "--bind-address=127.0.0.1 --advertise-address=127.0.0.1 --endpoint-reconciler-type=none \
             --service-cluster-ip-range=10.0.0.0/24 --cert-dir=. --token-auth-file=tokens.csv \
-            --authorization-mode=RBAC --service-account-issuer=https://127.0.0.1 \
+            --client-ca-file=client-ca.crt --authorization-mode=RBAC --service-account-issuer=https://127.0.0.1 \
             --service-account-key-file=apiserver.key --service-account-signing-key-file=apiserver.key \
             --disable-admission-plugins=ServiceAccount --enable-priority-and-fairness=false --profiling=false \
             --audit-policy-file=audit.json --audit-log-path=audit.log --audit-log-maxsize=10000";
@@ -114,6 +121,14 @@ impl Server {
         wait_for("the API server", || api.is_running_and(is_ready()));
         *self.api.lock().unwrap() = Some(api);
     }
+}
+
+/// Runs it in a directory, and gives what it prints.
+pub fn openssl(directory: &Path, arguments: &str) -> String {
+    let output =
+        Command::new("openssl").args(arguments.split_whitespace()).current_dir(directory).output().unwrap();
+    assert!(output.status.success(), "openssl {arguments}: {output:?}");
+    String::from_utf8(output.stdout).unwrap()
 }
 
 pub fn kubeconfig_for(cluster: Value, user: Value) -> String {

@@ -76,7 +76,7 @@ fn serve(tls: Arc<ServerConfig>, stream: TcpStream, down: &Mutex<HashSet<String>
             return;
         }
         let body =
-            json!({ "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": judge(&review["request"]) })
+            json!({ "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": admit(&review["request"]) })
                 .to_string();
         let answer = format!(
             "HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n{body}",
@@ -88,10 +88,10 @@ fn serve(tls: Arc<ServerConfig>, stream: TcpStream, down: &Mutex<HashSet<String>
     }
 }
 
-fn judge(request: &Value) -> Value {
+fn admit(request: &Value) -> Value {
     let (uid, new, old) = (&request["uid"], &request["object"], &request["oldObject"]);
-    let verdict = if old.is_null() { admit_creation(new) } else { admit_change(old, new) };
-    match verdict {
+    let outcome = if old.is_null() { admit_creation(new) } else { admit_change(old, new) };
+    match outcome {
         Err(message) => {
             json!({ "uid": uid, "allowed": false, "status": { "code": 403, "message": message } })
         }

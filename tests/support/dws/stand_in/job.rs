@@ -28,8 +28,12 @@ pub struct Job {
     pub unfinished_volume: Option<String>,
     /// By directive: its type, and its slices on each rabbit.
     pub layouts: BTreeMap<usize, (String, HashMap<String, u64>)>,
-    /// By path: each ClientMount's node, and the status last given to it.
-    pub mounts: BTreeMap<String, (String, Value)>,
+    /// The rabbits that have not made their slices.
+    pub unmade: BTreeSet<String>,
+    /// The copy directives that count as done, which is never taken back.
+    pub finished_copies: BTreeSet<usize>,
+    /// By directive and node: each ClientMount's desired state, and the status last given to it.
+    pub mounts: BTreeMap<(usize, String), (&'static str, Value)>,
 }
 
 /// Why a state is not finished.
@@ -87,6 +91,8 @@ impl Job {
             is_set_up: false,
             unfinished_volume: None,
             layouts: BTreeMap::new(),
+            unmade: BTreeSet::new(),
+            finished_copies: BTreeSet::new(),
             mounts: BTreeMap::new(),
             object,
         }
@@ -163,6 +169,10 @@ impl Job {
         let report = report.as_object().unwrap();
         if report.iter().any(|(key, value)| self.object["status"][key] != *value) {
             let mut patch = json!({ "metadata": { "uid": self.uid }, "status": self.status });
+            // The workload manager may have added to the variables before it forced the state.
+            if is_forced || state != State::PreRun {
+                patch["status"].as_object_mut().unwrap().remove("env");
+            }
             patch["status"].as_object_mut().unwrap().extend(report.clone());
             if !is_taken_up {
                 patch["spec"] = json!({ "forceReady": false });
@@ -192,7 +202,18 @@ impl Step<'_> {
             }
             State::DataIn => self.copy("copy_in", state),
             State::PreRun => self.mount(),
-            State::PostRun => self.unmount(),
+            State::PostRun => {
+                self.unmount()?;
+                self.check_offloaded_copies()?;
+                let failed = self
+                    .job
+                    .directives(&["container"])
+                    .pop()
+                    .filter(|_| self.faults.contains(&Fault::Container));
+                failed.map_or(Ok(()), |(index, _)| {
+                    Err(Stop::error(index, "Internal error: container job failed"))
+                })
+            }
             State::DataOut => self.copy("copy_out", state),
             State::Teardown => {
                 self.let_go()?;

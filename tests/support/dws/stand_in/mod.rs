@@ -4,6 +4,7 @@ mod copies;
 mod directive;
 mod job;
 mod mounts;
+mod mover;
 mod storage;
 
 use std::collections::{BTreeSet, HashMap};
@@ -15,7 +16,8 @@ use warren::internals::lifecycle::State;
 
 pub use self::directive::Directive;
 use self::job::Job;
-use super::client::{Client, DWS, dws_path, text};
+pub use self::mover::Mover;
+use super::client::{Client, DWS, NNF, dws_path, items, text};
 use super::{EVERY, Size};
 
 pub const FINALIZER: &str = "dataworkflowservices.github.io/workflow";
@@ -36,10 +38,13 @@ pub enum Fault {
     Node(String),
     /// This rabbit does not allocate in Setup, or does not free in Teardown and deletion.
     Rabbit(String),
-    /// The copies of DataIn or DataOut stand at this percentage.
-    CopyAt(u8),
-    /// The copies fail with this text. As in NNF, one stays failed until its NnfDataMovement is deleted.
-    CopyFails(String),
+    /// The container has ended with an error, which PostRun reports.
+    Container,
+}
+
+/// Tests in different namespaces may give their workflows one name, which would collide on a real rabbit.
+pub fn movement_prefix(namespace: &str) -> String {
+    if namespace == "default" { String::new() } else { format!("{namespace}-") }
 }
 
 pub struct Injection {
@@ -61,6 +66,10 @@ struct World {
     held: Mutex<HashMap<String, HashMap<String, u64>>>,
     /// The uid of the one workflow that may mount each persistent xfs, by path.
     locks: Mutex<HashMap<String, String>>,
+    /// How each copy is to behave, and the unfinished ones, by `namespace.name`.
+    movers: Mutex<HashMap<String, Mover>>,
+    running: Mutex<HashMap<String, Value>>,
+    fenced: Mutex<BTreeSet<String>>,
     agenda: Mutex<Agenda>,
     has_work: Condvar,
 }
@@ -88,6 +97,9 @@ impl StandIn {
             size,
             injections: Mutex::default(),
             held: Mutex::default(),
+            movers: Mutex::default(),
+            fenced: Mutex::default(),
+            running: Mutex::default(),
             locks: Mutex::default(),
             agenda: Mutex::default(),
             has_work: Condvar::new(),
@@ -96,8 +108,9 @@ impl StandIn {
             let world = world.clone();
             std::thread::spawn(move || task(&world));
         };
-        spawn(|world| world.follow("workflows", World::note_workflow));
-        spawn(|world| world.follow("storages", World::obey_storage));
+        spawn(|world| world.follow(DWS, "workflows", World::note_workflow));
+        spawn(|world| world.follow(NNF, "nnfdatamovements", World::note_movement));
+        spawn(|world| world.follow(DWS, "storages", World::obey_storage));
         (0..WORKERS).for_each(|_| spawn(World::work));
         Self(world)
     }
@@ -106,12 +119,15 @@ impl StandIn {
         self.0.injections.lock().unwrap().push(injection);
     }
 
-    pub fn heal(&self, namespace: &str) {
-        self.0.injections.lock().unwrap().retain(|injection| injection.namespace != namespace);
+    /// For one workflow, or for all of a namespace.
+    pub fn heal(&self, namespace: &str, workflow: Option<&str>) {
+        let mut injections = self.0.injections.lock().unwrap();
+        injections.retain(|it| it.namespace != namespace || workflow.is_some_and(|name| it.workflow != name));
     }
 
-    pub fn rabbit_of(&self, node: &str) -> Option<String> {
-        self.0.rabbit_of(node)
+    pub fn steer(&self, movement: String, mover: Mover) {
+        self.0.movers.lock().unwrap().insert(movement.clone(), mover);
+        self.0.run_movement(&movement);
     }
 
     pub fn free(&self, rabbit: &str) -> u64 {
@@ -128,16 +144,21 @@ impl Drop for StandIn {
 }
 
 impl World {
-    fn follow(&self, plural: &str, note: fn(&Self, Value, bool)) {
+    fn follow(&self, api_version: &str, plural: &str, note: fn(&Self, Value, bool)) {
         while !self.agenda.lock().unwrap().is_over {
             self.client
-                .watch(&format!("/apis/{DWS}/{plural}"))
+                .watch(&format!("/apis/{api_version}/{plural}"))
                 .for_each(|(object, exists)| note(self, object, exists));
             std::thread::sleep(AGAIN);
         }
     }
 
     fn obey_storage(&self, storage: Value, _exists: bool) {
+        for link in items(&storage["status"]["access"]["computes"]) {
+            let (mut fenced, node) = (self.fenced.lock().unwrap(), text(&link["name"]));
+            fenced.remove(node);
+            fenced.extend((link["status"] == "Fenced").then(|| node.to_owned()));
+        }
         let is_disabled = storage["spec"]["state"] == "Disabled";
         if is_disabled != (storage["status"]["status"] == "Disabled") {
             let path =

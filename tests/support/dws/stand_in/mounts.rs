@@ -1,6 +1,6 @@
 //! PreRun and PostRun: who can mount what, the ClientMounts, and the job's variables.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use serde_json::{Value, json};
 
@@ -11,13 +11,16 @@ use super::{Directive, Fault};
 impl Step<'_> {
     pub fn mount(&mut self) -> Outcome {
         let mounted = self.job.directives(&["jobdw", "persistentdw"]);
-        self.export_variables(&mounted);
         if mounted.is_empty() {
             return Ok(());
         }
         let computes = self.world.client.get(&self.job.path("computes", &self.job.name))?;
         let nodes: Vec<&str> = items(&computes["data"]).iter().map(|node| text(&node["name"])).collect();
-        mounted.iter().try_for_each(|(index, directive)| self.mount_one(*index, directive, &nodes))
+        // Every volume is begun before any is waited for. The variables go only as far as the wait.
+        let outcomes: Vec<_> = mounted.iter().map(|(index, it)| self.mount_one(*index, it, &nodes)).collect();
+        let reached = outcomes.iter().position(Result::is_err).map_or(mounted.len(), |late| late + 1);
+        self.export_variables(&mounted[..reached]);
+        outcomes.into_iter().collect()
     }
 
     fn mount_one(&mut self, index: usize, directive: &Directive, nodes: &[&str]) -> Outcome {
@@ -57,65 +60,106 @@ impl Step<'_> {
         self.faults.contains(&Fault::Node(node.into()))
     }
 
-    fn mount_path(&self, index: usize) -> String {
+    pub fn mount_path(&self, index: usize) -> String {
         format!("/mnt/nnf/{}-{index}", self.job.uid)
     }
 
+    fn mount_name(&self, index: usize) -> String {
+        format!("{}-{}-{index}-computes", self.job.namespace, self.job.name)
+    }
+
+    fn client_mount(&self, index: usize, node: &str) -> String {
+        dws_path(node, &format!("clientmounts/{}", self.mount_name(index)))
+    }
+
     fn create_mount(&mut self, index: usize, kind: &str, node: &str) -> Result<(), Error> {
-        let name = format!("{}-{}-{index}-computes", self.job.namespace, self.job.name);
-        let path = dws_path(node, &format!("clientmounts/{name}"));
-        if !self.job.mounts.contains_key(&path) {
+        if !self.job.mounts.contains_key(&(index, node.into())) {
             let mount = json!({
                 "mountPath": self.mount_path(index), "options": "", "setPermissions": false, "targetType": "directory",
                 "type": if kind == "raw" { "none" } else { kind }, "device": { "type": "reference" },
             });
-            let mut object = self.job.child("ClientMount", &name);
+            let mut object = self.job.child("ClientMount", &self.mount_name(index));
             object["spec"] = json!({ "node": node, "desiredState": "mounted", "mounts": [mount] });
             self.world.client.ensure(&dws_path(node, "clientmounts"), &object)?;
-            self.job.mounts.insert(path.clone(), (node.into(), Value::Null));
+            self.job.mounts.insert((index, node.into()), ("mounted", Value::Null));
         }
-        self.report_mount(&path, "mounted", !self.is_hung(node))
+        self.ask(index, node, "mounted")
     }
 
-    fn report_mount(&mut self, path: &str, state: &str, ready: bool) -> Result<(), Error> {
-        let status = json!({ "allReady": ready, "mounts": [{ "state": state, "ready": ready }] });
-        let (_, reported) = self.job.mounts.get_mut(path).unwrap();
-        if *reported != status {
+    /// Asks a node for a state, which it then reports unless it is hung.
+    fn ask(&mut self, index: usize, node: &str, state: &'static str) -> Result<(), Error> {
+        let (path, is_hung) = (self.client_mount(index, node), self.is_hung(node));
+        let (desired, reported) = self.job.mounts.get_mut(&(index, node.into())).unwrap();
+        if *desired != state {
+            self.world.client.patch(&path, &json!({ "spec": { "desiredState": state } }))?;
+            *desired = state;
+        }
+        let status = json!({ "allReady": true, "mounts": [{ "state": state, "ready": true }] });
+        if *reported != status && !is_hung {
             self.world.client.patch(&format!("{path}/status"), &json!({ "status": status }))?;
             *reported = status;
         }
         Ok(())
     }
 
-    pub fn unmount(&mut self) -> Outcome {
-        let mut is_done = true;
-        for (path, (node, _)) in self.job.mounts.clone() {
-            self.report_mount(&path, "unmounted", !self.is_hung(&node))?;
-            is_done &= !self.holds_up(&node)?;
-        }
-        self.unlock_if(is_done)
+    /// Each volume's nodes, in the order in which NNF lets go of the volumes, one after another.
+    fn nodes_by_volume(&self) -> BTreeMap<usize, Vec<String>> {
+        let mut volumes = BTreeMap::<_, Vec<_>>::new();
+        self.job
+            .mounts
+            .keys()
+            .for_each(|(index, node)| volumes.entry(*index).or_default().push(node.clone()));
+        volumes
     }
 
-    pub fn remove_mounts(&mut self) -> Outcome {
-        for (path, (node, _)) in self.job.mounts.clone() {
-            if self.holds_up(&node)? {
-                self.report_mount(&path, "unmounted", false)?;
-            } else {
-                self.world.client.delete(&path)?;
-                self.job.mounts.remove(&path);
+    /// An unmount never counts as done for a node that is fenced or has no rabbit.
+    pub fn unmount(&mut self) -> Outcome {
+        for (index, nodes) in self.nodes_by_volume() {
+            let mut is_done = true;
+            for node in &nodes {
+                self.ask(index, node, "unmounted")?;
+                is_done &= !self.holds_up(node)? && self.world.rabbit_of(node).is_some();
+                is_done &= !self.world.fenced.lock().unwrap().contains(node);
+            }
+            if !is_done {
+                return Err(Stop::waiting(index, "pending unmount"));
             }
         }
-        self.unlock_if(self.job.mounts.is_empty())
-    }
-
-    fn unlock_if(&self, is_unmounted: bool) -> Outcome {
-        if !is_unmounted {
-            return Err(Stop::waiting(0, "pending unmount"));
-        }
-        self.world.locks.lock().unwrap().retain(|_, holder| !holder.starts_with(&self.job.uid));
+        self.unlock();
         Ok(())
     }
 
+    /// A hung node does not take its finalizer off.
+    pub fn remove_mounts(&mut self) -> Outcome {
+        for (index, nodes) in self.nodes_by_volume() {
+            for node in nodes {
+                let (client, path, is_held) =
+                    (&self.world.client, self.client_mount(index, &node), self.holds_up(&node)?);
+                let (desired, _) = self.job.mounts.get_mut(&(index, node.clone())).unwrap();
+                if is_held != (*desired == "deleted") {
+                    let finalizers = Vec::from_iter(is_held.then_some("nnf.cray.hpe.com/nnf_clientmount"));
+                    client.patch(&path, &json!({ "metadata": { "finalizers": finalizers } }))?;
+                    *desired = if is_held { "deleted" } else { "gone" };
+                }
+                client.delete(&path)?;
+                if !is_held {
+                    self.job.mounts.remove(&(index, node));
+                }
+            }
+            if self.job.mounts.keys().any(|(volume, _)| *volume == index) {
+                return Err(Stop::waiting(index, "delete"));
+            }
+        }
+        self.unlock();
+        Ok(())
+    }
+
+    fn unlock(&self) {
+        self.world.locks.lock().unwrap().retain(|_, holder| !holder.starts_with(&self.job.uid));
+    }
+
+    /// The mock mount daemon keeps its finalizer for good, so that NNF gives up on an absent node in
+    /// Teardown is from `removeOfflineClientMounts` in nnf-sos's `nnf_access_controller.go`.
     fn holds_up(&self, node: &str) -> Result<bool, Error> {
         if !self.is_hung(node) {
             return Ok(false);

@@ -82,7 +82,7 @@ impl Step<'_> {
         let servers = self.servers_name(index, directive);
         let mut reference = self.job.reference("Servers", &servers);
         let storage = |lifetime: &str| json!({ "lifetime": lifetime, "reference": reference, "allocationSets": directive.allocation_sets() });
-        let status = match directive.command.as_str() {
+        let mut status = match directive.command.as_str() {
             "jobdw" => {
                 self.create_child(&self.here("servers"), &self.job.child("Servers", &servers))?;
                 json!({ "ready": true, "storage": storage("job") })
@@ -98,6 +98,9 @@ impl Step<'_> {
                 json!({ "ready": true, "compute": { "constraints": { "location": [location] } } })
             }
         };
+        if !directive.get("requires").is_empty() {
+            status["requires"] = directive.get("requires").split(',').collect();
+        }
         let mut breakdown = self.job.child("DirectiveBreakdown", name);
         breakdown["spec"] = json!({ "directive": directive.text, "userID": self.job.user() });
         self.create_child(&self.here("directivebreakdowns"), &breakdown)?;
@@ -137,7 +140,10 @@ impl Step<'_> {
             .map(drop)
     }
 
+    /// Every volume is begun before any is waited for, and each time from its Servers as it is now.
     pub fn set_up(&mut self) -> Outcome {
+        let mut outcome = Ok(());
+        self.job.unmade.clear();
         for (index, directive) in self.job.directives(&["jobdw", "create_persistent", "persistentdw"]) {
             let name = directive.get("name");
             let kind = match directive.command.as_str() {
@@ -152,18 +158,20 @@ impl Step<'_> {
                 *slices.entry(text(&share["name"]).to_owned()).or_default() +=
                     number(&share["allocationCount"]);
             }
+            let unmade = Vec::from_iter(slices.keys().filter(|rabbit| self.is_stuck(rabbit)).cloned());
+            self.job.unmade.extend(unmade);
             self.job.layouts.insert(index, (kind, slices));
             if directive.command != "persistentdw" {
                 self.check(&directive, sets)
                     .map_err(|why| Stop::error(index, &format!("WLM error: {why}")))?;
-                self.allocate(index, &path, &servers)?;
+                outcome = outcome.and(self.allocate(index, &path, &servers));
             }
-            if directive.command == "create_persistent" {
+            if directive.command == "create_persistent" && outcome.is_ok() {
                 self.set_volume_state(name, "Active")?;
             }
         }
-        self.job.is_set_up = true;
-        Ok(())
+        self.job.is_set_up = outcome.is_ok();
+        outcome
     }
 
     /// All that NNF checks. Constraints, health and wiring are left to the workload manager.

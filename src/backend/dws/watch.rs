@@ -12,17 +12,17 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Shared;
 use super::api::{Api, ApiError, Url, decode};
+use super::cache::Stored;
 use super::objects::{Bare, Page};
+use super::shared::Shared;
 use super::store::{Cached, Change, Wire};
 
-const PAGE_SIZE: &str = "250";
 const WATCH_SECONDS: &str = "1800";
 /// The server sends a bookmark every minute, so a longer silence is a dead connection.
 const LONGEST_SILENCE: Duration = Duration::from_secs(150);
-/// For this long a feed may fail before the cache counts as out of date.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// For this long a watch may fail before the cache counts as out of date.
+const GRACE: Duration = Duration::from_secs(3);
 /// How often to look again for a kind that is optional, and is not served or not allowed.
 const OPTIONAL_RETRY: Duration = Duration::from_secs(1800);
 
@@ -33,7 +33,7 @@ pub enum Necessity {
 }
 
 #[derive(Clone)]
-pub struct Feed<'a> {
+pub struct Watcher<'a> {
     pub shared: &'a Shared,
     pub api: &'a Api,
     pub url: Url,
@@ -55,14 +55,14 @@ enum EventType {
     Error,
 }
 
-pub fn pauses(longest: Duration) -> impl Iterator<Item = Duration> {
+pub fn backoff(longest: Duration) -> impl Iterator<Item = Duration> {
     let first = ExponentialBuilder::new().with_min_delay(Duration::from_millis(50));
     first.with_max_delay(longest).without_max_times().with_jitter().build()
 }
 
-impl Feed<'_> {
+impl Watcher<'_> {
     /// Fills the store, and gives the version to follow from: `None` for an optional kind that is missing.
-    pub async fn begin<T: Cached>(&self, necessity: Necessity) -> Result<Option<String>, ApiError> {
+    pub async fn begin<T: Stored>(&self, necessity: Necessity) -> Result<Option<String>, ApiError> {
         match self.list::<T>().await {
             Err(error)
                 if necessity == Necessity::Optional
@@ -77,18 +77,18 @@ impl Feed<'_> {
     }
 
     /// Returns only when the store can no longer be called current.
-    pub async fn follow<T: Cached>(&self, mut position: Option<String>) -> ApiError {
+    pub async fn follow<T: Stored>(&self, mut position: Option<String>) -> ApiError {
         while position.is_none() {
             sleep(OPTIONAL_RETRY).await;
             position = self.list::<T>().await.ok();
         }
-        let mut backoff = pauses(PATIENCE / 6);
+        let mut delays = backoff(GRACE / 6);
         let mut failing_since = None;
         loop {
             let began = Instant::now();
             let outcome = self.watch::<T>(&mut position).await;
-            if began.elapsed() > PATIENCE {
-                backoff = pauses(PATIENCE / 6);
+            if began.elapsed() > GRACE {
+                delays = backoff(GRACE / 6);
             }
             match outcome {
                 Ok(()) => failing_since = None,
@@ -97,41 +97,35 @@ impl Feed<'_> {
                     if error.is(StatusCode::GONE) {
                         position = None;
                     }
-                    if failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+                    if failing_since.get_or_insert_with(Instant::now).elapsed() > GRACE {
                         return error;
                     }
                 }
             }
-            sleep(backoff.next().unwrap_or_default()).await;
+            sleep(delays.next().unwrap_or_default()).await;
         }
     }
 
     /// Changes the store only once the last page has arrived.
-    async fn list<T: Cached>(&self) -> Result<String, ApiError> {
+    async fn list<T: Stored>(&self) -> Result<String, ApiError> {
         let mut changes = Vec::new();
-        let mut next = String::new();
-        loop {
-            let json =
-                self.api.read(&self.url.clone().with("limit", PAGE_SIZE).with("continue", &next)).await?;
+        let take_page = |json: &[u8]| {
             self.shared.progress.notify_one();
-            let metadata = if let Ok(page) = decode::<Page<Wire<T>>>(&json) {
+            if let Ok(page) = decode::<Page<Wire<T>>>(json) {
                 changes.extend(page.items.into_iter().map(Change::to));
-                page.metadata
-            } else {
-                let page: Page<Value> = decode(&json)?;
-                changes.extend(page.items.iter().filter_map(salvage));
-                page.metadata
-            };
-            if metadata.r#continue.is_empty() {
-                self.shared.update(|cache| T::store(cache).listed(changes, metadata.version()));
-                return Ok(metadata.resource_version);
+                return Ok(page.metadata);
             }
-            next = metadata.r#continue;
-        }
+            let page: Page<Value> = decode(json)?;
+            changes.extend(page.items.iter().filter_map(decode_alone));
+            Ok(page.metadata)
+        };
+        let last = self.api.pages(&self.url, take_page).await?;
+        self.shared.update(|cache| T::store(cache).listed(changes, last.version()));
+        Ok(last.resource_version)
     }
 
     /// One watch, to its end. Leaves in `position` where the next resumes, or `None` if it must list.
-    async fn watch<T: Cached>(&self, position: &mut Option<String>) -> Result<(), ApiError> {
+    async fn watch<T: Stored>(&self, position: &mut Option<String>) -> Result<(), ApiError> {
         let version = match position {
             Some(version) => version,
             None => position.insert(self.list::<T>().await?),
@@ -164,7 +158,7 @@ impl Feed<'_> {
     }
 
     /// Stores one event, and gives its version.
-    fn take<T: Cached>(&self, line: &[u8]) -> Result<String, ApiError> {
+    fn take<T: Stored>(&self, line: &[u8]) -> Result<String, ApiError> {
         let (version, change) = match decode::<Event<Wire<T>>>(line) {
             Ok(Event { r#type: EventType::Added | EventType::Modified, object }) => {
                 (object.metadata.resource_version.clone(), Some(Change::to(object)))
@@ -172,7 +166,7 @@ impl Feed<'_> {
             _ => {
                 let Event { r#type, object } = decode::<Event<Value>>(line)?;
                 let change = match r#type {
-                    EventType::Added | EventType::Modified => salvage(&object),
+                    EventType::Added | EventType::Modified => decode_alone(&object),
                     EventType::Deleted => {
                         Bare::deserialize(&object).ok().map(|it| Change::deleted(&it.metadata))
                     }
@@ -198,7 +192,7 @@ impl Feed<'_> {
 }
 
 /// The slow way to read an object, which lets its neighbours through if it is malformed.
-fn salvage<T: Cached>(object: &Value) -> Option<Change<T>> {
+fn decode_alone<T: Cached>(object: &Value) -> Option<Change<T>> {
     Wire::<T>::deserialize(object).map(Change::to).map(Some).unwrap_or_else(|error| {
         tracing::warn!("skipping the malformed {} {}: {error}", object["kind"], object["metadata"]["name"]);
         Some(Change::unreadable(&Bare::deserialize(object).ok()?.metadata))

@@ -13,8 +13,9 @@ use std::time::Instant;
 
 use site::{Site, spec};
 use warren::internals::SnapshotFile;
-use warren::internals::engine::{Store, now};
+use warren::internals::engine::Store;
 use warren::internals::model::{FsType, Request};
+use warren::internals::runtime::now;
 
 const RUNS: usize = 15;
 const NODES_PER_RABBIT: usize = 16;
@@ -91,8 +92,9 @@ fn growth() {
 fn main() {
     if let Some(state_dir) = std::env::args().nth(1).filter(|argument| !argument.starts_with('-')) {
         Store::directory(state_dir.as_ref()).unwrap();
-        let snapshot = SnapshotFile::in_state_dir(state_dir.as_ref());
-        return snapshot.write(Some(&machine(EL_CAPITAN).snapshot()), now()).unwrap();
+        let (file, snapshot) =
+            (SnapshotFile::in_state_dir(state_dir.as_ref()), machine(EL_CAPITAN).snapshot());
+        return file.write(&snapshot).and_then(|()| file.confirm(&snapshot, now())).unwrap();
     }
     one_placement();
     growth();

@@ -3,14 +3,15 @@
 
 ---@type string
 local library = os.getenv("WARREN_LIBRARY") or "/usr/lib/warren/libwarren.so"
----@type { call: fun(operation: string, ...: string): boolean, string }
-local warren = assert(package.loadlib(library, "luaopen_warren"))()
 
 ---@param hook string
 ---@param ... string
 ---@return integer status
 ---@return string message
 local function call(hook, ...)
+    -- Slurm runs this whole script afresh for each hook, so those that do nothing are spared the loading.
+    ---@type { call: fun(operation: string, ...: string): boolean, string }
+    local warren = assert(package.loadlib(library, "luaopen_warren"))()
     local ok, reply = warren.call("slurm." .. hook, ...)
     for line in select(2, warren.call("log")):gmatch("[^\n]+") do
         slurm.log_info("warren: %s", line)
@@ -23,7 +24,7 @@ local function nothing_to_do()
     return slurm.SUCCESS
 end
 
--- job_submit.lua has judged the job, Warren counts space itself, and its copies run once nodes are known.
+-- job_submit.lua has admitted the job, Warren counts space itself, and its copies run once nodes are known.
 slurm_bb_job_process = nothing_to_do
 slurm_bb_pools = nothing_to_do
 slurm_bb_real_size = nothing_to_do

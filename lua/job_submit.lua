@@ -60,16 +60,16 @@ local warren = {}
 ---@return integer status
 function warren.submit(job)
     ---@param ended string
-    local function judge(ended)
+    local function admit(ended)
         return call(
             function() return job.burst_buffer ~= nil or (job.script or ""):find("#DW", 1, true) ~= nil end,
             "slurm.submit", job.script, job.burst_buffer, job.user_id, job.het_job_offset, job.min_nodes,
             job.max_nodes, job.req_nodes, job.exc_nodes, job.partition, job.features, ended)
     end
-    local ok, reply = judge("")
+    local ok, reply = admit("")
     if not ok then
         -- The refusal may rest on a job that has just ended. Listing those is too slow to do for every job.
-        ok, reply = judge(select(2, pcall(ended_jobs)))
+        ok, reply = admit(select(2, pcall(ended_jobs)))
     end
     if not ok then
         return refuse(reply)

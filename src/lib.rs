@@ -17,6 +17,7 @@ mod lifecycle;
 mod model;
 mod node;
 mod placement;
+mod runtime;
 mod sandbox;
 #[allow(unsafe_code)]
 mod sys;
@@ -31,6 +32,6 @@ pub mod internals {
     macro_rules! expose {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
-    expose!(backend, config, copy, directive, engine, lifecycle, model, placement);
+    expose!(backend, config, copy, directive, engine, lifecycle, model, placement, runtime);
     pub use crate::host::slurm::SnapshotFile;
 }

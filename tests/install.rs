@@ -18,7 +18,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 const SAMPLE: &str = include_str!("../etc/warren.toml");
 
 /// What a site's own files name, so none of it may move.
-const PROMISED: [&str; 20] = [
+const PROMISED: [&str; 21] = [
     "bin/flux-getrabbit",
     "bin/flux-rabbitmapping",
     "bin/warren",
@@ -29,6 +29,7 @@ const PROMISED: [&str; 20] = [
     "lib/systemd/system/warren-node.timer",
     "lib/systemd/system/warren-reconcile.service",
     "lib/systemd/system/warren-reconcile.timer",
+    "lib/systemd/system/warren.service",
     "share/bash-completion/completions/warren.bash",
     "share/warren/burst_buffer.lua",
     "share/warren/flux/epilog.d/zz-warren",
@@ -197,9 +198,9 @@ fn staged_scripts_and_units_find_warren_once_they_are_moved_to_their_prefix() {
     }
 
     let warren = prefix.join("bin/warren");
-    for (unit, words) in [("reconcile", "reconcile"), ("node", "node heal")] {
+    for (unit, words) in [("", "serve"), ("-reconcile", "reconcile"), ("-node", "node heal")] {
         let text =
-            fs::read_to_string(prefix.join(format!("lib/systemd/system/warren-{unit}.service"))).unwrap();
+            fs::read_to_string(prefix.join(format!("lib/systemd/system/warren{unit}.service"))).unwrap();
         assert!(text.contains(&format!("\nExecStart=\"{}\" {words}", warren.display())), "{text}");
         assert!(!text.contains("/usr/"), "{text}");
     }

@@ -6,7 +6,7 @@ pub mod local;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::config::Config;
+use crate::config::{BackendKind, Config};
 use crate::lifecycle::{Action, Reply, Workflow};
 use crate::model::{Machine, NodeName, RabbitName, Scheduler, WorkflowName};
 
@@ -90,6 +90,13 @@ pub struct Opening {
     pub site: String,
     pub scope: Scope,
     pub wake: Wake,
+}
+
+pub fn open(opening: Opening) -> Arc<dyn Backend> {
+    match opening.config.backend {
+        BackendKind::Dws => Arc::new(dws::Dws::open(opening)),
+        BackendKind::Local => Arc::new(local::Local::open(opening)),
+    }
 }
 
 /// The machine as DWS shows it now, for a command that needs nothing more. The error completes "waiting for ...".

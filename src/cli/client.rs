@@ -6,16 +6,15 @@ use anyhow::{Context, anyhow};
 use serde::de::DeserializeOwned;
 
 use crate::engine::Query;
-use crate::host::wire::Response;
 use crate::host::{flux, slurm};
 use crate::model::Scheduler;
+use crate::runtime::Response;
 
 pub fn ask_scheduler(scheduler: Scheduler, query: &Query) -> anyhow::Result<Response> {
-    let response = match scheduler {
-        Scheduler::Flux => flux::ask(query),
+    match scheduler {
+        Scheduler::Flux => flux::ask(query).map_err(|error| anyhow!(error)),
         Scheduler::Slurm => slurm::ask(query),
-    };
-    response.map_err(|error| anyhow!(error))
+    }
 }
 
 /// A Flux instance that we are inside comes first, and a system one last.
@@ -42,7 +41,10 @@ pub fn respond(query: &Query) -> anyhow::Result<Response> {
 }
 
 pub fn read<T: DeserializeOwned>(response: Response) -> anyhow::Result<T> {
-    let answer = response.into_result().map_err(|message| anyhow!(message))?;
+    let answer = match response {
+        Response::Answer(answer) => answer,
+        Response::Error(message) | Response::Unready(message) => anyhow::bail!(message),
+    };
     serde_json::from_value(answer).context("the scheduler's Warren gave an answer that this one cannot read")
 }
 

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use super::client;
-use super::output::{BAD, Format, GOOD, yes_or_no};
+use super::output::{BAD, Format, GOOD, PENDING, yes_or_no};
 use crate::directive::printable;
 use crate::engine::Query;
 use crate::engine::report::Diagnosis;
@@ -14,15 +14,20 @@ pub fn run(format: Format) -> anyhow::Result<ExitCode> {
     let diagnosis = client::ask(&Query::Doctor).map_or_else(
         |error| Diagnosis {
             version: String::new(),
-            problems: vec![format!("{error:#}").replace('\n', "; ")],
+            ..Diagnosis::of(vec![format!("{error:#}").replace('\n', "; ")])
         },
         compare_versions,
     );
-    format.print(&diagnosis, |diagnosis| match diagnosis.problems.as_slice() {
-        [] => format!("{GOOD}ok{GOOD:#}: Warren {} is loaded, and nothing is wrong", diagnosis.version),
-        problems => {
-            problems.iter().map(|problem| format!("{BAD}problem{BAD:#}: {}\n", printable(problem))).collect()
-        }
+    format.print(&diagnosis, |Diagnosis { version, problems, advice }| {
+        let line = |style, label, text: &str| format!("{style}{label}{style:#}: {}\n", printable(text));
+        let ok = problems
+            .is_empty()
+            .then(|| line(GOOD, "ok", &format!("Warren {version} is loaded, and nothing is wrong")));
+        let problems = problems.iter().map(|problem| line(BAD, "problem", problem));
+        ok.into_iter()
+            .chain(problems)
+            .chain(advice.iter().map(|advice| line(PENDING, "advice", advice)))
+            .collect()
     })?;
     Ok(yes_or_no(diagnosis.problems.is_empty()))
 }
@@ -31,7 +36,7 @@ fn compare_versions(mut diagnosis: Diagnosis) -> Diagnosis {
     if diagnosis.version != VERSION {
         diagnosis.problems.push(format!(
             "this command is Warren {VERSION}, but the scheduler has {} loaded; load the plugin from its new path, \
-             or restart slurmctld",
+             or restart warren.service and slurmctld",
             diagnosis.version
         ));
     }
@@ -45,7 +50,7 @@ mod tests {
     #[test]
     fn a_plugin_of_another_version_is_a_problem() {
         let problems = |version: &str| {
-            compare_versions(Diagnosis { version: version.into(), problems: Vec::new() }).problems
+            compare_versions(Diagnosis { version: version.into(), ..Diagnosis::of(Vec::new()) }).problems
         };
         assert!(problems(VERSION).is_empty());
         assert!(problems("0.0.9")[0].contains("the scheduler has 0.0.9 loaded"));

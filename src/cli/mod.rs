@@ -14,20 +14,19 @@ mod plan;
 mod rabbits;
 mod sandbox;
 mod script;
+mod serve;
 mod task_environment;
 mod volumes;
 mod why;
 mod work;
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::anyhow;
 use clap::{Parser, Subcommand};
 
 use crate::directive::printable;
-use crate::host;
 
 /// Rabbit storage for Flux and Slurm jobs.
 #[derive(Parser)]
@@ -66,12 +65,10 @@ enum Command {
     Doctor(output::Format),
     /// Print metrics in Prometheus text format
     Metrics,
-    /// Make one pass over every Slurm job; a timer runs this as SlurmUser
-    Reconcile {
-        /// The configuration file [default: $WARREN_CONFIG, or /etc/warren.toml]
-        #[arg(long, value_name = "FILE")]
-        config: Option<PathBuf>,
-    },
+    /// Run Warren's service beside slurmctld, as SlurmUser
+    Serve(serve::Args),
+    /// Have the service read Slurm's whole queue now, and start one if there is none
+    Reconcile(serve::Args),
     /// Check and heal a compute node's NVMe devices and mounts
     Node(node::Args),
     /// Run a command in a private Flux instance or Slurm cluster that has Warren loaded
@@ -104,7 +101,8 @@ pub fn main() -> ExitCode {
         Command::Destroy(args) => args.run(),
         Command::Doctor(format) => doctor::run(format),
         Command::Metrics => metrics::run(),
-        Command::Reconcile { config } => reconcile(config),
+        Command::Serve(args) => args.serve(),
+        Command::Reconcile(args) => args.reconcile(),
         Command::Node(args) => node::run(args),
         Command::Sandbox(args) => sandbox::run(args),
         Command::Getrabbit(args) => args.run(),
@@ -129,11 +127,4 @@ fn arguments() -> Vec<OsString> {
         arguments.splice(..1, ["warren".into(), subcommand.into()]);
     }
     arguments
-}
-
-fn reconcile(config: Option<PathBuf>) -> anyhow::Result<ExitCode> {
-    host::to_standard_error();
-    let path = config.unwrap_or_else(crate::config::Config::path);
-    host::slurm::reconcile(&path).map_err(|reason| anyhow!("waiting for {reason}"))?;
-    Ok(ExitCode::SUCCESS)
 }

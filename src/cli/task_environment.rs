@@ -7,9 +7,9 @@ use super::client;
 use super::output::Format;
 use crate::engine::Query;
 use crate::engine::report::TaskEnvironment;
-use crate::host::wire::Response;
 use crate::lifecycle::NODE_PLACEHOLDER;
 use crate::model::Scheduler;
+use crate::runtime::Response;
 
 /// How long a task waits out a restart of slurmctld or a spoilt configuration.
 const PATIENCE: Duration = Duration::from_secs(120);

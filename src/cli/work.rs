@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use crate::backend::local;
-use crate::host::slurm;
+use crate::host::{log, slurm};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,15 +18,19 @@ enum Part {
     State { state_dir: PathBuf, workflow: String },
     /// Run the copies listed on standard input, as their owner.
     Copy,
-    /// Detach, and answer the request on standard input, which came through Slurm's bbstat.
-    Answer,
+    /// Detach, and be the service of a Slurm site that has only the timer.
+    Serve { config: PathBuf },
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     match args.part {
         Part::State { state_dir, workflow } => local::work(&state_dir, &workflow)?,
         Part::Copy => local::copy_as_user()?,
-        Part::Answer => slurm::answer()?,
+        Part::Serve { config } => {
+            crate::sys::daemon::detach()?;
+            log::to_syslog();
+            slurm::serve(&config, slurm::Mode::OnDemand).inspect_err(|error| tracing::error!("{error}"))?
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

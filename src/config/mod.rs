@@ -4,6 +4,7 @@ mod mapping;
 mod rules;
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -23,6 +24,9 @@ pub struct Config {
     pub backend: BackendKind,
     pub namespace: String,
     pub state_dir: PathBuf,
+    /// `HOST:PORT` of the service, on each controller.
+    #[serde(deserialize_with = "addresses")]
+    pub listen: Vec<String>,
     pub global_roots: Option<Vec<PathBuf>>,
     pub ruleset: Option<PathBuf>,
     pub mapping: Option<PathBuf>,
@@ -61,6 +65,7 @@ impl Default for Config {
             backend: BackendKind::Dws,
             namespace: "default".into(),
             state_dir: "/var/lib/warren".into(),
+            listen: Vec::new(),
             global_roots: None,
             ruleset: None,
             mapping: None,
@@ -90,10 +95,11 @@ impl Default for Config {
 }
 
 /// Every key, for suggestions and for the test that the manual lists them all.
-pub const KEYS: [&str; 27] = [
+pub const KEYS: [&str; 28] = [
     "backend",
     "namespace",
     "state_dir",
+    "listen",
     "global_roots",
     "ruleset",
     "mapping",
@@ -132,6 +138,24 @@ pub enum BackendKind {
 pub enum Preset {
     One(String),
     Several(Vec<String>),
+}
+
+fn addresses<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    let addresses = match Value::deserialize(deserializer)? {
+        Value::Array(several) => several,
+        one => vec![one],
+    };
+    let is_address = |text: &&str| {
+        text.rsplit_once(':')
+            .is_some_and(|(host, port)| !host.is_empty() && port.parse::<NonZeroU16>().is_ok())
+    };
+    let read = |value: &Value| {
+        let address = value.as_str().filter(is_address).map(String::from);
+        address.ok_or_else(|| {
+            serde::de::Error::custom(format_args!("{value} is not HOST:PORT, such as \"ctl1:6820\""))
+        })
+    };
+    addresses.iter().map(read).collect()
 }
 
 /// Limits in GiB, as flux-coral2 counts them.

@@ -19,7 +19,7 @@ mod text;
 mod validate;
 mod volumes;
 
-pub use diagnostic::{Diagnostic, Excerpt, Severity};
+pub use diagnostic::{Diagnostic, Excerpt, Refusal, Severity};
 pub use header::script_warnings;
 pub use meaning::{Command, Crossing, Directive, Location};
 pub use pattern::Pattern;

@@ -2,18 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use super::intake::primary_group;
 use super::report::Change;
-use super::{Answer, Engine, FollowUp};
+use super::{Answer, Engine, FollowUp, QueryError};
 use crate::backend::Order;
-use crate::lifecycle::{CommandError, Job, Stage};
-use crate::model::{Claim, JobId, Moment, Owner, RabbitName, Request, VolumeName, hostlist, nearest};
+use crate::lifecycle::{Action, CommandError, Job, Stage};
+use crate::model::{
+    Claim, JobId, Moment, Owner, RabbitName, Request, VolumeName, WorkflowName, hostlist, nearest,
+};
 use crate::placement::{Readiness, Seniority, Spec};
 
-fn unknown<'a>(what: &str, name: &str, known: impl Iterator<Item = &'a str>) -> String {
-    let hint = nearest(name, known)
-        .map_or_else(|| format!("`warren {what}s` lists them"), |known| format!("did you mean {known}?"));
-    format!("there is no {what} {name:.80}; {hint}")
+fn unknown<'a>(kind: &'static str, name: &str, known: impl Iterator<Item = &'a str>) -> QueryError {
+    QueryError::Unknown { kind, name: name.into(), nearest: nearest(name, known).map(String::from) }
 }
 
 impl Engine {
@@ -22,7 +21,7 @@ impl Engine {
         name: &RabbitName,
         reason: Option<&String>,
         dry_run: bool,
-    ) -> Result<Answer, String> {
+    ) -> Result<Answer, QueryError> {
         let machine = self.machine()?;
         let rabbits = machine.topology.rabbits();
         let rabbit = rabbits.iter().find(|rabbit| rabbit.name == *name);
@@ -48,7 +47,7 @@ impl Engine {
             .then((!dry_run).then(|| FollowUp::Apply(Order::Disable(name.clone(), reason.cloned())))))
     }
 
-    pub(super) fn release(&mut self, job: Job, dry_run: bool, now: Moment) -> Result<Answer, String> {
+    pub(super) fn release(&mut self, job: Job, dry_run: bool, now: Moment) -> Result<Answer, QueryError> {
         let mut affects = vec![format!("job {} ({}): {}", job.spec().label, job.state(), job.reason())];
         if !job.nodes.is_empty() {
             affects.push(format!(
@@ -64,7 +63,32 @@ impl Engine {
         self.change(job, "release", affects, dry_run, |job| job.release(now))
     }
 
-    pub(super) fn retry_copy_out(&mut self, job: Job, now: Moment) -> Result<Answer, String> {
+    /// The job then gets a new record, which adopts its storage.
+    pub(super) fn discard_record(
+        &mut self,
+        id: JobId,
+        dry_run: bool,
+        now: Moment,
+    ) -> Result<Answer, QueryError> {
+        if !dry_run {
+            self.jobs.discard_unreadable(id)?;
+            self.retry_unread(now);
+        }
+        let affects = vec![
+            "its storage: taken over if the scheduler still knows the job, and otherwise left alone".into(),
+        ];
+        Answer::of(Change { dry_run, action: format!("discard the record of job {id}"), affects, job: None })
+    }
+
+    pub(super) fn delete_unclaimed(&self, name: WorkflowName, dry_run: bool) -> Result<Answer, QueryError> {
+        let affects =
+            vec!["its jobdw storage, and any persistent volume that it was still creating: deleted".into()];
+        let report = Change { dry_run, action: format!("delete workflow {name}"), affects, job: None };
+        Ok(Answer::of(report)?
+            .then((!dry_run).then_some(FollowUp::Apply(Order::Workflow(name, Action::Delete)))))
+    }
+
+    pub(super) fn retry_copy_out(&mut self, job: Job, now: Moment) -> Result<Answer, QueryError> {
         self.change(job, "retry the copy-out of", Vec::new(), false, |job| job.retry_copy_out(now))
     }
 
@@ -73,7 +97,7 @@ impl Engine {
         job: Job,
         dry_run: bool,
         now: Moment,
-    ) -> Result<Answer, String> {
+    ) -> Result<Answer, QueryError> {
         let affects = vec!["its jobdw storage: deleted, with whatever was not copied out".into()];
         self.change(job, "abandon the copy-out of", affects, dry_run, |job| job.abandon_copy_out(now))
     }
@@ -85,8 +109,8 @@ impl Engine {
         affects: Vec<String>,
         dry_run: bool,
         change: impl FnOnce(&mut Job) -> Result<(), CommandError>,
-    ) -> Result<Answer, String> {
-        change(&mut job).map_err(|error| error.to_string())?;
+    ) -> Result<Answer, QueryError> {
+        change(&mut job)?;
         let label = job.spec().label.clone();
         if !dry_run {
             self.jobs.edit(job.spec().id, |record| *record = job);
@@ -100,7 +124,7 @@ impl Engine {
         name: &VolumeName,
         dry_run: bool,
         now: Moment,
-    ) -> Result<Answer, String> {
+    ) -> Result<Answer, QueryError> {
         let volumes = &self.machine()?.volumes;
         let volume =
             volumes.get(name).ok_or_else(|| unknown("volume", name, volumes.keys().map(AsRef::as_ref)))?;
@@ -112,18 +136,17 @@ impl Engine {
         let mut report =
             Change { dry_run, action: format!("destroy persistent volume {name}"), affects, job: None };
         if !dry_run {
-            let number =
-                self.jobs.store.add("errands", 1).map_err(|error| format!("Warren cannot write {error}"))?;
+            let number = self.jobs.store.add("errands", 1)?;
             let spec = Spec {
                 id: JobId::internal(number),
                 label: format!("destroy-{number}"),
                 workflow: format!("warren-destroy-{}-{number}", now.0).into(),
                 seniority: Seniority([now.0, u64::MAX, number]),
-                owner: Owner { uid, gid: primary_group(uid) },
+                owner: Owner { uid, gid: Owner::PRIMARY_GROUP },
                 directives: vec![
                     format!("#DW destroy_persistent name={name}")
                         .parse()
-                        .map_err(|error| format!("{error}"))?,
+                        .map_err(|_| unknown("volume", name, std::iter::empty()))?,
                 ],
                 request: Request::nodes(0),
                 upstream: BTreeSet::new(),

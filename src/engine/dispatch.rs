@@ -57,10 +57,6 @@ impl Dispatcher {
         self.in_flight < MOST_IN_FLIGHT
     }
 
-    pub fn is_busy(&self) -> bool {
-        self.in_flight > 0
-    }
-
     pub fn request(&mut self, subject: Subject, order: Order, now: Moment) -> Clearance {
         let (repeats, fault) = match self.attempts.get(&subject) {
             Some(Attempt { repeat_at: None, .. }) => return Clearance::InFlight,

@@ -1,40 +1,52 @@
 //! What `warren doctor` learns from the engine. The hosts and the back end add their own.
 
-use super::Engine;
 use super::dispatch::Subject;
+use super::intake::Awaited;
 use super::report::Diagnosis;
+use super::{Engine, QueryError};
 use crate::backend::NotReady;
-use crate::lifecycle::{Job, Phase};
-use crate::model::{Moment, Span, hostlist};
+use crate::lifecycle::{Job, Phase, State, Workflow};
+use crate::model::{Moment, Span, WorkflowName, hostlist};
 use crate::placement::Verdict;
 
 impl Engine {
     pub(super) fn diagnose(&self, caller: u32, now: Moment) -> Diagnosis {
         let mut problems = self.settings.config.warnings.clone();
-        if let (Err(reason), _) | (_, Some(NotReady::Unavailable(reason))) =
-            (&self.settings.rules, &self.not_ready)
-        {
+        if let Err(error) = &self.settings.rules {
+            problems.push(QueryError::Waiting(Awaited::Ruleset(error.clone())).to_string());
+        }
+        if let Some(NotReady::Unavailable(reason)) = &self.not_ready {
             problems.push(format!("jobs with directives are waiting for {reason}"));
         }
         problems.extend(self.topology_problems());
         let visible = self.jobs.active().filter(|job| self.may_see(caller, job));
         problems.extend(visible.filter_map(|job| job_problem(job, now)));
         let unreadable = self.jobs.unreadable.iter();
-        problems
-            .extend(unreadable.map(|(id, error)| format!("the record of job {id} cannot be read: {error}")));
-        let orphans = self
-            .orphans
-            .iter()
-            .filter_map(|name| Some((name, self.workflows.get(name).filter(|seen| !seen.deleting)?)));
-        problems.extend(orphans.filter(|(name, _)| self.jobs.owner_of(name).is_none()).map(|(name, seen)| {
-            format!("workflow {name} is left in {} with no job on record; save its data if need be, and delete it", seen.state)
+        problems.extend(unreadable.map(|(id, error)| {
+            format!("the record of job {id} cannot be read: {error}; `warren release {id}` discards it, and keeps the job's data")
+        }));
+        problems.extend(self.unclaimed().map(|(name, Workflow { state, owner, .. })| {
+            format!(
+                "workflow {name}, of uid {owner}, is left in {state} with no job on record; save its data if need be, \
+                 and delete it with `warren copy-out abandon {name}`"
+            )
         }));
         let last_error =
             self.dispatcher.last_error(&Subject::AbsentNodes).filter(|_| self.absence_order().is_some());
         problems.extend(last_error.map(|last_error| {
             format!("down nodes cannot be reported, so clean-up may wait for them: {last_error}")
         }));
-        Diagnosis { version: env!("CARGO_PKG_VERSION").into(), problems }
+        Diagnosis::of(problems)
+    }
+
+    /// The workflows that no job accounts for, and that Warren will not delete by itself.
+    pub(super) fn unclaimed(&self) -> impl Iterator<Item = (&WorkflowName, &Workflow)> {
+        self.workflows.iter().filter(|(name, seen)| {
+            match self.jobs.owner_of(name).and_then(|id| self.jobs.get(id)) {
+                Some(job) => job.is_behind(seen),
+                None => seen.state > State::Proposal && !seen.deleting,
+            }
+        })
     }
 
     fn topology_problems(&self) -> Vec<String> {

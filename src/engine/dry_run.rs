@@ -1,5 +1,6 @@
 //! `warren plan`: the real plan, with one more job in it.
 
+use super::intake::Awaited;
 use super::report::{DryRun, Excluded, Forecast, Space};
 use super::{Engine, Submission};
 use crate::directive::{Directive, Source};
@@ -20,7 +21,12 @@ impl Engine {
         let directives = match self.settings.rules.as_ref().map(|rules| rules.validate(source)) {
             Ok(Ok(directives)) => directives,
             Ok(Err(refusal)) => return bare(Forecast::Refuse, refusal.to_string()),
-            Err(reason) => return bare(Forecast::Wait, format!("Warren is waiting for {reason}")),
+            Err(error) => {
+                return bare(
+                    Forecast::Wait,
+                    format!("Warren is waiting for {}", Awaited::Ruleset(error.clone())),
+                );
+            }
         };
         if directives.is_empty() {
             let nodes = self
@@ -39,7 +45,7 @@ impl Engine {
             (Ok(_), None) => {
                 return bare(Forecast::Wait, "Warren is waiting for the scheduler's list of nodes".into());
             }
-            (Err(reason), _) => return bare(Forecast::Wait, reason),
+            (Err(error), _) => return bare(Forecast::Wait, error.to_string()),
         };
         let needs = estimate(&directives);
         let space = needs.iter().map(|need| {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Engine, Focus};
+use super::Engine;
 use crate::backend::Order;
 use crate::model::{Cluster, NodeName, NodeState};
 
@@ -37,9 +37,7 @@ impl Engine {
             |nodes: Vec<NodeName>, reason| (!nodes.is_empty()).then_some(NodeOrder::Drain { nodes, reason });
         let mounted = self.jobs.fencing().flat_map(|(_, nodes)| nodes).cloned().collect();
         let mut orders = Vec::from_iter(drain(mounted, UNMOUNT_FAILED));
-        let (Some(snapshot), None, Focus::Everything) =
-            (&self.snapshot, &self.not_ready, self.settings.focus)
-        else {
+        let (Some(snapshot), None) = (&self.snapshot, &self.not_ready) else {
             return orders;
         };
         let (node_map, cluster) = (&snapshot.node_map, &snapshot.node_map.cluster);

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Engine;
+use crate::config::ConfigError;
 use crate::directive::{Directive, Source};
-use crate::lifecycle::{Cause, Ending, Failure, Job, Stage};
+use crate::lifecycle::{Cause, Ending, Failure, Job, Stage, Workflow};
 use crate::model::{JobId, Moment, Owner, Request, Scheduler};
 use crate::placement::{Candidate, QueueState, Seniority, Spec, Verdict};
 
@@ -44,14 +45,13 @@ impl Submission {
         }
     }
 
-    /// Looks in the password database, which may block, unless `gid` is set.
     pub fn spec(&self, scheduler: Scheduler, directives: Vec<Directive>) -> Spec {
         Spec {
             id: self.id,
             label: self.label.clone(),
             workflow: scheduler.workflow(self.id),
             seniority: self.seniority,
-            owner: Owner { uid: self.uid, gid: self.gid.unwrap_or_else(|| primary_group(self.uid)) },
+            owner: Owner { uid: self.uid, gid: self.gid.unwrap_or(Owner::PRIMARY_GROUP) },
             directives,
             request: self.request.clone(),
             upstream: self.upstream.clone(),
@@ -74,13 +74,16 @@ impl Submission {
 pub(super) struct Unread {
     pub submission: Arc<Submission>,
     pub stage: Stage,
-    /// Completes "waiting for ...".
-    pub awaited: String,
+    pub awaited: Awaited,
 }
 
-/// A user whom the password database does not know has a group of the same number.
-pub(super) fn primary_group(uid: u32) -> u32 {
-    nix::unistd::User::from_uid(uid.into()).ok().flatten().map_or(uid, |user| user.gid.into())
+/// Each completes "waiting for ...".
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Awaited {
+    #[error("the site's ruleset: {0}")]
+    Ruleset(Arc<ConfigError>),
+    #[error("an administrator, because its record cannot be read; `warren release` discards the record")]
+    UnreadableRecord,
 }
 
 /// Every job that `next` leads to from `start`, however indirectly. Hosts use it to learn which users
@@ -106,8 +109,11 @@ impl Engine {
             (None, Stage::Granted(_)) => {
                 self.jobs.recall(id).is_none_or(|job| job.spec().seniority != submission.seniority)
             }
-            // With no record there is no workflow, so an ended job has nothing to clean up.
-            (None, Stage::Ended(_)) => false,
+            // It has something to clean up only if its record was lost.
+            (None, Stage::Ended(_)) => self
+                .workflows
+                .get(&self.settings.scheduler.workflow(id))
+                .is_some_and(Workflow::may_hold_results),
         };
         if begins_a_run {
             match (self.new_run(&submission, now), current) {
@@ -126,17 +132,27 @@ impl Engine {
         });
     }
 
-    /// The error says what must be waited for.
-    fn new_run(&self, submission: &Submission, now: Moment) -> Result<Job, String> {
-        // A fresh record would take the workflow for a leftover, and delete its data.
-        if self.jobs.unreadable.contains_key(&submission.id) {
-            return Err("an administrator, because its record cannot be read".into());
+    pub(super) fn retry_unread(&mut self, now: Moment) {
+        for report in std::mem::take(&mut self.unread).into_values() {
+            self.take_report(report.submission, report.stage, now);
         }
-        let judged =
-            self.settings.rules.as_ref()?.validate(&submission.source).map_err(|refusal| refusal.brief());
-        let spec = submission.spec(self.settings.scheduler, judged.clone().unwrap_or_default());
+    }
+
+    fn new_run(&self, submission: &Submission, now: Moment) -> Result<Job, Awaited> {
+        // A fresh record would replace it, and an administrator may yet mend it.
+        if self.jobs.unreadable.contains_key(&submission.id) {
+            return Err(Awaited::UnreadableRecord);
+        }
+        let validated = self
+            .settings
+            .rules
+            .clone()
+            .map_err(Awaited::Ruleset)?
+            .validate(&submission.source)
+            .map_err(|refusal| refusal.brief());
+        let spec = submission.spec(self.settings.scheduler, validated.clone().unwrap_or_default());
         let mut job = Job::new(spec, submission.tolerance, now);
-        if let Err(refusal) = judged {
+        if let Err(refusal) = validated {
             job.fail(Failure::new(Cause::Refused, refusal));
         }
         Ok(job)

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::{Store, StoreError};
-use crate::lifecycle::Job;
+use crate::lifecycle::{Job, RecordError};
 use crate::model::{JobId, Moment, NodeName, VolumeName, WorkflowName};
+use crate::placement::Verdict;
 
 /// Prefixes of the store's tallies.
 pub(super) const LAST_USE: &str = "last_use:";
@@ -14,7 +15,6 @@ pub(super) const STATE_MILLIS: &str = "state_millis:";
 
 pub(super) struct JobTable {
     pub store: Store,
-    only: Option<JobId>,
     /// Boxed, because a tree's half-empty nodes would otherwise double the memory.
     jobs: BTreeMap<JobId, Box<Job>>,
     by_workflow: HashMap<WorkflowName, JobId>,
@@ -29,7 +29,7 @@ pub(super) struct JobTable {
     /// Whether something that placement reads has changed since the last plan.
     pub needs_plan: bool,
     /// Records that do not parse, and why.
-    pub unreadable: BTreeMap<JobId, String>,
+    pub unreadable: BTreeMap<JobId, RecordError>,
     /// Volumes that finished jobs have made (`true`) or destroyed, and when, until the machine shows it.
     pub expected_volumes: BTreeMap<VolumeName, (bool, Moment)>,
     timers: BTreeSet<(Moment, JobId)>,
@@ -37,10 +37,10 @@ pub(super) struct JobTable {
 }
 
 impl JobTable {
-    pub fn new(store: Store, only: Option<JobId>) -> Self {
-        Self {
+    pub fn load(store: Store) -> Result<Self, StoreError> {
+        let records = store.unfinished()?;
+        let mut table = Self {
             store,
-            only,
             jobs: BTreeMap::new(),
             by_workflow: HashMap::new(),
             unsettled: BTreeSet::new(),
@@ -54,17 +54,19 @@ impl JobTable {
             expected_volumes: BTreeMap::new(),
             timers: BTreeSet::new(),
             timer_of: HashMap::new(),
-        }
-    }
-
-    /// Starts a turn: catches up with other processes, and marks dirty the jobs whose time has come.
-    pub fn begin(&mut self, now: Moment) -> Result<(), StoreError> {
-        for (id, record) in self.store.begin(self.only)? {
+        };
+        for (id, record) in records {
             match record {
-                Ok(job) => self.place(job),
-                Err(error) => drop(self.unreadable.insert(id, error)),
+                Ok(job) => table.place(job),
+                Err(error) => drop(table.unreadable.insert(id, error)),
             }
         }
+        Ok(table)
+    }
+
+    /// Starts a turn, in which the jobs whose time has come are to be stepped.
+    pub fn begin(&mut self, now: Moment) -> Result<(), StoreError> {
+        self.store.begin()?;
         while let Some(&(_, id)) = self.timers.first().filter(|(due, _)| *due <= now) {
             self.set_timer(id, None);
             self.dirty.insert(id);
@@ -72,7 +74,7 @@ impl JobTable {
         Ok(())
     }
 
-    /// Ends a turn. If this fails, the changes stay unsaved for the next turn, and nothing is acted on.
+    /// Ends a turn.
     pub fn commit(&mut self, now: Moment) -> Result<(), StoreError> {
         let unsaved = || self.unsaved.iter().filter_map(|id| self.jobs.get(id).map(Box::as_ref));
         unsaved().filter(|job| job.is_over()).try_for_each(|job| tally(&self.store, job, now))?;
@@ -119,6 +121,7 @@ impl JobTable {
                 (&old.queue_state, &old.needs, &old.spec) != (&new.queue_state, &new.needs, &new.spec);
             self.needs_plan |= job.is_over() || job.is_placeable() != before.is_placeable();
             self.needs_plan |= old.in_doubt != new.in_doubt;
+            self.needs_plan |= old.verdict != new.verdict && new.verdict == Verdict::Unplanned;
             // To forget that a job ran would be to skip its copy-out.
             self.must_flush |= job.owes_copy_out() && !before.ran;
             if job.phase != before.phase {
@@ -147,6 +150,10 @@ impl JobTable {
         {
             self.expected_volumes.insert(name.clone(), (job.spec().creates().is_some(), job.since));
         }
+    }
+
+    pub fn discard_unreadable(&mut self, id: JobId) -> Result<(), StoreError> {
+        self.unreadable.remove(&id).map_or(Ok(()), |_| self.store.discard(id))
     }
 
     pub fn mark_all_dirty(&mut self) {

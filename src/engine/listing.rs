@@ -7,7 +7,7 @@ use super::job_table::{FAILURES, LAST_USE, STATE_COUNT, STATE_MILLIS};
 use super::report::{
     JobDetail, JobSummary, RabbitSummary, Statistics, TaskEnvironment, Timing, VolumeSummary,
 };
-use super::{Answer, Engine, FollowUp};
+use super::{Answer, Engine, FollowUp, QueryError};
 use crate::backend::{NotReady, local};
 use crate::config::BackendKind;
 use crate::directive::Command;
@@ -19,15 +19,11 @@ use crate::placement::{Ledger, Pick, QueueState, Snapshot, Verdict};
 const RECENT: u32 = 1000;
 
 impl Engine {
-    pub(super) fn machine(&self) -> Result<&Machine, String> {
+    pub(super) fn machine(&self) -> Result<&Machine, QueryError> {
         match (&self.not_ready, &self.machine) {
-            (Some(NotReady::Unavailable(reason)), _) => Err(format!("Warren is waiting for {reason}")),
-            (_, machine) => machine.as_ref().ok_or_else(|| "Warren has not seen the rabbits yet".into()),
+            (Some(NotReady::Unavailable(reason)), _) => Err(QueryError::BackendUnavailable(reason.clone())),
+            (_, machine) => machine.as_ref().ok_or(QueryError::NoMachine),
         }
-    }
-
-    fn tallies(&self, prefix: &str) -> Result<BTreeMap<String, u64>, String> {
-        self.jobs.store.tallies(prefix).map_err(|error| format!("Warren cannot read {error}"))
     }
 
     pub(super) fn list_jobs(
@@ -35,10 +31,9 @@ impl Engine {
         caller: u32,
         finished: bool,
         now: Moment,
-    ) -> Result<Vec<JobSummary>, String> {
+    ) -> Result<Vec<JobSummary>, QueryError> {
         let most = if finished { RECENT } else { 0 };
-        let finished =
-            self.jobs.store.recently_finished(most).map_err(|error| format!("Warren cannot read {error}"))?;
+        let finished = self.jobs.store.recently_finished(most)?;
         let mut jobs: Vec<_> =
             finished.iter().chain(self.jobs.active()).filter(|job| self.may_see(caller, job)).collect();
         jobs.sort_by_key(|job| job.spec().seniority);
@@ -52,7 +47,7 @@ impl Engine {
             Some(Snapshot { node_map, .. }),
             QueueState::Queued(_),
             None,
-        ) = (&job.candidate.verdict, &self.snapshot, &job.candidate.queue_state, &self.not_ready)
+        ) = (&job.candidate.verdict, self.snapshot.as_deref(), &job.candidate.queue_state, &self.not_ready)
             && job.spec().uses().next().is_some()
         {
             let rabbits = node_map.cluster.names(nodes).filter_map(|node| node_map.topology.rabbit_for(node));
@@ -97,23 +92,26 @@ impl Engine {
         }
     }
 
-    pub(super) fn rabbits_of(&self, job: &Job) -> Result<String, String> {
+    pub(super) fn rabbits_of(&self, job: &Job) -> Result<String, QueryError> {
         let topology = &self.machine()?.topology;
         let nodes = hostlist::expand(&job.nodes).unwrap_or_default();
         Ok(hostlist::encode(nodes.iter().filter_map(|node| Some(&topology.rabbit_for(node)?.name))))
     }
 
-    pub(super) fn environment(&self, job: &Job) -> Result<Answer, String> {
+    pub(super) fn environment(&self, job: &Job) -> Result<Answer, QueryError> {
         if job.phase != Phase::Running {
-            return Err(format!("job {} has no storage mounted: {}", job.spec().label, job.reason()));
+            return Err(QueryError::NotMounted {
+                label: job.spec().label.clone(),
+                reason: job.reason().into(),
+            });
         }
         let has_container = job.spec().commands().any(|command| matches!(command, Command::Container { .. }));
         let environment = TaskEnvironment { variables: job.variables.clone(), notices: notes(job).collect() };
         Ok(Answer::of(environment)?.then(has_container.then(|| FollowUp::Token(job.spec().workflow.clone()))))
     }
 
-    pub(super) fn list_volumes(&self, caller: u32) -> Result<Vec<VolumeSummary>, String> {
-        let (machine, last_use) = (self.machine()?, self.tallies(LAST_USE)?);
+    pub(super) fn list_volumes(&self, caller: u32) -> Result<Vec<VolumeSummary>, QueryError> {
+        let (machine, last_use) = (self.machine()?, self.jobs.store.tallies(LAST_USE)?);
         let mut concerned: HashMap<(&VolumeName, bool), Vec<String>> = HashMap::new();
         for job in self.jobs.active() {
             let holds_it = job.claim().is_some() || job.spec().creates().is_some();
@@ -173,7 +171,7 @@ impl Engine {
         }
     }
 
-    pub(super) fn list_rabbits(&self) -> Result<Vec<RabbitSummary>, String> {
+    pub(super) fn list_rabbits(&self) -> Result<Vec<RabbitSummary>, QueryError> {
         let machine = self.machine()?;
         let ledger = Ledger::actual(machine, self.jobs.unsettled().map(|job| &job.candidate));
         let summaries = machine.topology.rabbits().iter().zip(ledger.rabbits).map(|(rabbit, usage)| {
@@ -194,14 +192,14 @@ impl Engine {
         Ok(summaries.collect())
     }
 
-    pub(super) fn statistics(&self) -> Result<Statistics, String> {
+    pub(super) fn statistics(&self) -> Result<Statistics, QueryError> {
         let mut jobs = BTreeMap::new();
         self.jobs.active().for_each(|job| *jobs.entry(job.state()).or_default() += 1);
         Ok(Statistics {
             jobs,
-            failures: self.tallies(FAILURES)?,
-            state_count: self.tallies(STATE_COUNT)?,
-            state_millis: self.tallies(STATE_MILLIS)?,
+            failures: self.jobs.store.tallies(FAILURES)?,
+            state_count: self.jobs.store.tallies(STATE_COUNT)?,
+            state_millis: self.jobs.store.tallies(STATE_MILLIS)?,
             rabbits: self.list_rabbits().unwrap_or_default(),
         })
     }

@@ -2,7 +2,7 @@
 //!
 //! [`Engine::turn`] is the whole of it: hosts feed it what the scheduler says and carry out the decisions
 //! that come back. It holds no thread and reads no clock, so a simulation drives the same code.
-//! [`Runtime`] adds the threads and the real back end.
+//! The `runtime` module keeps it running.
 
 mod admin;
 mod dispatch;
@@ -15,7 +15,7 @@ mod listing;
 mod query;
 mod reconcile;
 pub mod report;
-mod runtime;
+
 mod settings;
 mod store;
 
@@ -28,18 +28,17 @@ pub use fence::NodeOrder;
 use intake::Unread;
 pub use intake::{Submission, reachable};
 use job_table::JobTable;
-pub use query::{Answer, FollowUp, Query, Question};
-pub use runtime::{Notify, Runtime, now};
-pub use settings::{Focus, Settings};
+pub use query::{Answer, FollowUp, Query, QueryError, Question};
+
+pub use settings::Settings;
 pub use store::{Store, StoreError};
 
 use crate::backend::{Fault, NotReady};
-use crate::lifecycle::{Decision, Job, Reply, Stage, Workflow};
+use crate::lifecycle::{Decision, Job, Phase, Reply, Stage, Workflow};
 use crate::model::{Cluster, JobId, Machine, Moment, NodeSet, WorkflowName};
 use crate::placement::{Basis, Snapshot};
 
-/// Reports and censuses must reach the records in the order in which they were read from the scheduler,
-/// whichever processes bring them.
+/// Reports must arrive in the order in which they were read from the scheduler.
 pub enum Input {
     Job(Arc<Submission>, Stage),
     /// These are all the jobs that the scheduler still knows. Any other has ended.
@@ -53,15 +52,24 @@ pub enum Input {
     Question(Question),
 }
 
+impl Input {
+    pub fn question(&self) -> Option<&Question> {
+        if let Self::Question(question) = self { Some(question) } else { None }
+    }
+}
+
 #[derive(Default)]
 pub struct Output {
     /// For each job that was reported or has changed.
     pub decisions: BTreeMap<JobId, Decision>,
     pub nodes: Vec<NodeOrder>,
     pub tasks: Vec<Task>,
-    pub answers: Vec<(Question, Result<Answer, String>)>,
-    /// Set whenever a plan was made.
-    pub snapshot: Option<Snapshot>,
+    /// By ticket.
+    pub answers: Vec<(u64, Result<Answer, QueryError>)>,
+    /// From the last plan, unless the back end has since gone out of sight.
+    pub snapshot: Option<Arc<Snapshot>>,
+    /// Whether that plan has taken in every input so far.
+    pub is_planned: bool,
     /// The nodes that no roaming job may have, once there has been a plan.
     pub closed: Option<NodeSet>,
     /// When to turn again if nothing else happens.
@@ -74,7 +82,7 @@ pub struct Engine {
     settings: Settings,
     jobs: JobTable,
     dispatcher: Dispatcher,
-    /// The last view of the machine, which stays while the back end is blind.
+    /// The last view of the machine, which stays while the back end is not ready.
     machine: Option<Machine>,
     not_ready: Option<NotReady>,
     workflows: HashMap<WorkflowName, Workflow>,
@@ -83,22 +91,18 @@ pub struct Engine {
     census_taken: bool,
     cluster: Option<Arc<Cluster>>,
     busy: NodeSet,
-    snapshot: Option<Snapshot>,
+    snapshot: Option<Arc<Snapshot>>,
     closed: Option<NodeSet>,
     /// What the settled jobs' verdicts rest on; `None` when they must all be planned again.
     basis: Option<Basis>,
     follows_idle_nodes: bool,
     unread: BTreeMap<JobId, Unread>,
-    questions: Vec<Question>,
-    /// Held back until what they tell of has been saved.
-    answers: Vec<(Question, Result<Answer, String>)>,
 }
 
 impl Engine {
-    pub fn new(settings: Settings, store: Store) -> Self {
-        let only = if let Focus::Following(job) = settings.focus { Some(job) } else { None };
-        Self {
-            jobs: JobTable::new(store, only),
+    pub fn open(settings: Settings, store: Store) -> Result<Self, StoreError> {
+        Ok(Self {
+            jobs: JobTable::load(store)?,
             settings,
             dispatcher: Dispatcher::default(),
             machine: None,
@@ -113,9 +117,7 @@ impl Engine {
             basis: None,
             follows_idle_nodes: false,
             unread: BTreeMap::new(),
-            questions: Vec::new(),
-            answers: Vec::new(),
-        }
+        })
     }
 
     /// Takes new limits, rules and policy. The back end and the store stay.
@@ -139,22 +141,7 @@ impl Engine {
         self.jobs.active()
     }
 
-    /// Whether the back end has yet to show anything, or to fail to.
-    pub fn is_starting(&self) -> bool {
-        self.not_ready == Some(NotReady::Starting)
-    }
-
-    pub fn can_see(&self) -> bool {
-        self.not_ready.is_none()
-    }
-
-    /// The last plan's snapshot, for as long as nothing has happened that could change it.
-    pub fn current_snapshot(&self) -> Option<&Snapshot> {
-        self.snapshot.as_ref().filter(|_| self.can_see() && !self.jobs.needs_plan)
-    }
-
-    /// Whether requests to the back end are under way.
-    pub fn is_applying(&self) -> bool {
-        self.dispatcher.is_busy()
+    pub fn has_workflows(&self) -> bool {
+        self.jobs().any(|job| job.phase != Phase::Unproposed)
     }
 }

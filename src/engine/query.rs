@@ -3,10 +3,11 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Engine;
+use super::intake::Awaited;
+use super::{Engine, StoreError};
 use crate::backend::Order;
 use crate::directive::Source;
-use crate::lifecycle::Job;
+use crate::lifecycle::{CommandError, Job, Reason};
 use crate::model::{JobId, Moment, RabbitName, VolumeName, WorkflowName};
 
 /// Sent between a command and a library that may be of different releases, so variants are only added.
@@ -60,17 +61,36 @@ pub enum Query {
     },
 }
 
-impl Query {
-    pub fn changes_something(&self) -> bool {
-        match self {
-            Self::Disable { dry_run, .. }
-            | Self::Enable { dry_run, .. }
-            | Self::Release { dry_run, .. }
-            | Self::Destroy { dry_run, .. }
-            | Self::AbandonCopyOut { dry_run, .. } => !dry_run,
-            other => matches!(other, Self::RetryCopyOut { .. }),
-        }
-    }
+#[derive(Debug, thiserror::Error)]
+pub enum QueryError {
+    #[error("only an administrator (root or the scheduler's own user) may do that")]
+    NotAdministrator,
+    #[error("job {0} belongs to another user")]
+    NotOwner(String),
+    #[error("there is no record of job {0:.40}: it has no #DW directives, or the id is wrong")]
+    UnknownJob(String),
+    #[error("job {0} is waiting for {awaited}", awaited = Awaited::UnreadableRecord)]
+    Unreadable(String),
+    #[error("there is no {kind} {name:.80}; {}", hint(kind, nearest))]
+    Unknown { kind: &'static str, name: String, nearest: Option<String> },
+    #[error("job {label} has no storage mounted: {reason}")]
+    NotMounted { label: String, reason: Box<Reason> },
+    #[error("jobs with directives are waiting for {0}")]
+    Waiting(Awaited),
+    #[error("Warren is waiting for {0}")]
+    BackendUnavailable(String),
+    #[error("Warren has not seen the rabbits yet")]
+    NoMachine,
+    #[error("Warren cannot use {0}")]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Job(#[from] CommandError),
+}
+
+fn hint(kind: &str, nearest: &Option<String>) -> String {
+    nearest
+        .as_ref()
+        .map_or_else(|| format!("`warren {kind}s` lists them"), |known| format!("did you mean {known}?"))
 }
 
 #[derive(Clone, Debug)]
@@ -88,6 +108,7 @@ pub struct Answer {
     pub follow_up: Option<FollowUp>,
 }
 
+#[derive(Clone, PartialEq, Eq)]
 pub enum FollowUp {
     /// The answer stands if this succeeds.
     Apply(Order),
@@ -98,8 +119,8 @@ pub enum FollowUp {
 }
 
 impl Answer {
-    pub(super) fn of(report: impl Serialize) -> Result<Self, String> {
-        Ok(Self { value: serde_json::to_value(report).map_err(|error| error.to_string())?, follow_up: None })
+    pub(super) fn of(report: impl Serialize) -> Result<Self, QueryError> {
+        Ok(Self { value: serde_json::json!(report), follow_up: None })
     }
 
     pub(super) fn then(self, follow_up: Option<FollowUp>) -> Self {
@@ -112,13 +133,13 @@ impl Engine {
         &mut self,
         Question { caller, query, .. }: &Question,
         now: Moment,
-    ) -> Result<Answer, String> {
+    ) -> Result<Answer, QueryError> {
         let caller = *caller;
         match query {
             Query::Disable { .. } | Query::Enable { .. } | Query::Release { .. } | Query::Destroy { .. }
                 if !self.settings.is_administrator(caller) =>
             {
-                Err("only an administrator (root or the scheduler's own user) may do that".into())
+                Err(QueryError::NotAdministrator)
             }
             Query::Jobs { finished } => Answer::of(self.list_jobs(caller, *finished, now)?),
             Query::Why { job } => Answer::of(self.describe(&self.own_job(job, caller)?, now)),
@@ -132,9 +153,20 @@ impl Engine {
             Query::Statistics => Answer::of(self.statistics()?),
             Query::Disable { rabbit, reason, dry_run } => self.disable(rabbit, Some(reason), *dry_run),
             Query::Enable { rabbit, dry_run } => self.disable(rabbit, None, *dry_run),
-            Query::Release { job, dry_run } => self.release(self.find_job(job)?, *dry_run, now),
+            Query::Release { job, dry_run } => {
+                match self.id_of(job).filter(|id| self.jobs.unreadable.contains_key(id)) {
+                    Some(id) => self.discard_record(id, *dry_run, now),
+                    None => self.release(self.find_job(job)?, *dry_run, now),
+                }
+            }
             Query::Destroy { volume, dry_run } => self.destroy(volume, *dry_run, now),
             Query::RetryCopyOut { job } => self.retry_copy_out(self.own_job(job, caller)?, now),
+            Query::AbandonCopyOut { job, dry_run }
+                if self.settings.is_administrator(caller)
+                    && self.unclaimed().any(|(name, _)| **name == **job) =>
+            {
+                self.delete_unclaimed(job.as_str().into(), *dry_run)
+            }
             Query::AbandonCopyOut { job, dry_run } => {
                 self.abandon_copy_out(self.own_job(job, caller)?, *dry_run, now)
             }
@@ -145,30 +177,29 @@ impl Engine {
         job.spec().owner.uid == caller || self.settings.is_administrator(caller)
     }
 
-    fn own_job(&self, name: &str, caller: u32) -> Result<Job, String> {
+    fn own_job(&self, name: &str, caller: u32) -> Result<Job, QueryError> {
         let job = self.find_job(name)?;
-        if self.may_see(caller, &job) {
-            Ok(job)
-        } else {
-            Err(format!("job {} belongs to another user", job.spec().label))
-        }
+        if self.may_see(caller, &job) { Ok(job) } else { Err(QueryError::NotOwner(job.spec().label.clone())) }
     }
 
     /// By number, or as the scheduler shows it.
-    fn find_job(&self, name: &str) -> Result<Job, String> {
+    fn id_of(&self, name: &str) -> Option<JobId> {
         let label = name.trim().replace('ƒ', "f");
         let by_label = || {
             let active = self.jobs.active().find(|job| job.spec().label == label).map(|job| job.spec().id);
             active.or_else(|| self.jobs.store.id_of(&label).ok()?)
         };
-        let id = label.parse().ok().map(JobId).or_else(by_label);
+        label.parse().ok().map(JobId).or_else(by_label)
+    }
+
+    fn find_job(&self, name: &str) -> Result<Job, QueryError> {
+        let id = self.id_of(name);
         id.and_then(|id| self.jobs.recall(id)).ok_or_else(|| match &self.settings.rules {
-            Err(reason) if !self.unread.is_empty() => {
-                format!("jobs with directives are waiting for {reason}")
+            _ if id.is_some_and(|id| self.jobs.unreadable.contains_key(&id)) => {
+                QueryError::Unreadable(name.into())
             }
-            _ => {
-                format!("there is no record of job {name:.40}: it has no #DW directives, or the id is wrong")
-            }
+            Err(error) if !self.unread.is_empty() => QueryError::Waiting(Awaited::Ruleset(error.clone())),
+            _ => QueryError::UnknownJob(name.into()),
         })
     }
 }

@@ -1,4 +1,4 @@
-//! One turn: catch up, observe, step and plan until nothing changes, save, and only then act.
+//! One turn: observe, step and plan until nothing changes, save, and only then act.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::dispatch::{Clearance, Subject};
-use super::{Engine, Focus, Input, Output, StoreError};
-use crate::backend::{Backend, Fault, NotReady, Order};
+use super::{Engine, Input, Output, Question, StoreError};
+use crate::backend::{Fault, NotReady, Observation, Order};
 use crate::lifecycle::{
     Action, Context, Decision, Desired, Ending, Job, Observed, Phase, Refused, Stage, State, Workflow,
 };
@@ -18,44 +18,35 @@ use crate::placement::{NodeMap, PlanInputs, QueueState, Snapshot, Verdict, plan}
 const CATCH_UP: Duration = Duration::from_secs(10);
 
 impl Engine {
-    /// `inputs` is emptied unless the records cannot be reached. On any error nothing has been acted
-    /// on, and a later turn makes up for this one.
+    /// Takes the `inputs`, unless the back end is still starting, when there is no output either. After an
+    /// error nothing has been acted on, and the engine must be opened afresh.
     pub fn turn(
         &mut self,
-        backend: &dyn Backend,
+        observation: Result<Observation, NotReady>,
         inputs: &mut Vec<Input>,
         now: Moment,
-    ) -> Result<Output, StoreError> {
-        // Records are read before the back end, so a workflow is never seen before the record that asked for it.
-        self.jobs.begin(now)?;
-        self.observe(backend);
-        if self.settings.rules.is_ok() {
-            mem::take(&mut self.unread)
-                .into_values()
-                .for_each(|report| self.take_report(report.submission, report.stage, now));
+    ) -> Result<Option<Output>, StoreError> {
+        self.observe(observation);
+        if self.not_ready == Some(NotReady::Starting) {
+            return Ok(None);
         }
-        inputs.drain(..).for_each(|input| self.take(input, now));
-
+        self.jobs.begin(now)?;
+        if self.settings.rules.is_ok() {
+            self.retry_unread(now);
+        }
+        let questions: Vec<_> = inputs.drain(..).filter_map(|input| self.take(input, now)).collect();
+        self.settle(now);
         let mut output = Output::default();
-        if !self.is_starting() {
-            let mut planned = self.settle(now);
-            for question in mem::take(&mut self.questions) {
-                let answer = self.answer(&question, now);
-                self.answers.push((question, answer));
-                planned |= self.settle(now);
-            }
-            output.snapshot = if planned { self.snapshot.clone() } else { None };
+        for question in questions {
+            output.answers.push((question.ticket, self.answer(&question, now)));
+            self.settle(now);
         }
         self.jobs.commit(now)?;
-        if !self.is_starting() {
-            output.answers = mem::take(&mut self.answers);
-            self.act(&mut output, now);
-        }
-        Ok(output)
+        self.act(&mut output, now);
+        Ok(Some(output))
     }
 
-    fn observe(&mut self, backend: &dyn Backend) {
-        let observation = backend.observe();
+    fn observe(&mut self, observation: Result<Observation, NotReady>) {
         let not_ready = observation.as_ref().err();
         if not_ready != self.not_ready.as_ref() {
             if let Some(NotReady::Unavailable(reason)) = not_ready {
@@ -81,7 +72,8 @@ impl Engine {
         }
     }
 
-    fn take(&mut self, input: Input, now: Moment) {
+    /// Gives a question back, to be answered once every other input has had its effect.
+    fn take(&mut self, input: Input, now: Moment) -> Option<Question> {
         match input {
             Input::Job(submission, stage) => self.take_report(submission, stage, now),
             Input::Census(present) => self.take_census(&present, now),
@@ -94,11 +86,11 @@ impl Engine {
                 self.busy = busy;
             }
             Input::Release(id) => drop(self.jobs.edit(id, |job| job.release(now))),
-            Input::Question(question) => self.questions.push(question),
+            Input::Question(question) => return Some(question),
             Input::Finished(task, result) => {
                 self.dispatcher.finish(&task, &result, now);
                 let (Subject::Job(id), Order::Workflow(_, action)) = (&task.subject, &task.order) else {
-                    return;
+                    return None;
                 };
                 self.jobs.dirty.insert(*id);
                 match result {
@@ -112,6 +104,7 @@ impl Engine {
                 }
             }
         }
+        None
     }
 
     fn edit_in_context(&mut self, id: JobId, now: Moment, change: impl FnOnce(&mut Job, Context)) {
@@ -127,20 +120,16 @@ impl Engine {
         self.jobs.edit(id, |job| change(job, context));
     }
 
-    /// Steps and plans until neither has anything to add. True if it planned.
-    fn settle(&mut self, now: Moment) -> bool {
-        let mut planned = false;
+    /// Steps and plans until neither has anything to add.
+    fn settle(&mut self, now: Moment) {
         self.confirm_drains();
         loop {
             while let Some(id) = self.jobs.dirty.pop_first() {
-                if self.settings.drives(id) {
-                    self.step(id, now);
-                }
+                self.step(id, now);
             }
             if !(self.jobs.needs_plan && self.plan(now)) {
-                return planned;
+                return;
             }
-            planned = true;
         }
     }
 
@@ -165,7 +154,7 @@ impl Engine {
         job.action(observed(&self.not_ready, self.workflows.get(&job.spec().workflow)))
     }
 
-    /// Whether this process's view shows what finished jobs did to volumes. Once a creator's record is
+    /// Whether the back end shows what finished jobs did to volumes. Once a creator's record is
     /// over, nothing else says that its volume exists or takes up space.
     fn has_caught_up(&mut self, now: Moment) -> bool {
         let Self { jobs, machine, .. } = self;
@@ -177,15 +166,9 @@ impl Engine {
         jobs.expected_volumes.is_empty()
     }
 
-    /// False if this process cannot or need not plan.
+    /// False if it cannot plan yet.
     fn plan(&mut self, now: Moment) -> bool {
-        let wanted = match self.settings.focus {
-            Focus::Everything => true,
-            // A hook's view of the scheduler ages, so it plans no longer than it must.
-            Focus::Placing(id) => self.jobs.get(id).is_some_and(|job| job.claim().is_none()),
-            Focus::Following(_) => false,
-        };
-        let ready = self.has_caught_up(now) && wanted;
+        let ready = self.has_caught_up(now);
         let (Some(machine), Some(cluster), None, true) =
             (&self.machine, &self.cluster, &self.not_ready, ready)
         else {
@@ -195,10 +178,12 @@ impl Engine {
             node_map.topology == machine.topology && Arc::ptr_eq(&node_map.cluster, cluster)
         };
         let node_map =
-            self.snapshot.take().map(|snapshot| snapshot.node_map).filter(is_current).unwrap_or_else(|| {
-                self.basis = None;
-                Arc::new(NodeMap::new(machine.topology.clone(), cluster.clone()))
-            });
+            self.snapshot.take().map(|snapshot| snapshot.node_map.clone()).filter(is_current).unwrap_or_else(
+                || {
+                    self.basis = None;
+                    Arc::new(NodeMap::new(machine.topology.clone(), cluster.clone()))
+                },
+            );
         let failures = |id| {
             self.jobs.recall(id).filter(|job| !job.took_effect()).map(|job| job.failure_summary().to_string())
         };
@@ -213,7 +198,7 @@ impl Engine {
 
         let (abilities, policy) = (machine.abilities.clone(), policy.clone());
         let snapshot =
-            self.snapshot.insert(Snapshot { node_map, registry: plan.registry, abilities, policy });
+            self.snapshot.insert(Snapshot { node_map, registry: plan.registry, abilities, policy }.into());
         (self.basis, self.closed, self.jobs.needs_plan) = (Some(plan.basis), Some(plan.closed), false);
         for update in plan.updates {
             self.jobs.edit(update.id, |job| {
@@ -270,6 +255,8 @@ impl Engine {
         }
         output.nodes = self.node_orders();
         output.closed.clone_from(&self.closed);
+        output.snapshot = self.snapshot.clone().filter(|_| self.not_ready.is_none());
+        output.is_planned = !self.jobs.needs_plan;
         output.follows_idle_nodes = self.follows_idle_nodes;
     }
 
@@ -283,7 +270,7 @@ impl Engine {
             }
             is_orphan
         });
-        if self.not_ready.is_some() || self.settings.focus != Focus::Everything || !self.census_taken {
+        if self.not_ready.is_some() || !self.census_taken {
             return Vec::new();
         }
         // A create whose reply was lost can land after its job is over. Anything further along may hold data.
@@ -297,11 +284,13 @@ impl Engine {
     }
 
     /// What the scheduler should do with a job now.
-    pub fn decision(&self, id: JobId) -> Decision {
+    fn decision(&self, id: JobId) -> Decision {
         let nowhere = Topology::default();
         let topology = self.machine.as_ref().map_or(&nowhere, |machine| &machine.topology);
         match (self.unread.get(&id), self.jobs.get(id)) {
-            (Some(report), _) => Decision::on_hold(&report.awaited),
+            (Some(report), _) if !matches!(report.stage, Stage::Ended(_)) => {
+                Decision::on_hold(&report.awaited)
+            }
             (_, Some(job)) => job.decision(topology),
             (_, None) => self
                 .jobs

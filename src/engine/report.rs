@@ -124,6 +124,15 @@ pub struct Diagnosis {
     /// Of the library that the scheduler has loaded.
     pub version: String,
     pub problems: Vec<String>,
+    /// What would make a sound site better.
+    #[serde(default)]
+    pub advice: Vec<String>,
+}
+
+impl Diagnosis {
+    pub fn of(problems: Vec<String>) -> Self {
+        Self { version: env!("CARGO_PKG_VERSION").into(), problems, advice: Vec::new() }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

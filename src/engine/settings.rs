@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::backend::Scope;
-use crate::config::Config;
+use crate::config::{Config, ConfigError};
 use crate::directive::Rules;
 use crate::lifecycle::Limits;
-use crate::model::{Bytes, JobId, Scheduler};
+use crate::model::{Bytes, Scheduler};
 use crate::placement::Policy;
 
 #[derive(Clone)]
@@ -15,21 +14,11 @@ pub struct Settings {
     pub scheduler: Scheduler,
     /// The user that the scheduler runs as. Root and this user are the administrators.
     pub operator: u32,
-    pub focus: Focus,
+
     /// The error says why the site's ruleset cannot be read yet.
-    pub rules: Result<Arc<Rules>, String>,
+    pub rules: Result<Arc<Rules>, Arc<ConfigError>>,
     pub(super) limits: Limits,
     pub(super) policy: Policy,
-}
-
-/// Which jobs a process drives. A Slurm hook drives its own alone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Focus {
-    Everything,
-    /// It also plans, until this job has its claim.
-    Placing(JobId),
-    /// It reads no other job's record.
-    Following(JobId),
 }
 
 impl Settings {
@@ -52,23 +41,16 @@ impl Settings {
             persistent_per_user: config.policy.persistent_per_user.map(Bytes::gib),
             only_creator: config.restrict_persistent_creation.then_some(operator),
         };
-        let rules = config.rules().map(Arc::new).map_err(|error| format!("the site's ruleset: {error}"));
-        Self { config, scheduler, operator, focus: Focus::Everything, rules, limits, policy }
+        let rules = config.rules().map(Arc::new).map_err(Arc::new);
+        Self { config, scheduler, operator, rules, limits, policy }
+    }
+
+    /// Tries once more to read a ruleset that was missing.
+    pub fn with_rules_read_again(self) -> Self {
+        if self.rules.is_ok() { self } else { Self::new(self.config, self.scheduler, self.operator) }
     }
 
     pub(super) fn is_administrator(&self, uid: u32) -> bool {
         uid == 0 || uid == self.operator
-    }
-
-    pub(super) fn drives(&self, job: JobId) -> bool {
-        [Focus::Everything, Focus::Placing(job), Focus::Following(job)].contains(&self.focus)
-    }
-
-    pub(super) fn scope(&self) -> Scope {
-        match self.focus {
-            Focus::Everything => Scope::Everything,
-            Focus::Placing(job) => Scope::WorkflowAndMachine(self.scheduler.workflow(job)),
-            Focus::Following(job) => Scope::Workflow(self.scheduler.workflow(job)),
-        }
     }
 }

@@ -1,23 +1,26 @@
 //! Warren's own records, in SQLite: `state_dir/records/jobs.db`.
 //!
-//! One write transaction covers a whole turn, which is what keeps the decisions of Slurm's many
-//! processes in one order. Each write has a higher revision, so a process reads only what is new to it.
+//! One process has it open at a time, and one transaction covers a whole turn.
 
 use std::collections::BTreeMap;
-use std::fs::{DirBuilder, File};
+use std::fs::{self, DirBuilder};
+use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rusqlite::{Connection, OptionalExtension, params};
+use rusqlite::types::FromSql;
+use rusqlite::{Connection, ErrorCode, Params, params};
 use rusqlite_migration::{M, Migrations};
 
-use crate::lifecycle::Job;
+use crate::lifecycle::{Job, RecordError};
 use crate::model::{JobId, Moment};
+use crate::sys::context::done_if;
 
-/// Released formats are never edited; a change is a further migration.
-const FORMATS: &[M] = &[M::up(
-    "CREATE TABLE jobs (
+/// Released formats are never edited; a change is a further migration. The revisions are no longer used.
+const FORMATS: &[M] = &[
+    M::up(
+        "CREATE TABLE jobs (
          id INTEGER PRIMARY KEY,
          label TEXT NOT NULL,
          revision INTEGER NOT NULL,
@@ -30,17 +33,21 @@ const FORMATS: &[M] = &[M::up(
      CREATE TABLE tallies (name TEXT PRIMARY KEY, value INTEGER NOT NULL);
      CREATE TABLE site (id TEXT NOT NULL, revision INTEGER NOT NULL);
      INSERT INTO site VALUES (lower(hex(randomblob(8))), 0);",
-)];
+    ),
+    // The tables are the same, but the first release cannot read the records that are written from now on.
+    M::up(""),
+];
 
 /// How long `warren why` can still answer for a finished job.
 const RETENTION: Duration = Duration::from_secs(30 * 86_400);
 
+/// Each completes "waiting for ...".
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("its state_dir: cannot use {}: {cause}", path.display())]
-    Directory { path: PathBuf, cause: std::io::Error },
-    #[error("its records: {0}")]
-    Database(#[from] rusqlite::Error),
+    File { path: PathBuf, cause: io::Error },
+    #[error("its records, {}: {cause}{}", path.display(), remedy(cause))]
+    Database { path: PathBuf, cause: rusqlite::Error },
     #[error("a release that can read its records, which are in format {0}")]
     TooNew(u32),
     #[error("its records, which cannot be migrated: {0}")]
@@ -49,108 +56,143 @@ pub enum StoreError {
     Encoding(#[from] serde_json::Error),
 }
 
+fn remedy(error: &rusqlite::Error) -> &'static str {
+    match error.sqlite_error_code() {
+        Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => {
+            "; move that file and its -wal file aside. Warren then adopts the storage of the jobs that the \
+             scheduler still knows, and leaves the rest alone"
+        }
+        Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure) => "; see that its file system has free space",
+        Some(ErrorCode::DatabaseBusy) => "; another Warren has them open, and a state_dir serves only one",
+        _ => "",
+    }
+}
+
+fn file_error(path: &Path) -> impl FnOnce(io::Error) -> StoreError {
+    move |cause| StoreError::File { path: path.into(), cause }
+}
+
 pub struct Store {
     connection: Connection,
-    /// The newest revision that this process has read or written; `None` before its first read.
-    seen: Option<i64>,
+    /// Empty for a database in memory.
+    path: PathBuf,
 }
 
 /// A record, or why it cannot be read.
-pub(super) type Row = (JobId, Result<Job, String>);
+pub(super) type Row = (JobId, Result<Job, RecordError>);
 
 impl Store {
     /// Where the records are, open to the scheduler's user alone. Makes it if need be.
     pub fn directory(state_dir: &Path) -> Result<PathBuf, StoreError> {
         let directory = state_dir.join("records");
         for (path, mode) in [(state_dir, 0o755), (&directory, 0o700)] {
-            let created = DirBuilder::new().recursive(true).mode(mode).create(path);
-            created.map_err(|cause| StoreError::Directory { path: path.into(), cause })?;
+            DirBuilder::new().recursive(true).mode(mode).create(path).map_err(file_error(path))?;
         }
         Ok(directory)
     }
 
     pub fn open(state_dir: &Path) -> Result<Self, StoreError> {
-        let directory = Self::directory(state_dir)?;
-        // Two processes that both find the database empty must not both set it up.
-        let turn = File::open(&directory).and_then(|directory| directory.lock().map(|()| directory));
-        let _turn = turn.map_err(|cause| StoreError::Directory { path: directory.clone(), cause })?;
-        Self::over(Connection::open(directory.join("jobs.db"))?)
+        let path = Self::directory(state_dir)?.join("jobs.db");
+        let is_new = !path.try_exists().map_err(file_error(&path))?;
+        let store = Self::at(path)?;
+        // Workflows are labelled with the id, so a store that replaces a lost one must have the same.
+        let copy = store.path.with_file_name("site");
+        match fs::read_to_string(&copy) {
+            Ok(site) if is_new && !site.is_empty() => store.execute("UPDATE site SET id = ?1", [site])?,
+            Ok(site) if site == store.site()? => {}
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => return Err(file_error(&copy)(cause)),
+            _ => fs::write(&copy, store.site()?).map_err(file_error(&copy))?,
+        }
+        Ok(store)
     }
 
-    pub fn over(mut connection: Connection) -> Result<Self, StoreError> {
-        // SQLite's own handler sleeps ever longer, and lets a steady stream of hooks starve one of them.
-        connection.busy_handler(Some(|attempts| {
-            std::thread::sleep(Duration::from_millis(2));
-            attempts < 30_000
-        }))?;
-        let format: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    /// With an exclusive lock, the write-ahead log needs no shared memory and so works on a network file system.
+    fn at(path: PathBuf) -> Result<Self, StoreError> {
+        let connection = Connection::open(&path).and_then(|connection| {
+            connection.busy_timeout(Duration::ZERO)?;
+            connection.pragma_update(None, "locking_mode", "exclusive").map(|()| connection)
+        });
+        Self::over(connection.map_err(|cause| StoreError::Database { path: path.clone(), cause })?, path)
+    }
+
+    pub fn over(connection: Connection, path: PathBuf) -> Result<Self, StoreError> {
+        let mut store = Self { connection, path };
+        let format: u32 = store.value("PRAGMA user_version", [])?;
         if format as usize > FORMATS.len() {
             return Err(StoreError::TooNew(format));
         }
-        if (format as usize) < FORMATS.len() {
-            connection.pragma_update(None, "journal_mode", "wal")?;
-            Migrations::from_slice(FORMATS).to_latest(&mut connection)?;
-        }
-        // Safe against any process dying. What must also survive a power cut is flushed.
-        connection.pragma_update(None, "synchronous", "normal")?;
-        Ok(Self { connection, seen: None })
+        store.value::<String>("PRAGMA journal_mode = wal", [])?;
+        Migrations::from_slice(FORMATS).to_latest(&mut store.connection)?;
+        // Safe against the process dying. What must also survive a power cut is flushed.
+        store.execute("PRAGMA synchronous = normal", [])?;
+        Ok(store)
+    }
+
+    fn run<T>(&self, work: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T, StoreError> {
+        work(&self.connection).map_err(|cause| StoreError::Database { path: self.path.clone(), cause })
+    }
+
+    fn execute(&self, sql: &str, values: impl Params) -> Result<(), StoreError> {
+        self.run(|connection| connection.prepare_cached(sql)?.execute(values).map(drop))
+    }
+
+    fn value<T: FromSql>(&self, sql: &str, values: impl Params) -> Result<T, StoreError> {
+        self.run(|connection| connection.prepare_cached(sql)?.query_row(values, |row| row.get(0)))
     }
 
     /// Marks this installation's workflows.
     pub fn site(&self) -> Result<String, StoreError> {
-        Ok(self.connection.query_row("SELECT id FROM site", [], |row| row.get(0))?)
+        self.value("SELECT id FROM site", [])
     }
 
-    /// Takes the write lock, and returns what other processes have written since this one last held it.
-    pub(super) fn begin(&mut self, only: Option<JobId>) -> Result<Vec<Row>, StoreError> {
-        if !self.connection.is_autocommit() {
-            self.connection.execute_batch("ROLLBACK")?;
+    pub(super) fn begin(&mut self) -> Result<(), StoreError> {
+        if !self.path.as_os_str().is_empty() && matches!(self.path.try_exists(), Ok(false)) {
+            self.restore()?;
         }
-        self.connection.prepare_cached("BEGIN IMMEDIATE")?.execute([])?;
-        let newest =
-            self.connection.prepare_cached("SELECT revision FROM site")?.query_row([], |row| row.get(0))?;
-        let rows = match (self.seen, only) {
-            (Some(seen), _) if seen == newest => Vec::new(),
-            (seen, Some(id)) => {
-                self.select("revision > ?1 AND id = ?2", params![seen.unwrap_or(0), key(id)])?
-            }
-            (Some(seen), None) => self.select("revision > ?1", [seen])?,
-            (None, None) => self.select("finished IS NULL", [])?,
-        };
-        self.seen = Some(newest);
-        Ok(rows)
+        self.execute("BEGIN", [])
+    }
+
+    /// Writes a deleted database again, from the connection that still has it open.
+    fn restore(&mut self) -> Result<(), StoreError> {
+        let (path, log) = (self.path.clone(), self.path.with_extension("db-wal"));
+        tracing::warn!("{} was deleted, and is written again", path.display());
+        done_if(io::ErrorKind::NotFound, fs::remove_file(&log)).map_err(file_error(&log))?;
+        self.execute("VACUUM INTO ?1", [path.to_string_lossy()])?;
+        *self = Self::at(path)?;
+        Ok(())
     }
 
     pub(super) fn commit<'a>(
-        &mut self,
+        &self,
         jobs: impl Iterator<Item = &'a Job>,
         now: Moment,
     ) -> Result<(), StoreError> {
-        let revision = self.seen.unwrap_or(0) + 1;
-        let (mut wrote, mut finished_any) = (false, false);
+        let mut finished_any = false;
         for job in jobs {
             let finished = job.is_over().then_some(now.0 as i64);
-            let row = params![key(job.spec().id), job.spec().label, revision, finished, job.to_record()?];
-            let upsert = "INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5)
-                          ON CONFLICT DO UPDATE SET label = ?2, revision = ?3, finished = ?4, record = ?5";
-            self.connection.prepare_cached(upsert)?.execute(row)?;
-            (wrote, finished_any) = (true, finished_any || finished.is_some());
+            let upsert = "INSERT INTO jobs VALUES (?1, ?2, 0, ?3, ?4)
+                          ON CONFLICT DO UPDATE SET label = ?2, finished = ?3, record = ?4";
+            self.execute(upsert, params![key(job.spec().id), job.spec().label, finished, job.to_record()?])?;
+            finished_any |= finished.is_some();
         }
         if finished_any {
             let oldest = now.0.saturating_sub(RETENTION.as_millis() as u64) as i64;
-            self.connection.prepare_cached("DELETE FROM jobs WHERE finished < ?1")?.execute([oldest])?;
+            self.execute("DELETE FROM jobs WHERE finished < ?1", [oldest])?;
         }
-        if wrote {
-            self.connection.prepare_cached("UPDATE site SET revision = ?1")?.execute([revision])?;
-        }
-        self.connection.prepare_cached("COMMIT")?.execute([])?;
-        self.seen = if wrote { Some(revision) } else { self.seen };
-        Ok(())
+        self.execute("COMMIT", [])
     }
 
     /// Puts everything committed so far on the disk itself.
     pub(super) fn flush(&self) -> Result<(), StoreError> {
-        Ok(self.connection.query_row("PRAGMA wal_checkpoint(FULL)", [], |_| Ok(()))?)
+        self.value::<i64>("PRAGMA wal_checkpoint(FULL)", []).map(drop)
+    }
+
+    pub(super) fn discard(&self, id: JobId) -> Result<(), StoreError> {
+        self.execute("DELETE FROM jobs WHERE id = ?1", [key(id)])
+    }
+
+    pub(super) fn unfinished(&self) -> Result<Vec<Row>, StoreError> {
+        self.select("finished IS NULL", [])
     }
 
     pub(super) fn job(&self, id: JobId) -> Result<Option<Job>, StoreError> {
@@ -158,11 +200,8 @@ impl Store {
     }
 
     pub(super) fn id_of(&self, label: &str) -> Result<Option<JobId>, StoreError> {
-        let id = self
-            .connection
-            .query_row("SELECT id FROM jobs WHERE label = ?1", [label], |row| row.get(0))
-            .optional()?;
-        Ok(id.map(|id: i64| JobId(id as u64)))
+        let id: Option<i64> = self.value("SELECT max(id) FROM jobs WHERE label = ?1", [label])?;
+        Ok(id.map(|id| JobId(id as u64)))
     }
 
     pub(super) fn recently_finished(&self, most: u32) -> Result<Vec<Job>, StoreError> {
@@ -172,47 +211,39 @@ impl Store {
 
     /// The highest id on record that is no higher than `most`.
     pub fn last_job(&self, most: u32) -> Result<u32, StoreError> {
-        let query = "SELECT coalesce(max(id), 0) FROM jobs WHERE id BETWEEN 1 AND ?1";
-        Ok(self.connection.query_row(query, [most], |row| row.get(0))?)
+        self.value("SELECT coalesce(max(id), 0) FROM jobs WHERE id BETWEEN 1 AND ?1", [most])
     }
 
-    fn select(&self, condition: &'static str, values: impl rusqlite::Params) -> Result<Vec<Row>, StoreError> {
-        let mut statement =
-            self.connection.prepare_cached(&format!("SELECT id, record FROM jobs WHERE {condition}"))?;
-        let rows = statement.query_map(values, |row| {
-            let job = Job::from_record(row.get_ref(1)?.as_str()?).map_err(|error| error.to_string());
-            Ok((JobId(row.get::<_, i64>(0)? as u64), job))
-        })?;
-        Ok(rows.collect::<Result<_, _>>()?)
+    fn select(&self, condition: &'static str, values: impl Params) -> Result<Vec<Row>, StoreError> {
+        let read = |row: &rusqlite::Row| {
+            Ok((
+                JobId(row.get::<_, i64>(0)? as u64),
+                Job::from_record(&String::from_utf8_lossy(row.get_ref(1)?.as_bytes()?)),
+            ))
+        };
+        let query = format!("SELECT id, record FROM jobs WHERE {condition}");
+        self.run(|connection| connection.prepare_cached(&query)?.query_map(values, read)?.collect())
     }
 
     /// Adds to a running total and returns it.
     pub(super) fn add(&self, name: &str, amount: u64) -> Result<u64, StoreError> {
         let query = "INSERT INTO tallies VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = value + ?2 RETURNING value";
-        let total: i64 = self
-            .connection
-            .prepare_cached(query)?
-            .query_row(params![name, amount as i64], |row| row.get(0))?;
-        Ok(total as u64)
+        Ok(self.value::<i64>(query, params![name, amount as i64])? as u64)
     }
 
     pub(super) fn set(&self, name: &str, value: Option<u64>) -> Result<(), StoreError> {
         match value {
-            Some(value) => self
-                .connection
-                .execute("REPLACE INTO tallies VALUES (?1, ?2)", params![name, value as i64])?,
-            None => self.connection.execute("DELETE FROM tallies WHERE name = ?1", [name])?,
-        };
-        Ok(())
+            Some(value) => self.execute("REPLACE INTO tallies VALUES (?1, ?2)", params![name, value as i64]),
+            None => self.execute("DELETE FROM tallies WHERE name = ?1", [name]),
+        }
     }
 
     /// The tallies whose names begin with `prefix`, by the rest of their names.
     pub(super) fn tallies(&self, prefix: &str) -> Result<BTreeMap<String, u64>, StoreError> {
         let query =
             "SELECT substr(name, length(?1) + 1), value FROM tallies WHERE substr(name, 1, length(?1)) = ?1";
-        let mut statement = self.connection.prepare_cached(query)?;
-        let rows = statement.query_map([prefix], |row| Ok((row.get(0)?, row.get::<_, i64>(1)? as u64)))?;
-        Ok(rows.collect::<Result<_, _>>()?)
+        let read = |row: &rusqlite::Row| Ok((row.get(0)?, row.get::<_, i64>(1)? as u64));
+        self.run(|connection| connection.prepare_cached(query)?.query_map([prefix], read)?.collect())
     }
 }
 

@@ -1,12 +1,14 @@
 //! The exports of `include/warren.h`, and the Lua module's entry point.
 
-use std::borrow::Cow;
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::Path;
 
-use super::{guard, log, slurm};
+use super::c_text::{c_string, text};
+use super::{log, slurm};
 use crate::config::Config;
 use crate::directive::{Rules, Source};
+use crate::runtime::admission::Rejection;
+use crate::runtime::guard;
 
 const OK: c_int = 0;
 const NO: c_int = 1;
@@ -36,9 +38,9 @@ unsafe extern "C" fn warren_call(
     });
     let (status, text) = match outcome {
         Ok(Some(Ok(text))) => (OK, text),
-        Ok(Some(Err(text))) => (NO, text),
+        Ok(Some(Err(error))) => (NO, error.to_string()),
         Ok(None) => (USAGE, "unknown operation or wrong arguments; see docs/c-abi.md".into()),
-        Err(text) => (INTERNAL, text),
+        Err(bug) => (INTERNAL, bug.to_string()),
     };
     if !reply.is_null() {
         // SAFETY: the caller gives a place for one pointer.
@@ -70,19 +72,8 @@ unsafe extern "C" fn luaopen_warren(lua: *mut c_void) -> c_int {
     unsafe { warren_open_lua_module(lua) }
 }
 
-/// # Safety
-/// `pointer` is NULL or a C string that outlives the result.
-pub(super) unsafe fn text<'a>(pointer: *const c_char) -> Cow<'a, str> {
-    // SAFETY: as the caller promises.
-    if pointer.is_null() { "".into() } else { unsafe { CStr::from_ptr(pointer) }.to_string_lossy() }
-}
-
-pub(super) fn c_string(text: &str) -> CString {
-    CString::new(text.replace('\0', "\u{fffd}")).unwrap_or_default()
-}
-
 /// `None` is wrong usage.
-fn perform(operation: &str, arguments: &[&str]) -> Option<Result<String, String>> {
+fn perform(operation: &str, arguments: &[&str]) -> Option<anyhow::Result<String>> {
     match (operation, arguments) {
         ("check", [script, attribute, config]) => Some(check(script, attribute, config)),
         ("log", []) => Some(Ok(log::take().into_iter().map(|(_, line)| line + "\n").collect())),
@@ -94,14 +85,12 @@ fn perform(operation: &str, arguments: &[&str]) -> Option<Result<String, String>
 }
 
 /// The job's directives as DWS is sent them, one a line.
-fn check(script: &str, attribute: &str, config: &str) -> Result<String, String> {
+fn check(script: &str, attribute: &str, config: &str) -> anyhow::Result<String> {
     let rules = match config {
         "" => Rules::default(),
-        path => Config::load(Path::new(path))
-            .and_then(|config| config.rules())
-            .map_err(|error| error.to_string())?,
+        path => Config::load(Path::new(path))?.rules()?,
     };
     let source = Source::of_job(Some(script), &[attribute.into()]).unwrap_or_default();
-    let directives = rules.validate(&source).map_err(|refusal| refusal.to_string())?;
+    let directives = rules.validate(&source).map_err(Rejection::Directives)?;
     Ok(directives.iter().map(|directive| format!("{}\n", directive.text())).collect())
 }

@@ -10,6 +10,7 @@ use tracing_subscriber::Layer;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, SubscriberExt};
 
+use super::c_text::c_string;
 use crate::directive::printable;
 
 const MOST_LINES: usize = 1000;
@@ -51,6 +52,23 @@ pub(super) fn to_queue() {
 
 pub fn to_standard_error() {
     install(Sink(|_, line| anstream::eprintln!("warren: {line}")));
+}
+
+/// For a process that has no terminal and no unit of its own.
+pub fn to_syslog() {
+    install(Sink(|level, line| {
+        // SAFETY: the format takes one C string.
+        unsafe { libc::syslog(libc::LOG_DAEMON | priority(level), c"%s".as_ptr(), c_string(&line).as_ptr()) }
+    }));
+}
+
+/// As syslog and Flux number them.
+pub(super) fn priority(level: Level) -> libc::c_int {
+    match level {
+        Level::ERROR => libc::LOG_ERR,
+        Level::WARN => libc::LOG_WARNING,
+        _ => libc::LOG_INFO,
+    }
 }
 
 pub(super) fn take() -> VecDeque<(Level, String)> {

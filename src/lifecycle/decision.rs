@@ -12,6 +12,10 @@ use crate::placement::{QueueState, Verdict};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Decision {
     pub desired: Desired,
+    /// As `warren jobs` shows it, for a job that is on record and not over.
+    pub state: Option<String>,
+    /// Whether its nodes have yet to unmount its storage after its run.
+    pub has_mounts: bool,
     /// Why it waits, when that is worth showing in the scheduler's listing.
     pub waiting: Option<Reason>,
     /// The job must be ended with this.
@@ -41,13 +45,26 @@ pub enum Desired {
 impl Decision {
     /// For a job that has no record yet, because Warren itself is waiting for something.
     pub fn on_hold(awaited: impl ToString) -> Self {
-        Self { waiting: Some(Reason::NotReady(awaited.to_string())), ..Desired::Hold.into() }
+        Self {
+            state: Some("Waiting".into()),
+            waiting: Some(Reason::NotReady(awaited.to_string())),
+            ..Desired::Hold.into()
+        }
     }
 }
 
 impl From<Desired> for Decision {
     fn from(desired: Desired) -> Self {
-        Self { desired, waiting: None, failure: None, notes: Vec::new(), rabbits: None, spare_nodes: None }
+        Self {
+            desired,
+            state: None,
+            has_mounts: false,
+            waiting: None,
+            failure: None,
+            notes: Vec::new(),
+            rabbits: None,
+            spare_nodes: None,
+        }
     }
 }
 
@@ -59,7 +76,11 @@ impl Job {
                 QueueState::Granted(_) => Desired::Misplaced(self.reason()),
                 _ => Desired::Hold,
             };
-            return Decision { waiting: Some(self.reason()), ..desired.into() };
+            return Decision {
+                state: Some("Waiting".into()),
+                waiting: Some(self.reason()),
+                ..desired.into()
+            };
         }
         let not_ready = self.conditions.not_ready.is_some();
         let (queue_state, verdict) = (&self.candidate.queue_state, &self.candidate.verdict);
@@ -84,6 +105,8 @@ impl Job {
         });
         Decision {
             desired,
+            state: (!self.is_over()).then(|| self.state()),
+            has_mounts: matches!(self.phase, Phase::Running | Phase::Entering(State::PostRun)),
             waiting: waits.then(|| self.reason()),
             failure: self.failure.clone(),
             notes: self.notes.clone(),

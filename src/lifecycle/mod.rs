@@ -5,6 +5,7 @@
 //! Warren can carry on from it after a restart. `record` is its stored form, and `reason` has the
 //! wording of all that a job's owner is told.
 
+mod adoption;
 mod deadline;
 mod decision;
 mod describe;
@@ -21,6 +22,7 @@ pub use deadline::Limits;
 pub use decision::{Decision, Desired};
 pub use job::{Ending, Job, Phase, Stage};
 pub use reason::{Activity, Cause, CommandError, Failure, Note, Reason};
+pub use record::RecordError;
 pub use step::{Context, Observed};
 pub use workflow::{
     Action, Blockers, NODE_PLACEHOLDER, Progress, Proposal, Refused, Reply, State, Status, Trouble,

@@ -170,6 +170,8 @@ pub enum Note {
     NotDestroyed(VolumeName, NoEffect),
     #[display("in an earlier run, {_0}")]
     EarlierRun(Box<Note>),
+    #[display("its record was lost, so its storage was taken over as it was found")]
+    Adopted,
     /// From a record in format 1, which kept only the words.
     Message(String),
 }
@@ -209,6 +211,8 @@ pub enum Reason {
     /// Warren itself cannot go on.
     #[display("waiting for {_0}")]
     NotReady(String),
+    #[display("Warren has waited too long for {_0}, and will see to this job's storage once it can")]
+    OutageOverdue(String),
     Placement(Wait),
     Misplaced(Misplacement),
     #[display("waiting for the copy-out of its previous run: {_0}")]

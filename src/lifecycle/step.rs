@@ -33,6 +33,7 @@ impl Job {
     /// Goes as far as it can without the back end doing anything more.
     pub fn step(&mut self, context: Context) {
         loop {
+            let context = self.adopt_if_behind(context);
             let before = self.phase;
             self.update_conditions(context);
             if self.pending.is_none() {
@@ -206,7 +207,7 @@ impl Job {
             {
                 self.finish_without_effect(Phase::Deleting { again: false }, now);
             }
-            // A workflow of this name that is past Proposal belongs to an earlier run.
+            // A workflow of this name that was never mounted is left from an earlier run.
             (Phase::Entering(State::Proposal) | Phase::Proposed, Observed::Present(seen))
                 if seen.state > State::Proposal =>
             {

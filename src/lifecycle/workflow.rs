@@ -45,6 +45,9 @@ impl fmt::Display for State {
 /// A workflow as last seen.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Workflow {
+    /// The uid and the directives' texts that it was made with.
+    pub owner: u32,
+    pub directives: Vec<String>,
     /// The state last asked for.
     pub state: State,
     /// How it is going in `state`; never left over from the state before.

@@ -96,6 +96,12 @@ pub struct Owner {
     pub gid: u32,
 }
 
+impl Owner {
+    /// Stands for the user's primary group where the scheduler names none. It is no group's number, and the
+    /// runtime looks the real one up before a back end sees it.
+    pub const PRIMARY_GROUP: u32 = u32::MAX;
+}
+
 /// The workload manager that a job belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -43,7 +43,7 @@ pub use picker::Basis;
 pub use plan::Plan;
 pub use plan::{Update, explain, plan};
 pub use policy::Policy;
-pub use reason::{Misplacement, Refusal, Wait};
+pub use reason::{Misplacement, Notice, Refusal, Wait};
 pub use registry::Registry;
 pub use snapshot::Snapshot;
 pub use view::PlanInputs;

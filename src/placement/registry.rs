@@ -149,10 +149,6 @@ impl Registry {
         creator.into_iter().chain(self.destroyers.get(name).map(|destroyer| destroyer.id))
     }
 
-    pub(super) fn knows(&self, name: &VolumeName) -> bool {
-        self.volumes.contains_key(name) || self.creators.contains_key(name)
-    }
-
     fn missing(&self, name: &VolumeName) -> Refusal {
         match nearest(name, self.volumes.keys().chain(self.creators.keys()).map(AsRef::as_ref)) {
             Some(similar) => Refusal::MisspelledVolume { volume: name.clone(), similar: similar.into() },

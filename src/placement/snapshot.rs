@@ -40,11 +40,6 @@ impl Snapshot {
         if spec.destroys().is_some() { Ok(()) } else { Ok(at_best.check(&demand)?) }
     }
 
-    /// Whether the volume exists, or a queued job is to create it.
-    pub fn knows(&self, name: &VolumeName) -> bool {
-        self.registry.knows(name)
-    }
-
     /// The jobs that are creating or destroying the volume.
     pub fn changers(&self, name: &VolumeName) -> impl Iterator<Item = JobId> {
         self.registry.changers(name)

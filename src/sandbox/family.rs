@@ -16,7 +16,7 @@ use rustix::process::{
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-const TIMER: Duration = Duration::from_secs(1);
+const RESTART: Duration = Duration::from_millis(250);
 const POLL: Duration = Duration::from_millis(25);
 
 pub(super) struct Family {
@@ -24,11 +24,11 @@ pub(super) struct Family {
     daemons: Vec<(Child, String)>,
     /// The daemon that has exited, if one has.
     casualty: Option<String>,
-    timer: Option<Timer>,
+    service: Option<Service>,
 }
 
-/// Stands in for a systemd timer: one run at a time, a second apart.
-struct Timer {
+/// Stands in for a systemd unit that is started again whenever it exits.
+struct Service {
     command: Command,
     running: Option<Pid>,
     due: Instant,
@@ -40,7 +40,7 @@ impl Family {
         let mut caught = Signals::new([SIGCHLD, SIGHUP, SIGINT, SIGTERM])?;
         let (sender, signals) = channel();
         std::thread::spawn(move || caught.forever().try_for_each(|signal| sender.send(signal)));
-        Ok(Self { signals, daemons: Vec::new(), casualty: None, timer: None })
+        Ok(Self { signals, daemons: Vec::new(), casualty: None, service: None })
     }
 
     /// Its standard input is a pipe that closes when the sandbox ends, even by SIGKILL.
@@ -51,9 +51,9 @@ impl Family {
         Ok(())
     }
 
-    pub fn start_timer(&mut self, mut command: Command, log: &Path) -> io::Result<()> {
+    pub fn start_service(&mut self, mut command: Command, log: &Path) -> io::Result<()> {
         in_background(&mut command, log)?.stdin(Stdio::null());
-        self.timer = Some(Timer { command, running: None, due: Instant::now() });
+        self.service = Some(Service { command, running: None, due: Instant::now() });
         Ok(())
     }
 
@@ -61,7 +61,7 @@ impl Family {
     pub fn run(&mut self, command: &mut Command) -> io::Result<u8> {
         let child = Pid::from_child(&command.spawn()?);
         loop {
-            let (signal, exits) = self.tend(TIMER / 4);
+            let (signal, exits) = self.tend(RESTART);
             if let Some((_, status)) = exits.into_iter().find(|(pid, _)| *pid == child) {
                 return Ok(status
                     .exit_status()
@@ -100,7 +100,7 @@ impl Family {
         Ok(())
     }
 
-    /// Waits for a signal, collects whatever has exited, and runs the timer. The signal is a request to stop.
+    /// Waits for a signal, collects whatever has exited, and restarts the service. The signal is a request to stop.
     fn tend(&mut self, patience: Duration) -> (Option<Signal>, Vec<(Pid, WaitStatus)>) {
         let signals: Vec<_> =
             self.signals.recv_timeout(patience).into_iter().chain(self.signals.try_iter()).collect();
@@ -108,11 +108,11 @@ impl Family {
         let has_exited = |pid: Pid| exits.iter().any(|(exited, _)| *exited == pid);
         let dead = self.daemons.iter().find(|(daemon, _)| has_exited(Pid::from_child(daemon)));
         self.casualty = dead.map(|(_, log)| log.clone()).or(self.casualty.take());
-        if let Some(timer) = &mut self.timer {
-            timer.running.take_if(|pid| has_exited(*pid));
-            if timer.running.is_none() && Instant::now() >= timer.due {
-                timer.running = timer.command.spawn().ok().map(|child| Pid::from_child(&child));
-                timer.due = Instant::now() + TIMER;
+        if let Some(service) = &mut self.service {
+            service.running.take_if(|pid| has_exited(*pid));
+            if service.running.is_none() && Instant::now() >= service.due {
+                service.running = service.command.spawn().ok().map(|child| Pid::from_child(&child));
+                service.due = Instant::now() + RESTART;
             }
         }
         (signals.into_iter().find(|signal| *signal != SIGCHLD).and_then(Signal::from_named_raw), exits)
@@ -120,7 +120,7 @@ impl Family {
 
     /// Kills the children, adopts their children, and so on until there are none.
     pub fn end_all(&mut self) {
-        self.timer = None;
+        self.service = None;
         while {
             children().for_each(|child| _ = kill_process(child, Signal::KILL));
             wait(WaitOptions::empty()).is_ok()

@@ -37,9 +37,11 @@ pub(super) fn start(site: &mut Site, family: &mut Family) -> anyhow::Result<()> 
         family.end_all();
         launch(site, family)
     })?;
-    let mut reconcile = site.command("warren");
-    reconcile.arg("reconcile").output()?;
-    Ok(family.start_timer(reconcile, &site.path("slurm/reconcile.log"))?)
+    let mut service = site.command("warren");
+    service.arg("serve");
+    family.start_service(service, &site.path("slurm/warren.log"))?;
+    let has_begun = || fs::metadata(site.path("slurm/warren.log")).is_ok_and(|log| log.len() > 0);
+    family.wait_until(Some(START_UP), has_begun)
 }
 
 fn launch(site: &Site, family: &mut Family) -> anyhow::Result<()> {
@@ -91,8 +93,14 @@ fn configure(site: &Site) -> anyhow::Result<()> {
     write("burst_buffer.conf", include_bytes!("../../etc/slurm/burst_buffer.conf"), 0o644)?;
     write("burst_buffer.lua", include_bytes!("../../lua/burst_buffer.lua"), 0o644)?;
     write("job_submit.lua", include_bytes!("../../lua/job_submit.lua"), 0o644)?;
-    let task_prolog = include_str!("../../etc/slurm/task-prolog")
-        .replace("PATH=/usr/bin", &format!("PATH='{}':/usr/bin", site.path("bin").display()));
+    let task_prolog = include_str!("../../etc/slurm/task-prolog").replace(
+        "PATH=/usr/bin",
+        &format!(
+            "export WARREN_CONFIG='{}'\nPATH='{}':/usr/bin",
+            site.path("warren.toml").display(),
+            site.path("bin").display()
+        ),
+    );
     write("task-prolog", task_prolog.as_bytes(), 0o755)?;
     write("slurm.conf", slurm_conf(site)?.as_bytes(), 0o644)?;
     // Slurm 24.11 waits a minute for a missing slurm.conf, even to print its version.

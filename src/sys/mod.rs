@@ -5,4 +5,5 @@ pub mod credentials;
 pub mod daemon;
 pub mod loop_device;
 pub mod mount;
+pub mod munge;
 pub mod nvme;

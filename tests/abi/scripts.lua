@@ -26,6 +26,7 @@ if arg[1] == "without the library" then
     return print("ok")
 end
 assert(status == 0 and marker:find("^#WARREN "), told[1])
+assert(told[1]:find("its service, which is down"), told[1])
 assert(warren.modify({ exc_nodes = "" }, { burst_buffer = marker }, {}, 1000.0) == -1)
 assert(warren.modify({ begin_time = 0 }, { burst_buffer = marker }, {}, 1000.0) == 0)
 

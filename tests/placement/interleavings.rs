@@ -192,6 +192,8 @@ impl Contest {
                 _ => {}
             }
             let ready = |state| Workflow {
+                owner: job.spec().owner.uid,
+                directives: job.spec().directives.iter().map(|directive| directive.text().into()).collect(),
                 state,
                 status: Status::Ready,
                 needs: estimate(&job.spec().directives),

@@ -323,7 +323,7 @@ impl Drop for Sandbox {
         if std::thread::panicking() && self.process.is_some() {
             let logs = self.either(
                 "flux jobs -a | head -30; flux dmesg | grep -E 'warren:|\\.err' | tail -40",
-                "squeue -t all -o '%i %T %r %N %k' | tail -30; cd \"$(dirname \"$SLURM_CONF\")\"; tail reconcile.log; grep -v _slurm_rpc slurmctld.log | tail -20",
+                "squeue -t all -o '%i %T %r %N %k' | tail -30; cd \"$(dirname \"$SLURM_CONF\")\"; tail warren.log; grep -v _slurm_rpc slurmctld.log | tail -20",
             );
             eprintln!("{}", self.try_as(None, &format!("warren jobs --all | tail -30; {logs}")).text);
         }

@@ -33,8 +33,8 @@ fn climates() -> Vec<(Weather, Settings)> {
         (Weather::Storm, format!("{DEADLINES}drain_compute_nodes = true\nepilog-timeout = 100")),
         (Weather::Storm, format!("{DEADLINES}teardown_after = 50")),
     ];
-    // Slurm's many processes make a seed several times as costly.
-    let styles = [Scheduler::Flux, Scheduler::Slurm, Scheduler::Flux];
+
+    let styles = [Scheduler::Flux, Scheduler::Slurm];
     let climate =
         |style| configs.iter().map(move |(weather, config)| (*weather, World::settings(style, config)));
     styles.into_iter().flat_map(climate).collect()
@@ -109,14 +109,11 @@ fn mishap(rng: &mut Rng, weather: Weather, state: State) -> Option<Mishap> {
 }
 
 fn passing_fault(world: &mut World, longest: u64) {
-    let (span, processes) = (world.rng.u64(0..=longest), world.hosts.processes.len());
+    let span = world.rng.u64(0..=longest);
     match world.rng.u8(0..4) {
         0 => world.restart(span),
         1 => world.network.outage = world.network.outage.max(world.now + seconds(span)),
-        2 if processes > 0 => {
-            let victim = world.rng.usize(0..processes);
-            world.kill(victim);
-        }
+        2 => world.fill_disk(span),
         _ => {
             let id = JobId(world.rng.u64(1..=world.queue.jobs.len() as u64));
             world.queue.job(id).script.held ^= true;

@@ -9,7 +9,7 @@ use warren::internals::engine::{Engine, Input, Query, Question, Store};
 use warren::internals::lifecycle::{Desired, Job, Note, Phase, State};
 use warren::internals::model::{JobId, Moment, Scheduler};
 
-use crate::model::{Glimpse, Script, World};
+use crate::model::{Script, World};
 
 fn write_store(state_dir: &Path, sql: &str) -> Connection {
     let connection = Connection::open(Store::directory(state_dir).unwrap().join("jobs.db")).unwrap();
@@ -63,10 +63,11 @@ fn a_store_in_format_1_opens_whole() {
     let fixture = write_store(state_dir.path(), include_str!("format-1.sql"));
     let text = |id| fixture.query_row("SELECT record FROM jobs WHERE id = ?1", [id], |row| row.get(0));
     let written: Vec<String> = (1..=7).map(|id: i64| text(id).unwrap()).collect();
+    drop(fixture);
 
     let store = Store::open(state_dir.path()).unwrap();
     assert_eq!(store.site().unwrap(), "5f3c9a1e77d04b62");
-    let mut engine = Engine::new(World::settings(Scheduler::Slurm, ""), store);
+    let mut engine = Engine::open(World::settings(Scheduler::Slurm, ""), store).unwrap();
     let phases = [
         Phase::Done,
         Phase::Kept(State::DataOut),
@@ -83,8 +84,8 @@ fn a_store_in_format_1_opens_whole() {
     }
 
     let mut inputs = vec![Input::Question(Question { ticket: 0, caller: 0, query: Query::Statistics })];
-    let outage = Glimpse(Err(NotReady::Unavailable("the API server".into())));
-    let mut output = engine.turn(&outage, &mut inputs, Moment(1_800_001_712_000)).unwrap();
+    let outage = Err(NotReady::Unavailable("the API server".into()));
+    let mut output = engine.turn(outage, &mut inputs, Moment(1_800_001_712_000)).unwrap().unwrap();
     assert_eq!(engine.jobs().count(), 6);
     assert_eq!(output.answers.remove(0).1.unwrap().value["failures"]["timeout"], 3);
     assert!(

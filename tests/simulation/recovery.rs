@@ -5,7 +5,7 @@ use warren::internals::engine::{Engine, Input, Query};
 use warren::internals::lifecycle::{Action, Blockers, Desired, Phase, Reply, State};
 use warren::internals::model::{NodeSet, Scheduler};
 
-use crate::model::{Fate, Glimpse, Life, Mishap, OWNER, Script, World, seconds};
+use crate::model::{Fate, Life, Mishap, OWNER, Script, World, seconds};
 
 #[test]
 fn brief_mount_errors_are_ridden_out_and_lasting_ones_fail_by_a_deadline_naming_the_node() {
@@ -118,17 +118,17 @@ fn a_workflow_deleted_under_a_running_job_is_noticed_and_the_job_released() {
 fn a_view_that_lags_far_behind_is_not_taken_for_a_deletion() {
     World::play_on(Scheduler::Slurm, "", |world| {
         let id = world.start(Script::with_results(1));
-        let mut blocker = Engine::new(world.settings.clone(), world.store());
-        let nothing = Glimpse(Ok(Observation::default()));
-        blocker.turn(&nothing, &mut Vec::new(), world.now).unwrap();
+        let mut blocker = Engine::open(world.settings.clone(), world.store()).unwrap();
+        let nothing = || Ok(Observation::default());
+        blocker.turn(nothing(), &mut Vec::new(), world.now).unwrap();
         world.now = world.now + seconds(10);
-        let question = blocker.turn(&nothing, &mut Vec::new(), world.now).unwrap().tasks.remove(0);
+        let question = blocker.turn(nothing(), &mut Vec::new(), world.now).unwrap().unwrap().tasks.remove(0);
         let name = Scheduler::Slurm.workflow(id);
         assert_eq!(question.order, Order::Workflow(name.clone(), Action::FindBlockers));
 
         let workflows = vec![(name, world.storage.flow_of(id).map(|flow| flow.shown.clone()))];
         let mut reply = vec![Input::Finished(question, Ok(Reply::Blockers(Blockers::default())))];
-        blocker.turn(&Glimpse(Ok(Observation { machine: None, workflows })), &mut reply, world.now).unwrap();
+        blocker.turn(Ok(Observation { machine: None, workflows }), &mut reply, world.now).unwrap();
         world.succeeds(id);
     });
 }

@@ -160,6 +160,8 @@ impl Cache {
         Some(Workflow {
             state,
             status,
+            owner: workflow.spec.user,
+            directives: workflow.spec.directives.iter().map(ToString::to_string).collect(),
             needs: needs.unwrap_or_default(),
             variables,
             progress: copies.progress(|rabbit| self.storages.get(rabbit).is_some_and(Storage::is_offline)),

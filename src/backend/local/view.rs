@@ -100,6 +100,8 @@ fn update<T: PartialEq>(shared: &mut Arc<T>, value: T) {
 fn workflow(config: &Config, record: WorkflowRecord) -> Workflow {
     let queued = record.state == State::Proposal;
     Workflow {
+        owner: record.owner.uid,
+        directives: record.directives.iter().map(|directive| directive.text().into()).collect(),
         state: record.state,
         needs: estimate(&record.directives),
         variables: if queued {

@@ -15,11 +15,12 @@ use super::operations::Flags;
 use super::reactor::Reactor;
 use super::resources::Execution;
 use super::tracked::{Recall, Tracked};
-use super::worker::Request;
+
 use crate::config::Config;
 use crate::directive::Source;
 use crate::engine::Submission;
 use crate::placement::Seniority;
+use crate::runtime::{OutageCause, Request};
 
 /// An error is shown to whoever caused the call.
 pub(super) type Callback = fn(&Reactor, Args) -> Result<(), String>;
@@ -119,14 +120,15 @@ fn configure(reactor: &Reactor, args: Args) -> Result<(), String> {
                     .get("epilog-timeout")
                     .map(|limit| ("epilog-timeout".into(), limit.clone())),
             );
-            Config::from_table(Value::Object(table)).map(Arc::new).map_err(|error| error.to_string())
+            Config::from_table(Value::Object(table)).map(Arc::new).map_err(OutageCause::from)
         }
-        _ => Err("there is no [rabbit] table in Flux's configuration".into()),
+        _ => Err(OutageCause::NoTable),
     };
     let mut tracker = reactor.tracker.borrow_mut();
     tracker.site_problem = fluxion_problem(args.get(c"conf"));
     match (&config, &tracker.config) {
-        (Err(error), Some(_)) => return Err(format!("warren: {error}")),
+        (Err(OutageCause::Config(error)), Some(_)) => return Err(format!("warren: {error}")),
+        (Err(cause), Some(_)) => return Err(format!("warren: needs {cause}")),
         (Ok(config), None) => {
             // So that the very first job is checked, before the engine has read any file.
             let needs_no_file = config.ruleset.is_none();
@@ -135,9 +137,7 @@ fn configure(reactor: &Reactor, args: Args) -> Result<(), String> {
         _ => {}
     }
     tracker.config = config.as_ref().ok().cloned();
-    reactor
-        .worker
-        .send(Request::Configure(config.map_err(|error| format!("a valid configuration: {error}"))));
+    reactor.worker.send(Request::Configure(config));
     Ok(())
 }
 
@@ -162,7 +162,7 @@ fn describe(reactor: &Reactor, args: Args) -> Result<(), String> {
     let description = {
         let tracker = reactor.tracker.borrow();
         let recovering = tracker.jobs.values().filter(|job| job.decision.is_none()).count();
-        let waiting_for = tracker.outage.as_ref().map(|(reason, _)| reason);
+        let waiting_for = tracker.outage.as_ref().map(|outage| outage.cause.to_string());
         json!({
             "version": env!("CARGO_PKG_VERSION"),
             "jobs": tracker.jobs.len(),
@@ -195,9 +195,13 @@ fn create(reactor: &Reactor, args: Args) -> Result<(), String> {
     if let Ok(Some(mut job)) = read_job(args) {
         reactor.jobtap.subscribe(args.job());
         let mut tracker = reactor.tracker.borrow_mut();
-        job.refusal = if job.recall == Recall::Whole { tracker.admit(&job.submission).err() } else { None };
+        job.refusal = if job.recall == Recall::Whole {
+            tracker.admit(&job.submission).err().map(|rejection| rejection.brief())
+        } else {
+            None
+        };
         tracker.track(job);
-        reactor.worker.waker.wake();
+        reactor.waker.wake();
     }
     note_resources(reactor, args);
     Ok(())
@@ -246,7 +250,7 @@ fn note_resources(reactor: &Reactor, args: Args) {
         tracker.move_up();
     }
     if tracker.follows_idle_nodes {
-        reactor.worker.waker.wake();
+        reactor.waker.wake();
     }
 }
 
@@ -257,7 +261,7 @@ fn hear(reactor: &Reactor, args: Args) -> Result<(), String> {
     if let Some((job, event)) = tracker.jobs.get_mut(&id).zip(event) {
         job.hear(event);
         if tracker.dirty.insert(id) {
-            reactor.worker.waker.wake();
+            reactor.waker.wake();
         }
     }
     Ok(())
@@ -268,7 +272,7 @@ fn destroy(reactor: &Reactor, args: Args) -> Result<(), String> {
     tracker.occupancy.leave(id);
     if tracker.jobs.contains_key(&id) || tracker.follows_idle_nodes {
         tracker.forget(id);
-        reactor.worker.waker.wake();
+        reactor.waker.wake();
     }
     Ok(())
 }

@@ -9,8 +9,8 @@ use super::QUERY_TOPIC;
 use super::ffi::Broker;
 use super::table::{self, call};
 use crate::engine::Query;
-use crate::host::abi::{c_string, text};
-use crate::host::wire::Response;
+use crate::host::c_text::{c_string, text};
+use crate::runtime::Response;
 
 const LIBRARY: &str = "libflux-core.so.2";
 

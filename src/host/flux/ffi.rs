@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::table::{call, flux_future_t, flux_plugin_arg_t, flux_t, json_t};
-use crate::host::abi::{c_string, text};
+use crate::host::c_text::{c_string, text};
 use crate::model::JobId;
 
 const ARG_IN: c_int = 0;

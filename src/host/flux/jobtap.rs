@@ -16,10 +16,11 @@ use super::table::{
     call, flux_future_t, flux_msg_handler_t, flux_msg_t, flux_plugin_arg_t, flux_plugin_t, flux_reactor_t,
     flux_t, flux_watcher_t,
 };
-use super::worker::Worker;
-use crate::host::abi::{c_string, text};
-use crate::host::{guard, log};
+
+use crate::host::c_text::{c_string, text};
+use crate::host::log;
 use crate::model::JobId;
+use crate::runtime::{Bug, guard};
 
 const ROLE_USER: u32 = 2;
 const POLL_IN: c_int = 1;
@@ -33,7 +34,7 @@ pub(super) unsafe fn install(plugin: *mut flux_plugin_t) -> io::Result<()> {
     unsafe {
         checked(call!(flux_plugin_set_name(plugin, c"warren".as_ptr())))?;
         let broker = Broker(call!(flux_jobtap_get_flux(plugin)));
-        let owned = Box::into_raw(Box::new(Reactor::new(Jobtap { plugin, broker }, Worker::start()?)));
+        let owned = Box::into_raw(Box::new(Reactor::new(Jobtap { plugin, broker })?));
         let context = owned.cast::<c_void>();
         checked(call!(flux_plugin_aux_set(plugin, c"warren".as_ptr(), context, Some(unload))))
             .inspect_err(|_| unload(context))?;
@@ -51,7 +52,7 @@ pub(super) unsafe fn install(plugin: *mut flux_plugin_t) -> io::Result<()> {
         let (reactor, events) = (&*owned, call!(flux_get_reactor(broker.0)));
         let waker = call!(flux_fd_watcher_create(
             events,
-            reactor.worker.waker.0.as_raw_fd(),
+            reactor.waker.0.as_raw_fd(),
             POLL_IN,
             Some(on_wake),
             context
@@ -65,7 +66,7 @@ pub(super) unsafe fn install(plugin: *mut flux_plugin_t) -> io::Result<()> {
 
 /// # Safety
 /// `context` is the one that [`install`] registered, and the plugin has not been unloaded.
-unsafe fn enter<T>(context: *mut c_void, work: impl FnOnce(&Reactor) -> T) -> Result<T, String> {
+unsafe fn enter<T>(context: *mut c_void, work: impl FnOnce(&Reactor) -> T) -> Result<T, Bug> {
     // SAFETY: as the caller promises. Only shared references to it are ever made.
     let reactor = unsafe { &*context.cast::<Reactor>() };
     guard(|| {

@@ -2,7 +2,7 @@
 //!
 //! On the job manager's thread, `callbacks` folds each job's events into a `history`, and `reactor`
 //! compares that with the engine's decision and makes the next of its `operations`; `steering` and `marks` keep
-//! those few in a long queue. The engine runs on the `worker` thread. Nothing is remembered that the
+//! those few in a long queue. The runtime has a thread of its own. Nothing is remembered that the
 //! eventlog and the records cannot give back, so the plugin can be reloaded at any moment.
 
 mod callbacks;
@@ -13,7 +13,7 @@ mod jobspec;
 mod jobtap;
 mod marks;
 mod operations;
-mod pace;
+
 mod reactor;
 mod resources;
 mod shell;
@@ -22,14 +22,14 @@ mod stopwatch;
 mod table;
 mod tracked;
 mod tracker;
-mod worker;
+mod waker;
 
 use std::ffi::{CStr, c_int};
 use std::io::Write;
 
 pub use client::ask;
 
-use super::guard;
+use crate::runtime::guard;
 use table::{Program, flux_plugin_t};
 
 /// Where the job manager answers queries.
@@ -46,7 +46,7 @@ unsafe extern "C" fn flux_plugin_init(plugin: *mut flux_plugin_t) -> c_int {
         // SAFETY: likewise.
         Program::Shell => unsafe { shell::install(plugin) }.map_err(|error| error.to_string()),
     });
-    let Err(error) = loaded.flatten() else { return 0 };
+    let Err(error) = loaded.unwrap_or_else(|bug| Err(bug.to_string())) else { return 0 };
     // With no table there is no way to Flux's own log.
     let _ = writeln!(std::io::stderr(), "warren: {error}");
     -1

@@ -6,26 +6,26 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::CStr;
 use std::sync::Arc;
+use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tracing::Level;
 
 use super::callbacks::parents;
 use super::ffi::{Broker, Future, parse_job_id};
 use super::history::{EPILOG, Event, Hold, PROLOG};
-use super::jobspec;
 use super::jobtap::{Jobtap, Message, Watcher, await_response};
 use super::operations::Operation;
 use super::stopwatch::Stopwatch;
 use super::tracker::Tracker;
-use super::worker::{Notice, Request, Worker};
-use crate::engine::{Input, NodeOrder, Output, Query, Question, now, reachable};
+use super::waker::Waker;
+use super::{jobspec, resources};
+use crate::engine::{Input, NodeOrder, Output, Query, Question, reachable};
 use crate::host::log;
-use crate::host::wire::Response;
-use crate::model::{JobId, hostlist};
+use crate::model::{JobId, Scheduler, hostlist};
+use crate::runtime::{Notice, Request, Response, Worker, now};
 
 const SLICE: Duration = Duration::from_micros(300);
 /// How many requests may be in flight before eventlogs wait their turn.
@@ -52,14 +52,23 @@ pub(super) struct Reactor {
     status_is_stale: Cell<bool>,
     node_orders: RefCell<Vec<NodeOrder>>,
     pub worker: Worker,
+    notices: Receiver<Notice>,
+    pub waker: Arc<Waker>,
     pub tracker: RefCell<Tracker>,
     pub stopwatch: RefCell<Stopwatch>,
     pub jobtap: Jobtap,
 }
 
 impl Reactor {
-    pub fn new(jobtap: Jobtap, worker: Worker) -> Self {
-        Self {
+    pub fn new(jobtap: Jobtap) -> io::Result<Self> {
+        let (waker, (sender, notices)) = (Arc::new(Waker::new()?), channel());
+        let woken = waker.clone();
+        let worker = Worker::start(Scheduler::Flux, move |notice| {
+            // No one is listening once the plugin has been unloaded.
+            let _ = sender.send(notice);
+            woken.wake();
+        })?;
+        Ok(Self {
             watchers: RefCell::default(),
             requests: RefCell::default(),
             questions: RefCell::default(),
@@ -67,34 +76,36 @@ impl Reactor {
             status_is_stale: Cell::new(true),
             node_orders: RefCell::default(),
             worker,
+            notices,
+            waker,
             tracker: RefCell::default(),
             stopwatch: RefCell::default(),
             jobtap,
-        }
+        })
     }
 
     pub fn is_tracking(&self, job: JobId) -> bool {
         self.tracker.borrow().jobs.contains_key(&job)
     }
 
-    /// The bell has rung.
+    /// The waker has fired.
     pub fn work(&self) {
-        self.worker.waker.reset();
+        self.waker.reset();
         let began = Instant::now();
         while began.elapsed() < SLICE && self.do_one_thing() {}
         let has_more = began.elapsed() >= SLICE;
         if has_more {
-            self.worker.waker.wake();
+            self.waker.wake();
         }
         self.tend_marks(has_more);
         let inputs = self.tracker.borrow_mut().take_inputs();
         if !inputs.is_empty() {
-            self.worker.send(Request::Inputs(inputs));
+            self.worker.send(Request::Report(inputs));
         }
     }
 
     fn do_one_thing(&self) -> bool {
-        if let Ok(notice) = self.worker.notices.try_recv() {
+        if let Ok(notice) = self.notices.try_recv() {
             self.hear_notice(notice);
             return true;
         }
@@ -129,12 +140,7 @@ impl Reactor {
     /// Twice a second: whatever has no event to wake it.
     pub fn tick(&self) {
         for (level, line) in log::take() {
-            let priority = match level {
-                Level::ERROR => libc::LOG_ERR,
-                Level::WARN => libc::LOG_WARNING,
-                _ => libc::LOG_INFO,
-            };
-            self.jobtap.broker.log(priority, &line);
+            self.jobtap.broker.log(log::priority(level), &line);
         }
         // The resource module may load after this plugin, and may be reloaded.
         if !self.is_asking(Purpose::Journal) {
@@ -156,28 +162,28 @@ impl Reactor {
         let mut tracker = self.tracker.borrow_mut();
         tracker.mark_overdue_dirty(now());
         if tracker.steering.marks.tick() || !tracker.dirty.is_empty() {
-            self.worker.waker.wake();
+            self.waker.wake();
         }
     }
 
     fn hear_notice(&self, notice: Notice) {
         let mut tracker = self.tracker.borrow_mut();
         match notice {
-            Notice::Outage(reason) => tracker.lose_engine(reason, now()),
+            Notice::Outage(outage) => tracker.lose_engine(outage),
             Notice::Started(recorded) => tracker.restart(recorded),
             Notice::Rules(rules) => tracker.rules = rules,
             Notice::Cluster(cluster) => tracker.take_cluster(cluster),
-            Notice::Deferred(objection) => tracker.deferred = objection,
-            Notice::Turn { output, can_see } => {
+
+            Notice::Turn(output, _) => {
                 let Output { decisions, nodes, snapshot, follows_idle_nodes, closed, .. } = *output;
                 closed.into_iter().for_each(|closed| tracker.take_closed(closed));
                 tracker.decisions.push_back(decisions.into_iter());
                 tracker.follows_idle_nodes = follows_idle_nodes;
-                tracker.snapshot = snapshot.or(tracker.snapshot.take()).filter(|_| can_see);
+                tracker.snapshot = snapshot;
                 self.node_orders.replace(nodes);
             }
             Notice::Answer(ticket, mut response) => {
-                response.add_problems(tracker.deferred.iter().chain(&tracker.site_problem).cloned());
+                response.add_problems(&tracker.site_problem);
                 drop(tracker);
                 let message = self.questions.borrow_mut().remove(&ticket);
                 message.into_iter().for_each(|message| self.respond(message, &response));
@@ -284,7 +290,7 @@ impl Reactor {
             self.requests.borrow_mut().insert(address, (future, purpose));
         }
         self.conclude(purpose, response);
-        self.worker.waker.wake();
+        self.waker.wake();
     }
 
     fn conclude(&self, purpose: Purpose, response: io::Result<String>) {
@@ -312,7 +318,12 @@ impl Reactor {
                 self.refresh_status();
             }
             (Purpose::Status, Ok(status)) => {
-                self.worker.send(Request::Resources(status));
+                self.worker.send(Request::Parse(Box::new(move || {
+                    let cluster = resources::cluster(&status);
+                    let cluster =
+                        cluster.inspect_err(|error| tracing::error!("cannot read Flux's resources: {error}"));
+                    Some(Input::Cluster(cluster.ok()?.into()))
+                })));
                 self.refresh_status();
             }
             (Purpose::Status, Err(_)) => self.status_is_stale.set(true),
@@ -331,7 +342,7 @@ impl Reactor {
                 self.work();
                 let ticket = self.last_ticket.replace(self.last_ticket.get() + 1);
                 self.questions.borrow_mut().insert(ticket, message);
-                self.worker.send(Request::Inputs(vec![Input::Question(Question { ticket, caller, query })]));
+                self.worker.send(Request::Ask(Question { ticket, caller, query }));
             }
             Err(error) => {
                 let version = env!("CARGO_PKG_VERSION");

@@ -18,10 +18,10 @@ use super::table::{call, flux_plugin_arg_t, flux_plugin_t, flux_shell_t, json_t}
 use crate::directive::script_warnings;
 use crate::engine::Query;
 use crate::engine::report::TaskEnvironment;
-use crate::host::abi::c_string;
-use crate::host::guard;
-use crate::host::wire::Response;
+use crate::host::c_text::c_string;
 use crate::lifecycle::NODE_PLACEHOLDER;
+use crate::runtime::Response;
+use crate::runtime::guard;
 
 /// Names the variables that differ by node, for the shells of an instance that runs inside the job.
 const PER_NODE: &str = "WARREN_PER_NODE";

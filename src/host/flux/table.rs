@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use once_cell::sync::OnceCell;
 
-use crate::host::abi::c_string;
+use crate::host::c_text::c_string;
 
 #[allow(non_camel_case_types)]
 mod generated {

@@ -4,7 +4,6 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque, btree_map};
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::history::{Event, History, Hold};
 use super::operations::{self, Operation};
@@ -14,12 +13,11 @@ use super::tracked::{Recall, Tracked};
 use crate::config::Config;
 use crate::directive::{Rules, Source};
 use crate::engine::{Input, Submission};
-use crate::lifecycle::{Cause, Decision, Desired, Ending, Failure, Stage};
+use crate::lifecycle::{Decision, Ending, Stage};
 use crate::model::{Cluster, JobId, Moment, NodeSet, Request, Scheduler, VolumeName};
 use crate::placement::Snapshot;
-
-/// How long a job may hold nodes while there is no engine to give it a deadline.
-const OUTAGE_PATIENCE: Duration = Duration::from_secs(900);
+use crate::runtime::admission::{self, Rejection};
+use crate::runtime::{JobProgress, Outage};
 
 #[derive(Default)]
 pub(super) struct Tracker {
@@ -40,33 +38,25 @@ pub(super) struct Tracker {
     pub steering: Steering,
     pub config: Option<Arc<Config>>,
     pub rules: Option<Arc<Rules>>,
-    /// Until the site's are known, these tell which jobs create or destroy a volume.
-    usual_rules: Rules,
-    pub snapshot: Option<Snapshot>,
+
+    pub snapshot: Option<Arc<Snapshot>>,
     /// Volumes that a job is to create or destroy, until the engine has ruled on that job.
     unsure: BTreeMap<VolumeName, JobId>,
-    pub outage: Option<(String, Moment)>,
-    /// For `warren doctor`: why the latest configuration is not in force, and a fault in Flux's own.
-    pub deferred: Option<String>,
+    pub outage: Option<Outage>,
+    /// For `warren doctor`: a fault in Flux's own configuration.
     pub site_problem: Option<String>,
 }
 
 impl Tracker {
-    /// Refuses a job that can never run. With no rules or no snapshot it is accepted, and checked later.
-    pub fn admit(&self, submission: &Submission) -> Result<(), String> {
+    pub fn admit(&self, job: &Submission) -> Result<(), Rejection> {
         let Some(rules) = &self.rules else { return Ok(()) };
-        let directives = rules.validate(&submission.source).map_err(|refusal| refusal.brief())?;
-        let Some(snapshot) = &self.snapshot else { return Ok(()) };
-        let spec = Submission { gid: Some(0), ..submission.clone() }.spec(Scheduler::Flux, directives);
-        snapshot.check(&spec, |name| self.unsure.contains_key(name)).map_err(|refusal| refusal.to_string())
+        let may_have_changed = |name: &VolumeName| self.unsure.contains_key(name);
+        admission::admit(job, Scheduler::Flux, rules, self.snapshot.as_deref(), may_have_changed).map(drop)
     }
 
     pub fn track(&mut self, job: Tracked) {
         let id = job.submission.id;
-        let rules = self.rules.as_deref().unwrap_or(&self.usual_rules);
-        let directives = rules.validate(&job.submission.source).unwrap_or_default();
-        let spec =
-            Submission::draft(0, Source::default(), Request::nodes(0)).spec(Scheduler::Flux, directives);
+        let spec = admission::outline(&job.submission, Scheduler::Flux, self.rules.as_deref());
         self.destroyers.extend(spec.destroys().map(|_| id));
         if let Some(name) = spec.creates().or(spec.destroys()).filter(|_| job.refusal.is_none()) {
             self.unsure.insert(name.clone(), id);
@@ -134,7 +124,7 @@ impl Tracker {
         if job.reported.as_ref() != Some(&stage) {
             self.inputs.push(Input::Job(job.submission.clone(), job.reported.insert(stage).clone()));
         }
-        if job.history.aborted_by.take().is_some_and(|uid| [0, crate::host::operator()].contains(&uid)) {
+        if job.history.aborted_by.take().is_some_and(|uid| [0, crate::runtime::operator()].contains(&uid)) {
             self.inputs.push(Input::Release(id));
         }
     }
@@ -192,7 +182,7 @@ impl Tracker {
     /// What the job's decision calls for next. `None` also while its eventlog must be read first.
     pub fn next_operation(&mut self, id: JobId, now: Moment) -> Option<Operation> {
         let job = self.jobs.get(&id).filter(|job| !job.is_fetching())?;
-        let in_outage = self.decision_in_outage(job, now);
+        let in_outage = self.outage.as_ref().map(|outage| outage.decision(progress(&job.history), now));
         let decision = in_outage.as_ref().or(job.decision.as_ref())?;
         let in_force =
             (job.history.dependency != Hold::Open && !job.flags.parked).then_some(&job.history.ranks);
@@ -209,15 +199,14 @@ impl Tracker {
         self.dirty.extend(self.steering.lagging.pop_first());
     }
 
-    pub fn lose_engine(&mut self, reason: String, now: Moment) {
-        let since = self.outage.take().map_or(now, |(_, since)| since);
-        (self.outage, self.snapshot) = (Some((reason, since)), None);
+    pub fn lose_engine(&mut self, outage: Outage) {
+        (self.outage, self.snapshot) = (Some(outage), None);
         self.mark_all_dirty();
     }
 
     /// Marks dirty the jobs that hold nodes through an outage that has gone on too long.
     pub fn mark_overdue_dirty(&mut self, now: Moment) {
-        if self.outage.as_ref().is_some_and(|(_, since)| now.since(*since) > OUTAGE_PATIENCE) {
+        if self.outage.as_ref().is_some_and(|outage| now >= outage.deadline()) {
             self.dirty.extend(self.jobs.iter().filter(|(_, job)| job.history.allocated).map(|(id, _)| id));
         }
     }
@@ -244,21 +233,13 @@ impl Tracker {
         }
         std::mem::take(&mut self.inputs)
     }
+}
 
-    /// With no engine, jobs wait. Their records outlast them, so giving up on one loses nothing.
-    fn decision_in_outage(&self, job: &Tracked, now: Moment) -> Option<Decision> {
-        let (reason, since) = self.outage.as_ref()?;
-        let overdue = now.since(*since) > OUTAGE_PATIENCE;
-        let release = || Decision::from(Desired::Release(BTreeMap::new()));
-        Some(match (job.history.allocated, job.history.is_ending()) {
-            (false, true) => release(),
-            (true, ending) if overdue && (ending || !job.history.environment_posted) => {
-                let message = format!(
-                    "Warren has been waiting for {reason}, and will see to this job's storage once it can"
-                );
-                Decision { failure: Some(Failure::new(Cause::PrologTimeout, message)), ..release() }
-            }
-            _ => Decision::on_hold(reason),
-        })
+fn progress(history: &History) -> JobProgress {
+    match (history.allocated, history.environment_posted) {
+        (had_nodes, _) if history.is_ending() => JobProgress::Ended { had_nodes },
+        (true, true) => JobProgress::Running,
+        (true, false) => JobProgress::Starting,
+        (false, _) => JobProgress::Queued,
     }
 }

@@ -1,57 +1,66 @@
 //! What `warren doctor` checks of Slurm's own set-up.
 
+use std::io;
 use std::time::Duration;
 
-use super::command::{field, run};
-use super::session::HEARTBEAT;
-use super::snapshot::{STALE, SnapshotFile};
+use super::command::CommandError;
+use super::lease::Mode;
+use super::slurm_conf::SlurmConf;
 use crate::config::{Config, Timeout};
-use crate::engine::{Settings, now};
-use crate::model::{Moment, Span};
 
-pub(super) fn problems(settings: &Settings) -> Vec<String> {
-    let last_pass = SnapshotFile::in_state_dir(&settings.config.state_dir).stamped(HEARTBEAT);
-    match run("scontrol", &["show", "config"])
-        .and_then(|config| Ok(config + &run("scontrol", &["show", "burst"])?))
-    {
-        Ok(shown) => problems_in(&shown, &settings.config, last_pass, now()),
-        Err(error) => vec![error],
-    }
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Problem<'a> {
+    #[error("JobSubmitPlugins in slurm.conf lacks lua, so #DW lines are ignored")]
+    NoJobSubmit,
+    #[error("TaskProlog is not set in slurm.conf, so tasks will not get their variables")]
+    NoTaskProlog,
+    #[error(
+        "Flags in burst_buffer.conf lacks TeardownFailure, so a failed copy-out leaves its job in the queue"
+    )]
+    NoTeardownFailure,
+    #[error(
+        "{key} in burst_buffer.conf is {theirs} s, which would cut short Warren's own {ours} s; raise it"
+    )]
+    ShortTimeout { key: &'static str, theirs: u64, ours: u64 },
+    #[error("waiting jobs will not move, since the service cannot reach slurmctld: {0}")]
+    Slurm(&'a CommandError),
+    #[error("the service cannot listen at any address in rabbit.listen: {0}")]
+    Listen(&'a io::Error),
 }
 
-fn problems_in(shown: &str, config: &Config, last_pass: Option<Moment>, now: Moment) -> Vec<String> {
-    let mut problems = Vec::new();
-    if last_pass.is_none_or(|last| now.since(last) > STALE) {
-        let when = last_pass.map_or("has never finished".into(), |last| {
-            format!("last finished {} ago", Span(now.since(last)))
-        });
-        problems.push(format!(
-            "`warren reconcile` {when}, so waiting jobs will not move; start warren-reconcile.timer"
-        ));
-    }
-    let has = |key, word| field(shown, key).is_some_and(|value| value.split(',').any(|found| found == word));
-    if !has("JobSubmitPlugins", "lua") {
-        problems.push("JobSubmitPlugins in slurm.conf lacks lua, so #DW lines are ignored".into());
-    }
-    if field(shown, "TaskProlog").is_none_or(|path| path == "(null)") {
-        problems.push("TaskProlog is not set in slurm.conf, so tasks will not get their variables".into());
-    }
-    if !has("Flags", "TeardownFailure") {
-        problems.push("Flags in burst_buffer.conf lacks TeardownFailure, so a failed copy-out leaves its job in the queue".into());
-    }
-    let sum = |limits: &[Timeout]| {
-        limits.iter().filter_map(|limit| limit.0).fold(Duration::ZERO, Duration::saturating_add)
+pub(super) fn problems(conf: &SlurmConf, config: &Config) -> Vec<Problem<'static>> {
+    let lacks = |key, word| !conf.list(key).any(|found| found == word);
+    let short = |key, limits: &[Timeout]| {
+        let ours = limits
+            .iter()
+            .filter_map(|limit| limit.0)
+            .fold(Duration::ZERO, Duration::saturating_add)
+            .as_secs();
+        let theirs = conf.get(key)?.parse().ok()?;
+        (theirs <= ours).then_some(Problem::ShortTimeout { key, theirs, ours })
     };
-    let starting = sum(&[config.setup_timeout, config.prolog_timeout, config.prerun_timeout]);
-    let other = starting.max(sum(&[config.postrun_timeout])).max(sum(&[config.teardown_timeout]));
-    for (key, ours) in [("OtherTimeout", other), ("StageOutTimeout", sum(&[config.copy_timeout]))] {
-        let theirs = field(shown, key).and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs);
-        if let Some(theirs) = theirs.filter(|theirs| *theirs <= ours) {
-            let (theirs, ours) = (theirs.as_secs(), ours.as_secs());
-            problems.push(format!("{key} in burst_buffer.conf is {theirs} s, which would cut short Warren's own {ours} s; raise it"));
-        }
-    }
-    problems
+    let starting = [config.setup_timeout, config.prolog_timeout, config.prerun_timeout];
+    let other = [&starting[..], &[config.postrun_timeout], &[config.teardown_timeout]];
+    let problems = [
+        lacks("JobSubmitPlugins", "lua").then_some(Problem::NoJobSubmit),
+        conf.get("TaskProlog").is_none_or(str::is_empty).then_some(Problem::NoTaskProlog),
+        lacks("Flags", "TeardownFailure").then_some(Problem::NoTeardownFailure),
+        other.into_iter().find_map(|limits| short("OtherTimeout", limits)),
+        short("StageOutTimeout", &[config.copy_timeout, config.teardown_timeout]),
+    ];
+    problems.into_iter().flatten().collect()
+}
+
+/// What a site that works would gain.
+pub(super) fn advice(config: &Config, mode: Mode) -> impl Iterator<Item = &'static str> {
+    let unit = "warren-reconcile.timer is keeping the service alive. Under warren.service it would restart at once, \
+                log to its unit and read a long queue far less often: `systemctl disable --now \
+                warren-reconcile.timer; systemctl enable --now warren`";
+    let listen = "tasks and commands on other hosts reach Warren through slurmctld. Set rabbit.listen to \
+                  HOST:PORT on every host, and they will cost it nothing";
+    [(mode == Mode::OnDemand).then_some(unit), config.listen.is_empty().then_some(listen)]
+        .into_iter()
+        .flatten()
 }
 
 #[cfg(test)]
@@ -62,17 +71,14 @@ mod tests {
                          Name=lua\n  Flags=TeardownFailure\n  StageOutTimeout=86400 OtherTimeout=86400\n";
 
     #[test]
-    fn a_sound_cluster_has_no_problems() {
-        assert_eq!(problems_in(SOUND, &Config::default(), Some(Moment(0)), Moment(5000)), [""; 0]);
-    }
-
-    #[test]
-    fn a_stopped_timer_and_a_short_timeout_are_noticed() {
-        let shown = SOUND.replace("OtherTimeout=86400", "OtherTimeout=300");
-        let problems = problems_in(&shown, &Config::default(), Some(Moment(0)), Moment(300_000));
-        assert!(
-            problems[0].contains("last finished 5m ago") && problems[1].contains("OtherTimeout"),
-            "{problems:?}"
-        );
+    fn a_short_timeout_and_a_missing_prolog_are_noticed_and_a_sound_cluster_has_no_problems() {
+        let found = |shown: &str| problems(&SlurmConf::parse(shown), &Config::default());
+        assert!(found(SOUND).is_empty());
+        let unsound =
+            SOUND.replace("OtherTimeout=86400", "OtherTimeout=300").replace("/etc/task-prolog", "(null)");
+        assert!(matches!(
+            found(&unsound)[..],
+            [Problem::NoTaskProlog, Problem::ShortTimeout { key: "OtherTimeout", theirs: 300, ours: 3300 }]
+        ));
     }
 }

@@ -1,11 +1,23 @@
-//! Running Slurm's and MUNGE's commands. Warren links neither library.
+//! Running Slurm's commands. Warren does not link its library, whose ABI changes with every release.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
 use std::process::{Command, Stdio};
 
+#[derive(Debug, thiserror::Error)]
+pub(super) enum CommandError {
+    #[error("cannot run {program}: {cause}")]
+    NotRun { program: &'static str, cause: std::io::Error },
+    #[error("{program} failed: {complaint}")]
+    Failed { program: &'static str, complaint: String },
+}
+
 /// Its standard output. `input` is short enough for a pipe, or is read before anything is written.
-pub(super) fn run_with(program: &str, arguments: &[&str], input: &str) -> Result<String, String> {
+pub(super) fn run_with(
+    program: &'static str,
+    arguments: &[&str],
+    input: &str,
+) -> Result<String, CommandError> {
     let mut command = Command::new(program);
     command.args(arguments).env("SLURM_TIME_FORMAT", "%s").env("TZ", "UTC");
     // A user's preferences for these commands would filter or reshape what they print.
@@ -25,21 +37,24 @@ pub(super) fn run_with(program: &str, arguments: &[&str], input: &str) -> Result
         );
     match output {
         Ok(output) if output.status.success() => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
-        Ok(output) => Err(format!("{program} failed: {}", String::from_utf8_lossy(&output.stderr).trim())),
-        Err(error) => Err(format!("cannot run {program}: {error}")),
+        Ok(output) => Err(CommandError::Failed {
+            program,
+            complaint: String::from_utf8_lossy(&output.stderr).trim().into(),
+        }),
+        Err(cause) => Err(CommandError::NotRun { program, cause }),
     }
 }
 
-pub(super) fn run(program: &str, arguments: &[&str]) -> Result<String, String> {
+pub(super) fn run(program: &'static str, arguments: &[&str]) -> Result<String, CommandError> {
     run_with(program, arguments, "")
 }
 
 /// The rows that `squeue` or `sinfo` prints for these `--Format` fields.
 pub(super) fn table<const N: usize>(
-    program: &str,
+    program: &'static str,
     options: &[&str],
     fields: [&str; N],
-) -> Result<Vec<[String; N]>, String> {
+) -> Result<Vec<[String; N]>, CommandError> {
     // Users write some of the fields, so the separator is one that they cannot guess.
     let separator = format!("|{:x}|", RandomState::new().hash_one(()));
     let format = fields.map(|field| format!("{field}:{separator}")).join(",");
@@ -49,10 +64,7 @@ pub(super) fn table<const N: usize>(
     Ok(cells.as_chunks::<N>().0.iter().map(|row| row.map(text)).collect())
 }
 
-/// The value of `Key=value` or `Key = value` in what `scontrol show` prints.
-pub(super) fn field<'a>(shown: &'a str, key: &str) -> Option<&'a str> {
-    let on_its_own_line =
-        shown.lines().find_map(|line| line.strip_prefix(key)?.trim_start().strip_prefix("= "));
-    on_its_own_line
-        .or_else(|| shown.split_whitespace().find_map(|word| word.strip_prefix(key)?.strip_prefix('=')))
+/// Lua 5.3 and later write Slurm's numbers as `1000.0`.
+pub(super) fn number(text: &str) -> Option<u32> {
+    text.strip_suffix(".0").unwrap_or(text).parse().ok()
 }

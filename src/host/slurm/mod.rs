@@ -1,62 +1,65 @@
-//! Slurm: `job_submit/lua`, `burst_buffer/lua` and `warren reconcile`.
+//! Slurm: the entry points of `job_submit/lua` and `burst_buffer/lua`, and `warren serve`.
 //!
-//! Submission, `paths` and `get_status` hold up slurmctld, and never call Slurm. Every other hook is a
-//! process of its own, which asks Slurm where the job stands rather than trust that it was called in order.
+//! - In slurmctld and its hook processes: `submit` and `hooks`. They never call Slurm.
+//! - In the service: `server` takes requests, `adapter` decides what to read and change, `controller` runs
+//!   Slurm's commands, and `service` joins them to the runtime.
+//! - In a command: `client`.
 
+mod adapter;
 mod checkup;
+mod client;
 mod command;
-mod desk;
-mod enforce;
+mod controller;
+mod credential;
+mod hook;
 mod hooks;
-mod listing;
+mod lease;
 mod marker;
 mod nodes;
 mod pipes;
+mod polling;
+mod protocol;
 mod queue;
-mod session;
+mod relay;
+mod server;
+mod service;
 mod settings;
+mod slurm_conf;
 mod snapshot;
-mod status;
 mod submit;
+mod update;
 
-pub use session::reconcile;
+pub use client::{ask, reconcile};
+pub use lease::Mode;
+pub use service::serve;
+pub use slurm_conf::is_present;
 #[cfg(feature = "internals")]
 pub use snapshot::SnapshotFile;
-pub use status::{answer, ask, is_present};
 
+use self::command::number;
+use self::hook::Hook;
 use crate::model::JobId;
 
 /// `None` is wrong usage.
-pub(super) fn perform(hook: &str, arguments: &[&str]) -> Option<Result<String, String>> {
+pub(super) fn perform(operation: &str, arguments: &[&str]) -> Option<anyhow::Result<String>> {
     let job = || arguments.first()?.parse().ok().map(JobId);
-    let outcome = match (hook, arguments) {
-        ("submit", _) => return Some(submit::submit(&submit::Description::read(arguments)?)),
-        ("modify", &[uid, burst_buffer, comment, nodes, begin_time]) => submit::modify(
-            number(uid)?,
-            burst_buffer,
-            comment,
-            nodes == "true",
-            number(begin_time).unwrap_or(0),
-        ),
-        ("status", words) => return Some(Ok(status::serve(words))),
+    let outcome = match (operation, arguments) {
+        ("submit", _) => {
+            return Some(submit::submit(&submit::Description::read(arguments)?).map_err(Into::into));
+        }
+        ("modify", &[uid, burst_buffer, comment, nodes, begin_time]) => {
+            let begin_time = number(begin_time).unwrap_or(0);
+            submit::modify(number(uid)?, burst_buffer, comment, nodes == "true", begin_time)
+                .map_err(Into::into)
+        }
+        ("status", words) => return Some(Ok(hooks::status(words))),
         ("paths", &[_, script, path_file]) => hooks::paths(job()?, script.as_ref(), path_file.as_ref()),
-        ("setup", [_]) => at_length(hooks::setup, job()?),
-        ("pre_run", [_]) => at_length(hooks::pre_run, job()?),
-        ("post_run", [_]) => at_length(hooks::post_run, job()?),
-        ("data_out", [_]) => at_length(hooks::data_out, job()?),
-        ("teardown", [_]) => at_length(hooks::teardown, job()?),
+        ("setup", [_]) => hooks::wait(Hook::Setup, job()?),
+        ("pre_run", [_]) => hooks::wait(Hook::PreRun, job()?),
+        ("post_run", [_]) => hooks::wait(Hook::PostRun, job()?),
+        ("data_out", [_]) => hooks::wait(Hook::DataOut, job()?),
+        ("teardown", [_]) => hooks::wait(Hook::Teardown, job()?),
         _ => return None,
     };
     Some(outcome.map(|()| String::new()))
-}
-
-/// For a hook that may run for long, or call Slurm.
-fn at_length(hook: fn(JobId) -> Result<(), String>, job: JobId) -> Result<(), String> {
-    pipes::release_those_of_other_hooks();
-    hook(job)
-}
-
-/// Lua 5.3 and later write Slurm's numbers as `1000.0`.
-fn number(text: &str) -> Option<u32> {
-    text.strip_suffix(".0").unwrap_or(text).parse().ok()
 }

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::command::{field, run, table};
+use super::command::{CommandError, run, table};
+use super::slurm_conf::SlurmConf;
 use crate::model::{Cluster, Filter, Node, NodeSet, NodeState, Request, Size, hostlist};
 
 /// Every node in name order, and those that are not idle.
-pub(super) fn read(with_reservations: bool) -> Result<(Cluster, NodeSet), String> {
+pub(super) fn read(with_reservations: bool) -> Result<(Cluster, NodeSet), CommandError> {
     let mut nodes: BTreeMap<String, (Node, bool)> = BTreeMap::new();
     let fields = ["NodeList", "StateLong", "CPUs", "Features", "PartitionName", "Reason"];
     for [name, state, cpus, features, partition, reason] in table("sinfo", &["--Node"], fields)? {
@@ -26,10 +27,11 @@ pub(super) fn read(with_reservations: bool) -> Result<(Cluster, NodeSet), String
         node.features.push(format!("partition:{partition}"));
     }
     if with_reservations {
-        for reservation in run("scontrol", &["--oneliner", "show", "reservation"])?.lines() {
-            let name = field(reservation, "ReservationName").unwrap_or_default();
-            for node in hostlist::expand(field(reservation, "Nodes").unwrap_or_default()).unwrap_or_default()
-            {
+        for reservation in
+            run("scontrol", &["--oneliner", "show", "reservation"])?.lines().map(SlurmConf::parse)
+        {
+            let name = reservation.get("ReservationName").unwrap_or_default();
+            for node in hostlist::expand(reservation.get("Nodes").unwrap_or_default()).unwrap_or_default() {
                 nodes.entry(node).and_modify(|(node, _)| node.features.push(format!("reservation:{name}")));
             }
         }

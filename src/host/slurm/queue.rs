@@ -2,30 +2,53 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::command::table;
-use super::enforce::{PARKED_UNTIL, shows_unstarted};
+use super::command::{CommandError, table};
+
 use super::marker::Marker;
 use super::nodes::Wanted;
 use crate::engine::{Submission, reachable};
 use crate::lifecycle::{Ending, Stage};
-use crate::model::{JobId, NodeName, hostlist};
+use crate::model::{JobId, Moment, NodeName, hostlist};
 use crate::placement::{Readiness, Seniority};
+use crate::runtime::now;
+
+/// The start time of a parked job, as Slurm reads it in UTC, and in seconds.
+pub(super) const PARKED_UNTIL: (&str, u64) = ("2099-01-01T00:00:00", 4_070_908_800);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Start {
+    #[default]
+    AnyTime,
+    /// By its owner's wish, or Slurm's.
+    Later,
+    Parked,
+}
+
+impl Start {
+    fn at(second: u64, now: Moment) -> Self {
+        match second {
+            _ if second == PARKED_UNTIL.1 => Self::Parked,
+            _ if second > now.0 / 1000 => Self::Later,
+            _ => Self::AnyTime,
+        }
+    }
+}
 
 /// One job. The tasks of an array that Slurm has yet to split off share one, under the array's id.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Row {
-    pub id: u64,
+    id: u64,
     array: u64,
     /// A number, a range of tasks not yet split off, or empty.
     task: String,
     uid: u32,
     gid: u32,
     state: String,
-    reason: String,
-    priority: String,
+    is_held: bool,
+    /// By its array's limit on running tasks.
+    is_throttled: bool,
     submitted: u64,
-    /// When it may start, in seconds.
-    pub begins: u64,
+    start: Start,
     dependency: String,
     pub wanted: Wanted,
     nodes: String,
@@ -66,17 +89,11 @@ const FIELDS: [&str; 25] = [
 ];
 
 /// One job, or all that Slurm remembers.
-pub(super) fn read(only: Option<JobId>) -> Result<Vec<Row>, String> {
+pub(super) fn read(only: Option<JobId>) -> Result<Vec<Row>, CommandError> {
     let jobs = only.map(|job| format!("--jobs={job}"));
     let options: Vec<_> = ["--states=all"].into_iter().chain(jobs.as_deref()).collect();
-    match table("squeue", &options, FIELDS) {
-        Err(error) if only.is_some() && error.contains("Invalid job id") => Ok(Vec::new()),
-        rows => Ok(rows?
-            .into_iter()
-            .map(Row::from)
-            .filter(|row| only.is_none_or(|job| job.0 == row.id))
-            .collect()),
-    }
+    let rows = table("squeue", &options, FIELDS)?.into_iter().map(Row::from);
+    Ok(rows.filter(|row| only.is_none_or(|job| job.0 == row.id)).collect())
 }
 
 impl From<[String; FIELDS.len()]> for Row {
@@ -97,9 +114,12 @@ impl From<[String; FIELDS.len()]> for Row {
         };
         let [id, array, submitted, begins] = [id, array, submitted, begins].map(|text| text.parse().unwrap_or(0));
         let [uid, gid] = [uid, gid].map(|text| text.parse().unwrap_or(u32::MAX));
+        // Slurm also gives priority 0 to a job that its nodes cannot hold, until they are changed.
+        let is_held = priority == "0" && reason != "BadConstraints";
+        let (is_throttled, start) = (reason == "JobArrayTaskLimit", Start::at(begins, now()));
         Self {
-            id, array, task, uid, gid, state, reason, priority, submitted, begins, dependency, wanted, nodes, exit_code,
-            staging, admin_comment, comment, marker,
+            id, array, task, uid, gid, state, is_held, is_throttled, submitted, start, dependency, wanted, nodes,
+            exit_code, staging, admin_comment, comment, marker,
         }
     }
 }
@@ -123,13 +143,29 @@ impl Row {
         self.task_number().map_or_else(|| self.id.to_string(), |task| format!("{}_{task}", self.array))
     }
 
-    pub fn is_pending(&self) -> bool {
+    fn is_pending(&self) -> bool {
         ["PENDING", "REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD", "REQUEUED"]
             .contains(&self.state.as_str())
     }
 
     pub fn is_parked(&self) -> bool {
-        self.begins == PARKED_UNTIL.1
+        self.start == Start::Parked
+    }
+
+    pub fn set_parked(&mut self, is_parked: bool) {
+        self.start = if is_parked { Start::Parked } else { Start::AnyTime };
+    }
+
+    pub fn begins_later(&self) -> bool {
+        self.start == Start::Later
+    }
+
+    pub fn has_nodes(&self) -> bool {
+        !self.nodes.is_empty()
+    }
+
+    pub fn needs_a_reservation(&self) -> bool {
+        self.marker.is_some() && self.is_pending() && !self.wanted.reservations.is_empty()
     }
 
     /// Whether Slurm could start it without calling `setup` first.
@@ -137,16 +173,17 @@ impl Row {
         self.staging == "staged-in"
     }
 
-    /// `None` while its tasks are being ended. `now` is in seconds.
-    pub fn stage(&self, now: u64) -> Option<Stage> {
+    /// `None` while its tasks are being ended. Slurm cannot tell whether a job that has ended ever started, so
+    /// that is left to Warren's own record.
+    pub fn stage(&self) -> Option<Stage> {
         let ending = match self.state.as_str() {
             "COMPLETING" => return None,
-            _ if self.is_pending() => return Some(Stage::Queued(self.readiness(now))),
+            _ if self.is_pending() => return Some(Stage::Queued(self.readiness())),
             "RUNNING" | "CONFIGURING" | "SUSPENDED" | "STOPPED" | "RESIZING" | "SIGNALING" => {
                 let nodes = hostlist::expand(&self.nodes).unwrap_or_default();
                 return Some(Stage::Granted(nodes.into_iter().map(NodeName::from).collect()));
             }
-            _ if shows_unstarted(&self.admin_comment) => Ending::Unstarted,
+
             // A cancelled script can exit 0, so only the state will do, and this flag hides it.
             "STAGE_OUT" => Ending::Undisclosed,
             "COMPLETED" if ["0", "0:0"].contains(&self.exit_code.as_str()) => Ending::Succeeded,
@@ -155,14 +192,10 @@ impl Row {
         Some(Stage::Ended(ending))
     }
 
-    fn readiness(&self, now: u64) -> Readiness {
-        // Slurm also gives priority 0 to a job that its nodes cannot hold, until they are changed.
-        if self.priority == "0" && self.reason != "BadConstraints" {
+    fn readiness(&self) -> Readiness {
+        if self.is_held {
             Readiness::Held
-        } else if !self.dependency.is_empty()
-            || (self.begins > now && !self.is_parked())
-            || self.is_unsplit()
-            || self.reason == "JobArrayTaskLimit"
+        } else if !self.dependency.is_empty() || self.begins_later() || self.is_unsplit() || self.is_throttled
         {
             Readiness::Dependent
         } else {
@@ -192,40 +225,45 @@ impl Row {
     }
 }
 
-/// For each job, those of `destroyers` that it depends on through any chain of other jobs.
-pub(super) fn upstreams(
-    rows: &[Row],
-    destroyers: impl Iterator<Item = JobId>,
-) -> HashMap<JobId, BTreeSet<JobId>> {
-    let mut children: HashMap<JobId, Vec<JobId>> = HashMap::new();
-    for row in rows {
-        // Depending on an array is depending on its tasks.
-        children
-            .entry(row.job())
-            .or_default()
-            .extend((row.array != 0 && row.array != row.id).then_some(JobId(row.array)));
-        row.parents().for_each(|parent| children.entry(parent).or_default().push(row.job()));
-    }
-    let mut upstreams: HashMap<_, BTreeSet<_>> = HashMap::new();
-    for destroyer in destroyers {
-        for job in reachable(destroyer, |job| children.get(&job).cloned().unwrap_or_default()) {
-            upstreams.entry(job).or_default().insert(destroyer);
+/// For each job, the jobs that depend on it.
+pub(super) struct Dependencies(HashMap<JobId, Vec<JobId>>);
+
+impl Dependencies {
+    pub fn of(rows: &[Row]) -> Self {
+        let mut children: HashMap<JobId, Vec<JobId>> = HashMap::new();
+        for row in rows {
+            // Depending on an array is depending on its tasks.
+            if row.array != 0 && row.array != row.id {
+                children.entry(row.job()).or_default().push(JobId(row.array));
+            }
+            row.parents().for_each(|parent| children.entry(parent).or_default().push(row.job()));
         }
+        Self(children)
     }
-    upstreams
+
+    /// For each job, those of `ancestors` that it depends on through any chain of other jobs.
+    pub fn upstreams(&self, ancestors: impl Iterator<Item = JobId>) -> HashMap<JobId, BTreeSet<JobId>> {
+        let mut upstreams: HashMap<_, BTreeSet<_>> = HashMap::new();
+        for ancestor in ancestors {
+            for job in reachable(ancestor, |job| self.0.get(&job).cloned().unwrap_or_default()) {
+                upstreams.entry(job).or_default().insert(ancestor);
+            }
+        }
+        upstreams
+    }
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
 
-    fn row(state: &str) -> Row {
-        Row { id: 7, state: state.into(), priority: "100".into(), exit_code: "0".into(), ..Row::default() }
+    pub fn row(state: &str) -> Row {
+        Row { id: 7, state: state.into(), exit_code: "0".into(), ..Row::default() }
     }
 
     #[test]
     fn only_a_completed_job_has_succeeded() {
-        let ending = |state| row(state).stage(0);
+        let ending = |state| row(state).stage();
         assert_eq!(ending("COMPLETED"), Some(Stage::Ended(Ending::Succeeded)));
         assert_eq!(ending("CANCELLED"), Some(Stage::Ended(Ending::Otherwise)));
         assert_eq!(ending("STAGE_OUT"), Some(Stage::Ended(Ending::Undisclosed)));
@@ -233,8 +271,15 @@ mod tests {
     }
 
     #[test]
+    fn no_comment_says_whether_a_job_ran() {
+        let cancelled = Row { admin_comment: "warren: waiting for its records".into(), ..row("CANCELLED") };
+        assert_eq!(cancelled.stage(), Some(Stage::Ended(Ending::Otherwise)));
+    }
+
+    #[test]
     fn warrens_own_start_time_is_not_the_owners() {
-        let readiness = |begins| Row { begins, ..row("PENDING") }.readiness(100);
+        let readiness =
+            |begins| Row { start: Start::at(begins, Moment(100_000)), ..row("PENDING") }.readiness();
         assert_eq!(
             [50, 200, PARKED_UNTIL.1].map(readiness),
             [Readiness::Eligible, Readiness::Dependent, Readiness::Eligible]
@@ -249,6 +294,9 @@ mod tests {
             after(2, "afterok:1(unfulfilled)"),
             after(3, "after:9+5(unfulfilled),afterany:2_*(unfulfilled)"),
         ];
-        assert_eq!(upstreams(&rows, [JobId(1)].into_iter())[&JobId(3)], BTreeSet::from([JobId(1)]));
+        assert_eq!(
+            Dependencies::of(&rows).upstreams([JobId(1)].into_iter())[&JobId(3)],
+            BTreeSet::from([JobId(1)])
+        );
     }
 }

@@ -1,12 +1,13 @@
-//! The configuration for a process that starts afresh each time, and yet must ride out a bad edit.
+//! The configuration file, which every process reads for itself, and which must ride out a bad edit.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::config::{Config, ConfigError, DEFAULT_PATH};
 use crate::engine::Settings;
-use crate::host::operator;
 use crate::model::Scheduler;
+use crate::runtime::operator;
 
 /// SlurmUser cannot write in `/etc`, and `state_dir` is in the file that cannot be read.
 fn last_good_path(path: &Path) -> PathBuf {
@@ -17,44 +18,69 @@ fn last_good_path(path: &Path) -> PathBuf {
     }
 }
 
-fn settings(path: &Path) -> Result<Settings, ConfigError> {
+/// Enough to find the service by, whatever state the file is in.
+pub(super) fn locate(path: &Path) -> Config {
+    Config::load(path).or_else(|_| Config::load(&last_good_path(path))).unwrap_or_default()
+}
+
+fn read(path: &Path) -> Result<Settings, ConfigError> {
     Ok(Settings::new(Arc::new(Config::load(path)?), Scheduler::Slurm, operator()))
 }
 
 /// The file's settings or, if it has been spoilt, the last good ones with a warning that says so.
-/// The error is what Warren is waiting for.
-pub(super) fn load() -> Result<Settings, String> {
-    load_from(&Config::path())
-}
-
-pub(super) fn load_from(path: &Path) -> Result<Settings, String> {
-    let current = settings(path);
+pub(super) fn load(path: &Path) -> Result<Settings, ConfigError> {
+    let current = read(path);
     let fault = match &current {
-        Ok(Settings { rules: Err(reason), .. }) => reason.clone(),
-        Ok(_) | Err(ConfigError::Unreadable { .. }) => String::new(),
+        Ok(Settings { rules: Err(error), .. }) => error.to_string(),
+        Ok(_) | Err(ConfigError::Unreadable { .. }) => return current,
         Err(error) => error.to_string(),
     };
-    match Some(&fault).filter(|fault| !fault.is_empty()).and_then(|_| settings(&last_good_path(path)).ok()) {
-        Some(mut last_good) if last_good.rules.is_ok() => {
-            let warning = format!("the last good configuration is in force, because of {fault}");
-            Arc::make_mut(&mut last_good.config).warnings.push(warning);
-            Ok(last_good)
-        }
-        _ => current.map_err(|error| format!("its configuration: {error}")),
-    }
+    let Some(mut last_good) = read(&last_good_path(path)).ok().filter(|it| it.rules.is_ok()) else {
+        return current;
+    };
+    let warning = format!("the last good configuration is in force, because of {fault}");
+    Arc::make_mut(&mut last_good.config).warnings.push(warning);
+    Ok(last_good)
 }
 
 /// Keeps a copy of the file if it is good.
-pub(super) fn remember(path: &Path) -> std::io::Result<()> {
-    let (text, copy) = (std::fs::read(path)?, last_good_path(path));
-    if std::fs::read(&copy).is_ok_and(|kept| kept == text) {
-        return Ok(());
-    }
+fn remember(path: &Path, text: &[u8]) -> std::io::Result<()> {
+    let copy = last_good_path(path);
     let draft = copy.with_added_extension(std::process::id().to_string());
-    std::fs::write(&draft, text)?;
-    if settings(&draft).is_ok_and(|settings| settings.rules.is_ok()) {
-        std::fs::rename(draft, copy)
+    fs::write(&draft, text)?;
+    if read(&draft).is_ok_and(|settings| settings.rules.is_ok()) {
+        fs::rename(draft, copy)
     } else {
-        std::fs::remove_file(draft)
+        fs::remove_file(draft)
+    }
+}
+
+/// Tells the service when the file, or the ruleset that it names, has changed.
+pub(super) struct ConfigWatch {
+    pub path: PathBuf,
+    ruleset: Option<PathBuf>,
+    contents: Option<[Option<Vec<u8>>; 2]>,
+}
+
+impl ConfigWatch {
+    pub fn new(path: &Path) -> Self {
+        Self { path: path.into(), ruleset: None, contents: None }
+    }
+
+    pub fn changed(&mut self) -> Option<Result<Arc<Config>, ConfigError>> {
+        let text = fs::read(&self.path).ok();
+        if self.contents.as_ref().is_none_or(|[known, _]| *known != text) {
+            self.ruleset = locate(&self.path).ruleset;
+        }
+        let contents = [text, self.ruleset.as_ref().and_then(|ruleset| fs::read(ruleset).ok())];
+        if self.contents.as_ref() == Some(&contents) {
+            return None;
+        }
+        if let [Some(text), _] = self.contents.insert(contents)
+            && let Err(error) = remember(&self.path, text)
+        {
+            tracing::debug!("cannot keep a copy of the configuration: {error}");
+        }
+        Some(load(&self.path).map(|settings| settings.config))
     }
 }

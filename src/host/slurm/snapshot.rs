@@ -7,11 +7,15 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
+use super::marker::{decode, encode};
 use crate::model::{Abilities, Cluster, Moment, Node, NodeState, Topology, VolumeName};
 use crate::placement::{NodeMap, Policy, Registry, Snapshot};
 
-/// An older snapshot is not trusted, and `doctor` reports a timer that has been quiet for as long.
-pub(super) const STALE: Duration = Duration::from_secs(60);
+/// An older snapshot is not trusted.
+const STALE: Duration = Duration::from_secs(60);
+
+/// The longest that a job is expected to take from `job_submit` into the queue.
+const ARRIVAL: Duration = Duration::from_secs(10);
 
 /// A cache and not a stored format: one that does not parse is as good as none.
 #[derive(Serialize, Deserialize)]
@@ -33,9 +37,7 @@ impl SnapshotFile {
         Self(state_dir.join("records"))
     }
 
-    /// `looked` is when the queue was read. With no snapshot, submission accepts everything.
-    pub fn write(&self, snapshot: Option<&Snapshot>, looked: Moment) -> io::Result<()> {
-        let Some(snapshot) = snapshot else { return self.stamp("looked", Moment(0)) };
+    pub fn write(&self, snapshot: &Snapshot) -> io::Result<()> {
         // "Never" does not depend on which nodes are up, so the file seldom changes.
         let nodes = snapshot
             .node_map
@@ -50,20 +52,28 @@ impl SnapshotFile {
             abilities: snapshot.abilities.clone(),
             policy: snapshot.policy.clone(),
         })?;
-        if !self.contents("snapshot.json").is_ok_and(|old| old == text) {
+        if !fs::read(self.0.join("snapshot.json")).is_ok_and(|old| old == text) {
             self.replace("snapshot.json", &text)?;
         }
+        Ok(())
+    }
+
+    /// Says that `snapshot` takes in every job that was in the queue when it was read, at `looked`.
+    pub fn confirm(&self, snapshot: &Snapshot, looked: Moment) -> io::Result<()> {
         for note in fs::read_dir(self.0.join("announced")).into_iter().flatten().flatten() {
-            if read_moment(&note.path()).is_some_and(|announced| looked.since(announced) > STALE) {
+            // A job enters the queue a little after it is announced, or never.
+            let volume = decode::<VolumeName>(&note.file_name().to_string_lossy());
+            let has_arrived = volume.is_some_and(|volume| snapshot.changers(&volume).next().is_some());
+            let wait = if has_arrived { Duration::ZERO } else { ARRIVAL };
+            if read_moment(&note.path()).is_some_and(|announced| looked > announced + wait) {
                 fs::remove_file(note.path())?;
             }
         }
         self.stamp("looked", looked)
     }
 
-    /// The snapshot, and when the queue was read for it.
-    pub fn read(&self, now: Moment) -> Option<(Arc<Snapshot>, Moment)> {
-        let looked = self.stamped("looked").filter(|looked| now.since(*looked) < STALE)?;
+    pub fn read(&self, now: Moment) -> Option<Arc<Snapshot>> {
+        self.stamped("looked").filter(|looked| now.since(*looked) < STALE)?;
         let path = self.0.join("snapshot.json");
         let modified = fs::metadata(&path).ok()?.modified().ok()?;
         let mut parsed = PARSED.lock().unwrap_or_else(PoisonError::into_inner);
@@ -73,7 +83,7 @@ impl SnapshotFile {
             let node_map = Arc::new(NodeMap::new(topology, Arc::new(cluster)));
             *parsed = Some((path, modified, Arc::new(Snapshot { node_map, registry, abilities, policy })));
         }
-        parsed.as_ref().map(|(.., snapshot)| (snapshot.clone(), looked))
+        parsed.as_ref().map(|(.., snapshot)| snapshot.clone())
     }
 
     /// Notes that a job which creates or destroys `volume` is on its way into the queue.
@@ -82,32 +92,69 @@ impl SnapshotFile {
         self.stamp(&note_name(volume), now)
     }
 
-    pub fn was_announced_since(&self, volume: &VolumeName, looked: Moment) -> bool {
-        self.stamped(&note_name(volume)).is_some_and(|announced| announced >= looked)
+    /// Whether such a job may be missing from the snapshot. Ask before reading that, since a note outlasts the need for it.
+    pub fn is_announced(&self, volume: &VolumeName) -> bool {
+        self.0.join(note_name(volume)).exists()
     }
 
-    pub fn stamp(&self, name: &str, moment: Moment) -> io::Result<()> {
+    fn stamp(&self, name: &str, moment: Moment) -> io::Result<()> {
         self.replace(name, moment.0.to_string().as_bytes())
     }
 
-    pub fn stamped(&self, name: &str) -> Option<Moment> {
+    fn stamped(&self, name: &str) -> Option<Moment> {
         read_moment(&self.0.join(name))
     }
 
-    pub fn contents(&self, name: &str) -> io::Result<Vec<u8>> {
-        fs::read(self.0.join(name))
-    }
-
-    pub fn replace(&self, name: &str, contents: &[u8]) -> io::Result<()> {
+    fn replace(&self, name: &str, contents: &[u8]) -> io::Result<()> {
         let mut draft = tempfile::NamedTempFile::new_in(&self.0)?;
         io::Write::write_all(&mut draft, contents)?;
         Ok(draft.persist(self.0.join(name)).map(drop)?)
     }
 }
 
+/// The service's side, which writes only what has changed.
+pub(super) struct SnapshotWriter {
+    file: SnapshotFile,
+    written: Option<Arc<Snapshot>>,
+    /// The batch that reported the last read of the queue, and when that read began.
+    unconfirmed: Option<(u64, Moment)>,
+}
+
+impl SnapshotWriter {
+    pub fn new(state_dir: &Path) -> Self {
+        Self { file: SnapshotFile::in_state_dir(state_dir), written: None, unconfirmed: None }
+    }
+
+    pub fn queue_read(&mut self, batch: u64, began: Moment) {
+        self.unconfirmed = Some((batch, began));
+    }
+
+    /// `planned` is how many batches the snapshot has taken in. With none, submission accepts what is valid.
+    pub fn write(&mut self, snapshot: Option<Arc<Snapshot>>, planned: Option<u64>) {
+        let is_same = |old: &Snapshot, new: &Snapshot| {
+            Arc::ptr_eq(&old.node_map, &new.node_map)
+                && (&old.registry, &old.abilities, &old.policy)
+                    == (&new.registry, &new.abilities, &new.policy)
+        };
+        let written = match (self.written.take(), &snapshot) {
+            (None, None) => return,
+            (Some(_), None) => self.file.stamp("looked", Moment(0)),
+            (Some(old), Some(new)) if is_same(&old, new) => Ok(()),
+            (_, Some(new)) => self.file.write(new),
+        };
+        let looked = self.unconfirmed.take_if(|(batch, _)| snapshot.is_some() && planned >= Some(*batch));
+        match written.and_then(|()| {
+            looked.zip(snapshot.as_ref()).map_or(Ok(()), |((_, looked), new)| self.file.confirm(new, looked))
+        }) {
+            Ok(()) => self.written = snapshot,
+            Err(error) => tracing::warn!("cannot write the snapshot for submission: {error}"),
+        }
+    }
+}
+
 /// A site's ruleset may allow any character in a name.
 fn note_name(volume: &VolumeName) -> String {
-    format!("announced/{}", super::marker::encode(volume))
+    format!("announced/{}", encode(volume))
 }
 
 fn read_moment(path: &Path) -> Option<Moment> {

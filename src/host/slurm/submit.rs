@@ -1,17 +1,41 @@
 //! `job_submit/lua`. It runs inside slurmctld with the job lock held, so it calls nothing and waits for nothing.
 
-use super::enforce::shows_waiting;
+use std::sync::Arc;
+
+use super::command::number;
 use super::marker::{Marker, PREFIX};
 use super::nodes::Wanted;
+use super::protocol::{self, Request};
+use super::settings;
 use super::snapshot::SnapshotFile;
-use super::{number, settings};
+use super::update::shows_waiting;
+use crate::config::Config;
 use crate::directive::{Source, script_warnings};
-use crate::engine::{Submission, now};
-use crate::host::operator;
-use crate::model::{JobId, Scheduler, Size, VolumeName};
+use crate::engine::Submission;
+use crate::model::{JobId, Scheduler, VolumeName};
+use crate::runtime::admission::{self, Rejection};
+use crate::runtime::{OutageCause, now, operator};
 
 /// Slurm's "unset" for a 32-bit field; one more is "unlimited".
 const NO_VALUE: u32 = 0xffff_fffe;
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum SubmitError {
+    #[error(transparent)]
+    Rejected(#[from] Rejection),
+    #[error("remove the {PREFIX} line from the script: it is Warren's own, from an earlier job")]
+    OldMarker,
+    #[error("a heterogeneous job cannot have #DW directives; submit its components as separate jobs")]
+    Heterogeneous,
+    #[error("Slurm gives no burst buffer to root; submit a job with #DW directives as another user")]
+    Root,
+    #[error(
+        "Warren chooses the nodes of a job with #DW directives; cancel it and submit it again with your lists"
+    )]
+    ChangesNodes,
+    #[error("Warren sets the start time of a job that is waiting for storage; use scontrol hold to delay it")]
+    ChangesStartTime,
+}
 
 pub(super) struct Description<'a> {
     script: &'a str,
@@ -68,18 +92,14 @@ impl<'a> Description<'a> {
 }
 
 /// The first line of the reply is the marker, or empty for a job without directives. The rest are warnings.
-pub(super) fn submit(job: &Description) -> Result<String, String> {
+pub(super) fn submit(job: &Description) -> Result<String, SubmitError> {
     let mut warnings = script_warnings(job.script);
     let marker = match Source::of_job(Some(job.script), &[job.burst_buffer.into()]) {
         Some(source) => {
             warnings.extend(admit(job, &source)?);
             Marker { source, excluded: job.wanted.excluded.clone() }.line()
         }
-        None if has_marker(job.script) => {
-            return Err(format!(
-                "remove the {PREFIX} line from the script: it is Warren's own, from an earlier job"
-            ));
-        }
+        None if has_marker(job.script) => return Err(SubmitError::OldMarker),
         None => String::new(),
     };
     let warnings = warnings.iter().map(|warning| format!("\nwarren: {warning}"));
@@ -95,46 +115,34 @@ fn has_marker(script: &str) -> bool {
 }
 
 /// Refuses what is certain never to run. Gives what the owner should know.
-fn admit(job: &Description, source: &Source) -> Result<Vec<String>, String> {
-    if job.heterogeneous {
-        return Err(
-            "a heterogeneous job cannot have #DW directives; submit its components as separate jobs".into()
-        );
+fn admit(job: &Description, source: &Source) -> Result<Vec<String>, SubmitError> {
+    if job.heterogeneous || job.uid == 0 {
+        return Err(if job.heterogeneous { SubmitError::Heterogeneous } else { SubmitError::Root });
     }
-    if job.uid == 0 {
-        return Err(
-            "Slurm gives no burst buffer to root; submit a job with #DW directives as another user".into()
-        );
-    }
-    let waits = |reason| Ok(vec![format!("the job is accepted, and is waiting for {reason}")]);
-    let (config, rules) = match settings::load().and_then(|settings| Ok((settings.config, settings.rules?))) {
+    let waits = |cause: OutageCause| format!("the job is accepted, and is waiting for {cause}");
+    let loaded = settings::load(&Config::path()).map_err(Arc::new);
+    let (config, rules) = match loaded.and_then(|settings| Ok((settings.config, settings.rules?))) {
         Ok(loaded) => loaded,
-        Err(reason) => return waits(reason),
+        Err(error) => return Ok(vec![waits(OutageCause::Config(error))]),
     };
-    let directives = rules.validate(source).map_err(|refusal| refusal.to_string())?;
-    let spec =
-        Submission::draft(job.uid, source.clone(), job.wanted.request()).spec(Scheduler::Slurm, directives);
+    let (file, draft) = (
+        SnapshotFile::in_state_dir(&config.state_dir),
+        Submission::draft(job.uid, source.clone(), job.wanted.request()),
+    );
+    let spec = admission::outline(&draft, Scheduler::Slurm, Some(&rules));
+    let announced: Vec<_> = spec.volumes().filter(|name| file.is_announced(name)).collect();
+    let snapshot = file.read(now());
+    let may_have_changed = |name: &VolumeName| {
+        let mut changers = snapshot.iter().flat_map(|snapshot| snapshot.changers(name));
+        announced.contains(&name) || changers.any(|changer| job.has_seen_end(changer))
+    };
+    let notices = admission::admit(&draft, Scheduler::Slurm, &rules, snapshot.as_deref(), may_have_changed)?;
+    let mut notices: Vec<_> = notices.iter().map(ToString::to_string).collect();
 
-    let (file, mut notices) = (SnapshotFile::in_state_dir(&config.state_dir), Vec::new());
-    if let Some((snapshot, looked)) = file.read(now()) {
-        let made_elsewhere =
-            |name: &VolumeName| snapshot.abilities.shared_with_other_tools && !snapshot.knows(name);
-        let unsure = |name: &VolumeName| {
-            file.was_announced_since(name, looked)
-                || snapshot.changers(name).any(|changer| job.has_seen_end(changer))
-                || (spec.creates().is_none() && made_elsewhere(name))
-        };
-        snapshot.check(&spec, unsure).map_err(|refusal| refusal.to_string())?;
-        if let Size::Nodes(nodes) = spec.request.size {
-            notices = snapshot.notices(&spec, nodes).iter().map(ToString::to_string).collect();
-        }
-        let doubted = spec.volumes().filter(|name| {
-            spec.creates().is_none() && made_elsewhere(name) && !file.was_announced_since(name, looked)
-        });
-        notices.extend(doubted.map(|name| {
-            format!("no persistent volume {name} is known; the job is cancelled unless it has just been made")
-        }));
-    }
+    // Slurm calls no hook for a job that is held or dependent. A new connection has room for so short a message.
+    let told = protocol::connect(&config.state_dir)
+        .and_then(|mut service| protocol::send(&mut service, &Request::Submitted));
+    notices.extend(told.is_err().then(|| waits(OutageCause::ServiceDown)));
     if let Some(Err(error)) = spec.creates().or(spec.destroys()).map(|name| file.announce(name, now())) {
         tracing::warn!("cannot note a volume's name in state_dir: {error}");
     }
@@ -148,14 +156,13 @@ pub(super) fn modify(
     comment: &str,
     changes_nodes: bool,
     begin_time: u32,
-) -> Result<(), String> {
+) -> Result<(), SubmitError> {
     if [0, operator()].contains(&uid) || !burst_buffer.starts_with(PREFIX) {
         Ok(())
     } else if changes_nodes {
-        Err("Warren chooses the nodes of a job with #DW directives; cancel it and submit it again with your lists".into())
+        Err(SubmitError::ChangesNodes)
     } else if begin_time != 0 && shows_waiting(comment) {
-        Err("Warren sets the start time of a job that is waiting for storage; use scontrol hold to delay it"
-            .into())
+        Err(SubmitError::ChangesStartTime)
     } else {
         Ok(())
     }

@@ -59,6 +59,8 @@ impl Flow {
     pub fn new(uid: u64, proposal: Proposal, now: Moment) -> Self {
         let variable = |directive: &Directive| Some((directive.variable()?, format!("/mnt/nnf/{uid}")));
         let shown = Workflow {
+            owner: proposal.owner.uid,
+            directives: proposal.directives.iter().map(|directive| directive.text().into()).collect(),
             state: State::Proposal,
             status: Status::Working(String::new()),
             needs: estimate(&proposal.directives),

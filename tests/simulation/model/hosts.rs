@@ -1,125 +1,67 @@
-//! How each scheduler runs engines. Flux keeps one. Slurm starts one for each hook and for each run of
-//! its timer. Each reads the queue and takes its first turn in one step, as Slurm's do under their lock.
+//! The scheduler's side of the runtime: starting it, reporting to it, and killing it.
 
 use std::mem;
 use std::sync::Arc;
 
-use warren::internals::engine::{Engine, Focus, Input};
-use warren::internals::lifecycle::Stage;
-use warren::internals::model::{Cluster, JobId, Moment, NodeSet, Scheduler};
-use warren::internals::placement::Readiness;
+use warren::internals::engine::Input;
+use warren::internals::model::{Cluster, Moment, NodeSet, Scheduler};
+use warren::internals::runtime::{JobProgress, Notice};
 
 use super::process::Process;
 use super::{Life, World, seconds};
 
 #[derive(Default)]
 pub struct Hosts {
-    pub processes: Vec<Process>,
-    /// No engine starts before this.
+    pub process: Option<Process>,
+    /// The runtime does not start before this.
     pub down_until: Moment,
     /// The longest that a view lags, in seconds.
     pub lag: u64,
-    /// The share of turns after which the process dies, with its changes saved and nothing acted on.
+    /// The share of turns in which the process dies, with its changes saved and only some of them acted on.
     pub mortality: f32,
-    spawned: u64,
-    /// What the engines were last told of the nodes.
+    /// Until this, no record can be written.
+    pub full_until: Option<Moment>,
+    /// Counts the back ends that have been opened.
+    pub backends: u64,
+    /// What the runtime was last told of the nodes.
     told: (Arc<Cluster>, NodeSet),
-    /// The timer is taken to run every second, but only the runs that could do something are played.
-    next_reconcile: Option<Moment>,
-    reconciler_exits: Option<Moment>,
-    reconciled_history: usize,
 }
 
 impl Hosts {
-    pub fn want_reconcile(&mut self, when: Moment) {
-        self.next_reconcile = self.next_reconcile.into_iter().chain([when]).min();
-    }
-
-    /// Slurm's processes poll the records, so by `when` the others will have seen what one did to a job.
-    pub fn notice(&mut self, job: JobId, writer: Focus, when: Moment) {
-        if writer != Focus::Everything {
-            self.want_reconcile(when);
-        }
-        let is_its_hook =
-            |focus| focus != writer && [Focus::Placing(job), Focus::Following(job)].contains(&focus);
-        for hook in self.processes.iter_mut().filter(|process| is_its_hook(process.focus())) {
-            hook.wake_at = hook.wake_at.into_iter().chain([when]).min();
-        }
-    }
-
     pub fn due(&self, now: Moment) -> Option<Moment> {
-        if now < self.down_until {
-            return Some(self.down_until);
-        }
-        self.reconciler_exits.or(self.next_reconcile)
+        self.full_until.into_iter().chain(Some(self.down_until).filter(|due| now < *due)).min()
     }
 }
 
 impl World {
-    /// Starts and ends processes, and tells them what they would hear.
+    /// Starts the runtime if it is time, and tells it what has changed.
     pub(super) fn tend_hosts(&mut self) {
-        match self.queue.style {
-            _ if self.now < self.hosts.down_until => {}
-            Scheduler::Flux => self.tend_flux(),
-            Scheduler::Slurm => {
-                self.tend_hooks();
-                self.tend_timer();
-                if self.network.outage > self.now {
-                    self.hosts.want_reconcile(self.network.outage);
-                }
-            }
+        if self.hosts.full_until.take_if(|until| *until <= self.now).is_some() {
+            self.connection().execute_batch("DROP TRIGGER full").unwrap();
         }
-    }
-
-    fn tend_flux(&mut self) {
-        let (changed, news) = (mem::take(&mut self.queue.changed), self.news_of_nodes());
-        match self.hosts.processes.first_mut() {
-            Some(plugin) => plugin
-                .inputs
-                .extend(news.into_iter().chain(changed.into_iter().map(|id| self.queue.report(id)))),
-            None => self.spawn(Focus::Everything),
-        }
-    }
-
-    fn tend_hooks(&mut self) {
-        let changed = mem::take(&mut self.queue.changed);
-        if !self.news_of_nodes().is_empty() || !changed.is_empty() {
-            self.hosts.want_reconcile(self.now + seconds(1));
-        }
-        for id in changed {
-            let wanted = match (self.queue.jobs[&id].life, self.queue.stage(id)) {
-                (Life::Granted, _) | (_, Stage::Queued(Readiness::Eligible)) => Some(Focus::Placing(id)),
-                (Life::Ending, _) => Some(Focus::Following(id)),
-                _ => None,
-            };
-            let hooks = [Focus::Placing(id), Focus::Following(id)];
-            self.hosts.processes.retain(|process| !hooks.contains(&process.focus()));
-            if let Some(focus) = wanted {
-                self.spawn(focus);
-            }
-        }
-    }
-
-    fn tend_timer(&mut self) {
-        let (hosts, now) = (&mut self.hosts, self.now);
-        if hosts.reconciler_exits.take_if(|exits| *exits <= now).is_some() {
-            let position = hosts.processes.iter().position(|process| process.focus() == Focus::Everything);
-            let last = position.map(|position| hosts.processes.remove(position));
-            let is_done = |last: &Process| !last.engine.is_applying() && last.inputs.is_empty();
-            let next = last.filter(is_done).map_or(Some(now), |last| last.due(&self.storage));
-            next.into_iter().for_each(|when| hosts.want_reconcile(when));
-            hosts.reconciled_history = self.storage.history.len();
-        }
-        if hosts.reconciler_exits.is_some() {
+        if self.now < self.hosts.down_until {
             return;
         }
-        if hosts.reconciled_history < self.storage.history.len() {
-            hosts.want_reconcile(now + seconds(1));
+        if self.hosts.process.is_none() {
+            let lag = seconds(self.rng.u64(0..=self.hosts.lag));
+            self.hosts.backends += 1;
+            self.hosts.process =
+                Some(Process::new(self.settings.clone(), self.database.clone(), lag, self.now));
+            self.hosts.told = Default::default();
         }
-        if hosts.due(now).is_some_and(|due| due <= now) {
-            (hosts.next_reconcile, hosts.reconciler_exits) = (None, Some(now + seconds(1)));
-            self.spawn(Focus::Everything);
-        }
+        let (mut inputs, changed) = (self.news_of_nodes(), mem::take(&mut self.queue.changed));
+        // Slurm is polled, and may have forgotten a job by then.
+        let known =
+            (self.queue.style == Scheduler::Slurm && !changed.is_empty()).then(|| self.queue.known(self.now));
+        let seen = changed.into_iter().filter(|id| known.as_ref().is_none_or(|known| known.contains(id)));
+        inputs.extend(seen.map(|id| self.queue.report(id)));
+        inputs.extend(known.map(Input::Census));
+        self.process().inputs.extend(inputs);
+        self.decide_in_outage();
+    }
+
+    pub(super) fn process(&mut self) -> &mut Process {
+        self.hosts.process.as_mut().unwrap()
     }
 
     fn news_of_nodes(&mut self) -> Vec<Input> {
@@ -129,42 +71,66 @@ impl World {
         cluster.into_iter().chain((busy != old_busy).then_some(Input::Busy(busy))).collect()
     }
 
-    pub(super) fn spawn(&mut self, focus: Focus) {
-        let (queue, known) = (&self.queue, self.queue.known(self.now));
-        let mut inputs = vec![Input::Cluster(queue.cluster.clone()), Input::Busy(queue.busy())];
-        match focus {
-            Focus::Following(id) => inputs = vec![queue.report(id)],
-            _ => {
-                inputs.extend(known.iter().map(|id| queue.report(*id)).chain([Input::Census(known.clone())]))
+    pub(super) fn take_notice(&mut self, notice: Notice) {
+        match notice {
+            Notice::Started(_) => {
+                let known = self.queue.known(self.now);
+                let mut inputs = vec![Input::Busy(self.queue.busy())];
+                inputs.extend(known.iter().map(|id| self.queue.report(*id)));
+                inputs.push(Input::Census(known));
+                self.queue.changed.clear();
+                let process = self.process();
+                (process.outage, process.inputs) = (None, inputs);
+                process.reported = process.batches + 1;
             }
+            Notice::Outage(outage) => {
+                self.hosts.backends += 1;
+                self.process().outage = Some(outage);
+            }
+            Notice::Turn(output, batches) => {
+                output.nodes.into_iter().for_each(|order| self.queue.order_nodes(order));
+                // A decision answers what the host has reported, so it waits for any report that is owed.
+                for (id, decision) in output.decisions {
+                    if batches >= self.process().reported && !self.queue.changed.contains(&id) {
+                        self.queue.carry_out(id, decision, self.now);
+                    }
+                }
+            }
+            Notice::Answer(_, response) => self.answer = Some(response),
+            Notice::Rules(_) | Notice::Cluster(_) => {}
         }
-        let mut settings = self.settings.clone();
-        settings.focus = focus;
-        let (engine, lag) = (Engine::new(settings, self.store()), seconds(self.rng.u64(0..=self.hosts.lag)));
-        self.hosts.spawned += 1;
-        self.hosts.processes.push(Process::new(self.hosts.spawned, engine, inputs, lag, self.now));
     }
 
-    /// SIGKILL for one process. Slurm takes a dead hook for one that failed.
-    pub fn kill(&mut self, position: usize) {
-        let now = self.now;
-        match self.hosts.processes.remove(position).focus() {
-            Focus::Everything => {}
-            Focus::Placing(id) if self.queue.job(id).life == Life::Granted => {
-                self.queue.requeue(id, false, now)
-            }
-            Focus::Following(id) if self.queue.job(id).life == Life::Ending => self.queue.let_go(id, now),
-            Focus::Placing(id) | Focus::Following(id) => self.queue.changed.extend([id]),
-        }
-        if self.queue.style == Scheduler::Slurm {
-            self.hosts.want_reconcile(now + seconds(1));
+    fn decide_in_outage(&mut self) {
+        let Some(outage) = self.process().outage.clone() else { return };
+        for id in self.queue.known(self.now) {
+            let progress = match self.job(id).life {
+                Life::Queued => JobProgress::Queued,
+                Life::Granted => JobProgress::Starting,
+                Life::Running => JobProgress::Running,
+                Life::Ending => JobProgress::Ended { had_nodes: true },
+                Life::Gone => continue,
+            };
+            self.queue.carry_out(id, outage.decision(progress, self.now), self.now);
         }
     }
 
-    /// Ends every engine, and starts them again after `downtime` seconds. Jobs carry on meanwhile.
+    /// SIGKILL. It is started again after `downtime` seconds, and jobs carry on meanwhile.
     pub fn restart(&mut self, downtime: u64) {
-        self.hosts.processes.clear();
+        self.hosts.process = None;
         self.hosts.down_until = self.now + seconds(downtime);
-        self.queue.changed.extend(self.queue.jobs.keys());
+    }
+
+    /// What an administrator does with a corrupt store.
+    pub fn delete_records(&mut self, downtime: u64) {
+        self.connection().execute_batch("DELETE FROM jobs").unwrap();
+        self.restart(downtime);
+    }
+
+    /// Makes every write of a record fail for so many seconds.
+    pub fn fill_disk(&mut self, span: u64) {
+        let trigger = "CREATE TRIGGER IF NOT EXISTS full BEFORE INSERT ON jobs BEGIN SELECT RAISE(FAIL, 'disk full'); END";
+        self.connection().execute_batch(trigger).unwrap();
+        self.hosts.full_until = Some(self.now + seconds(span));
     }
 }

@@ -1,4 +1,4 @@
-//! Everything around the engine, on a virtual clock.
+//! Everything around the runtime, on a virtual clock.
 
 mod audit;
 mod flow;
@@ -15,7 +15,7 @@ use std::time::Duration;
 pub use audit::tells;
 pub use flow::Mishap;
 pub use network::Fate;
-pub use process::Glimpse;
+
 pub use queue::{Life, Script};
 pub use world::{OPERATOR, OWNER, World};
 

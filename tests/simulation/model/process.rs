@@ -1,20 +1,26 @@
-//! One real engine, with its own lagging view of the back end.
+//! The real runtime, with its own lagging view of the back end.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use warren::internals::backend::{Backend, Fault, NotReady, Observation, Order};
-use warren::internals::engine::{Engine, Focus, Input, Output};
-use warren::internals::lifecycle::{Reply, State, Workflow};
+use warren::internals::backend::{NotReady, Observation, Order};
+use warren::internals::engine::{Input, Settings, Store, StoreError};
+use warren::internals::lifecycle::{State, Workflow};
 use warren::internals::model::{Machine, Moment, WorkflowName};
+
+use warren::internals::runtime::{Effect, Outage, Platform, Runtime};
 
 use super::storage::Storage;
 
 pub struct Process {
-    pub id: u64,
-    pub engine: Engine,
+    runtime: Runtime<Model>,
     pub inputs: Vec<Input>,
+    pub outage: Option<Outage>,
+    /// The batches of inputs so far, and the one that told the present engine of every job.
+    pub batches: u64,
+    pub reported: u64,
     pub wake_at: Option<Moment>,
     pub lag: Duration,
     /// How far into the back end's history its watches have got, and replies have for single workflows.
@@ -27,25 +33,36 @@ pub struct Process {
     looked_at: Option<usize>,
 }
 
-/// What one call of `observe` gives. Orders go through the network.
-pub struct Glimpse(pub Result<Observation, NotReady>);
+/// Orders go through the network, so this has only to open the records and show the view.
+struct Model {
+    database: String,
+    observation: Result<Observation, NotReady>,
+}
 
-impl Backend for Glimpse {
-    fn observe(&self) -> Result<Observation, NotReady> {
-        self.0.clone()
+pub fn open_store(database: &str) -> Result<Store, StoreError> {
+    Store::over(rusqlite::Connection::open(database).unwrap(), "".into())
+}
+
+impl Platform for Model {
+    fn open(&mut self, _: &Settings) -> Result<Store, StoreError> {
+        open_store(&self.database)
     }
 
-    fn apply(&self, order: &Order) -> Result<Reply, Fault> {
-        panic!("a turn must not block on {order:?}")
+    fn observe(&mut self) -> Result<Observation, NotReady> {
+        mem::replace(&mut self.observation, Ok(Observation::default()))
     }
 }
 
 impl Process {
-    pub fn new(id: u64, engine: Engine, inputs: Vec<Input>, lag: Duration, now: Moment) -> Self {
+    pub fn new(settings: Settings, database: String, lag: Duration, now: Moment) -> Self {
+        let mut runtime = Runtime::new(Model { database, observation: Err(NotReady::Starting) });
+        runtime.configure(Ok(settings));
         Self {
-            id,
-            engine,
-            inputs,
+            runtime,
+            outage: None,
+            batches: 0,
+            reported: 0,
+            inputs: Vec::new(),
             wake_at: Some(now),
             lag,
             cursor: 0,
@@ -55,10 +72,6 @@ impl Process {
             workflows: BTreeMap::new(),
             looked_at: None,
         }
-    }
-
-    pub fn focus(&self) -> Focus {
-        self.engine.settings().focus
     }
 
     /// A view reflects every request that has been answered.
@@ -81,7 +94,15 @@ impl Process {
     }
 
     /// Takes a turn if anything would wake the real process.
-    pub fn turn(&mut self, storage: &Storage, not_ready: bool, now: Moment) -> Option<Output> {
+    pub fn turn(&mut self, storage: &Storage, not_ready: bool, now: Moment) -> Option<Vec<Effect>> {
+        if self.outage.is_some() {
+            if self.inputs.is_empty() && self.wake_at.is_none_or(|due| due > now) {
+                return None;
+            }
+            // The next engine has a new back end, whose view begins afresh.
+            (self.not_ready, self.machine, self.looked_at) = (None, None, None);
+            (self.ahead, self.workflows) = Default::default();
+        }
         let observed_changed = self.not_ready.replace(not_ready) != Some(not_ready);
         if observed_changed {
             self.cursor = storage.history.len() - 1;
@@ -100,10 +121,13 @@ impl Process {
         {
             return None;
         }
-        let output = self.engine.turn(&Glimpse(glimpse), &mut self.inputs, now).unwrap();
-        assert!(output.wake_at.is_none_or(|due| due > now), "the engine asks to be woken in the past");
-        self.wake_at = output.wake_at;
-        Some(output)
+        self.runtime.platform.observation = glimpse;
+        self.batches += 1;
+        self.runtime.report(mem::take(&mut self.inputs));
+        let effects;
+        (effects, self.wake_at) = self.runtime.turn(now);
+        assert!(self.wake_at.is_none_or(|due| due > now), "the runtime asks to be woken in the past");
+        Some(effects)
     }
 
     fn look(&mut self, storage: &Storage, now: Moment) -> Observation {
@@ -115,7 +139,7 @@ impl Process {
             return observation;
         }
         let snapshot = &storage.history[self.cursor].1;
-        if !matches!(self.focus(), Focus::Following(_)) && self.machine.as_ref() != Some(&snapshot.machine) {
+        if self.machine.as_ref() != Some(&snapshot.machine) {
             self.machine = Some(snapshot.machine.clone());
             observation.machine.clone_from(&self.machine);
         }
@@ -124,10 +148,6 @@ impl Process {
         for (name, &place) in &self.ahead {
             visible.remove(name);
             visible.extend(storage.history[place].1.workflows.get(name).map(|it| (name.clone(), it.clone())));
-        }
-        if let Focus::Placing(job) | Focus::Following(job) = self.focus() {
-            let own = self.engine.settings().scheduler.workflow(job);
-            visible.retain(|name, _| *name == own);
         }
         let gone = self.workflows.keys().filter(|name| !visible.contains_key(*name));
         observation.workflows.extend(gone.map(|name| (name.clone(), None)));
@@ -144,7 +164,7 @@ impl Process {
     }
 
     pub fn due(&self, storage: &Storage) -> Option<Moment> {
-        match self.not_ready {
+        match self.not_ready.filter(|_| self.outage.is_none()) {
             None | Some(true) => self.wake_at,
             Some(false) => self.wake_at.into_iter().chain(self.next_news(storage)).min(),
         }

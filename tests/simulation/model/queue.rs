@@ -189,7 +189,7 @@ impl Queue {
         if self.job(id).returns { self.requeue(id, false, now) } else { self.pass(id, Life::Gone, now) }
     }
 
-    pub fn apply_update(&mut self, id: JobId, decision: Decision, now: Moment) {
+    pub fn carry_out(&mut self, id: JobId, decision: Decision, now: Moment) {
         let (style, job) = (self.style, self.job(id));
         job.decision = decision.clone();
         match (decision.failure, decision.desired, job.life) {

@@ -8,14 +8,15 @@ use fastrand::Rng;
 use rusqlite::Connection;
 use serde_json::Value;
 use warren::internals::config::Config;
-use warren::internals::engine::{
-    Answer, Engine, Focus, FollowUp, Input, Output, Query, Question, Settings, Store,
-};
+use warren::internals::engine::{Engine, FollowUp, Input, Query, Question, Settings, Store};
 use warren::internals::lifecycle::{Job, Phase, State};
 use warren::internals::model::{JobId, Moment, NodeState, Scheduler};
 
+use warren::internals::runtime::{Effect, Notice, Response};
+
 use super::hosts::Hosts;
 use super::network::Network;
+use super::process::open_store;
 use super::queue::{Batch, Queue};
 use super::storage::Storage;
 use super::{Life, Mishap, Script, seconds};
@@ -43,14 +44,10 @@ pub struct World {
     pub(super) robbed: BTreeSet<JobId>,
     /// Jobs whose volumes came to stay.
     pub(super) creators: BTreeSet<JobId>,
-    database: String,
+    pub(super) database: String,
     /// Never turns. It reads the records, and keeps the database alive.
     reader: Engine,
-    answer: Option<Result<Answer, String>>,
-}
-
-fn open(database: &str) -> Store {
-    Store::over(Connection::open(database).unwrap()).unwrap()
+    pub(super) answer: Option<Response>,
 }
 
 impl World {
@@ -71,7 +68,7 @@ impl World {
             storage,
             network: Network::default(),
             hosts: Hosts::default(),
-            reader: Engine::new(settings.clone(), open(&database)),
+            reader: Engine::open(settings.clone(), open_store(&database).unwrap()).unwrap(),
             settings,
             turns: 0,
             verbose: false,
@@ -88,7 +85,7 @@ impl World {
     }
 
     pub fn store(&self) -> Store {
-        open(&self.database)
+        open_store(&self.database).unwrap()
     }
 
     /// Lets everything happen that can without the clock moving.
@@ -96,7 +93,7 @@ impl World {
         for _ in 0..10_000 {
             self.network.land(&mut self.storage, self.now);
             for (id, reply, reflects) in self.network.deliver(self.now) {
-                if let Some(process) = self.hosts.processes.iter_mut().find(|process| process.id == id) {
+                if let Some(process) = self.hosts.process.as_mut().filter(|_| self.hosts.backends == id) {
                     process.hear(reply, reflects);
                 }
             }
@@ -105,67 +102,77 @@ impl World {
                 return;
             }
         }
-        panic!("the engines never stop turning");
+        panic!("the runtime never stops turning");
     }
 
     fn take_turns(&mut self) -> bool {
-        let before = self.turns;
         self.queue.advance(&mut self.rng, self.now);
         self.tend_hosts();
-        let mut ids: Vec<_> = self.hosts.processes.iter().map(|process| process.id).collect();
-        self.rng.shuffle(&mut ids);
-        for id in ids {
-            if let Some(position) = self.hosts.processes.iter().position(|process| process.id == id) {
-                self.turn(position);
-            }
-        }
-        self.turns > before
+        self.turn()
     }
 
-    fn turn(&mut self, position: usize) {
-        let not_ready = self.now < self.network.outage;
-        let Some(output) = self.hosts.processes[position].turn(&self.storage, not_ready, self.now) else {
-            return;
+    /// False if the runtime is down or has nothing to do.
+    fn turn(&mut self) -> bool {
+        let (not_ready, process) = (self.now < self.network.outage, self.hosts.process.as_mut());
+        let Some(mut effects) = process.and_then(|process| process.turn(&self.storage, not_ready, self.now))
+        else {
+            return false;
         };
         self.turns += 1;
-        if self.verbose {
-            self.narrate(position, &output);
+        let is_answer =
+            |effect: &Effect| matches!(effect, Effect::FollowUp(..) | Effect::Notify(Notice::Answer(..)));
+        let dies = !effects.iter().any(is_answer) && self.rng.f32() < self.hosts.mortality;
+        if dies {
+            effects.truncate(self.rng.usize(0..=effects.len()));
         }
-        if output.answers.is_empty() && self.rng.f32() < self.hosts.mortality {
-            return self.kill(position);
-        }
-        let process = &self.hosts.processes[position];
-        let focus = process.focus();
-        for task in output.tasks {
-            let target = process.target(&task.order, &self.storage);
-            self.network.send(process.id, task, target, &mut self.rng, self.now);
-        }
-        output.nodes.into_iter().for_each(|order| self.queue.order_nodes(order));
-        for (id, decision) in output.decisions {
-            self.hosts.notice(id, focus, self.now + seconds(1));
-            // A decision answers what the host has reported, so it waits for any report that is owed.
-            let is_own = [Focus::Everything, Focus::Placing(id), Focus::Following(id)].contains(&focus);
-            if is_own && !self.queue.changed.contains(&id) {
-                self.queue.apply_update(id, decision, self.now);
+        for effect in effects {
+            if self.verbose {
+                self.narrate(&effect);
+            }
+            match effect {
+                Effect::Notify(notice) => self.take_notice(notice),
+                Effect::Apply(task) => {
+                    let target = self.hosts.process.as_ref().unwrap().target(&task.order, &self.storage);
+                    self.network.send(self.hosts.backends, task, target, &mut self.rng, self.now);
+                }
+                Effect::FollowUp(_, response, follow_up) => {
+                    if let FollowUp::Apply(order) = follow_up {
+                        let target = self.hosts.process.as_ref().unwrap().target(&order, &self.storage);
+                        self.storage.apply(&order, target, self.now).unwrap();
+                    }
+                    self.answer = Some(response);
+                }
             }
         }
-        self.answer = output.answers.into_iter().map(|(_, answer)| answer).next().or(self.answer.take());
+        if dies {
+            self.restart(0);
+        }
         self.audit();
+        true
     }
 
-    fn narrate(&self, position: usize, output: &Output) {
-        let process = &self.hosts.processes[position];
-        println!("{} process {} ({:?})", self.now, process.id, process.focus());
-        for (id, decision) in &output.decisions {
-            let (life, record) = (self.queue.jobs[id].life, self.find(*id));
-            let doing = record.map(|job| format!("{:?}, {}", job.phase, job.reason())).unwrap_or_default();
-            println!("    job {id} is {life:?}: {:.40}; {doing}", format!("{:?}", decision.desired));
+    fn narrate(&self, effect: &Effect) {
+        match effect {
+            Effect::Apply(task) => println!("{} {:.70}", self.now, format!("{:?}", task.order)),
+            Effect::Notify(Notice::Started(_)) => println!("{} an engine starts", self.now),
+            Effect::Notify(Notice::Outage(outage)) => println!("{} waiting for {}", self.now, outage.cause),
+            Effect::Notify(Notice::Turn(output, _)) => {
+                for (id, decision) in &output.decisions {
+                    let (life, desired) = (self.queue.jobs[id].life, format!("{:?}", decision.desired));
+                    let doing = self.find(*id).map(|job| format!("{:?}, {}", job.phase, job.reason()));
+                    println!(
+                        "{} job {id} is {life:?}: {desired:.40}; {}",
+                        self.now,
+                        doing.unwrap_or_default()
+                    );
+                }
+            }
+            _ => {}
         }
-        output.tasks.iter().for_each(|task| println!("    {:.70}", format!("{:?}", task.order)));
     }
 
     fn next_event(&self) -> Option<Moment> {
-        let processes = self.hosts.processes.iter().map(|process| process.due(&self.storage));
+        let processes = self.hosts.process.iter().map(|process| process.due(&self.storage));
         let others =
             [self.storage.due, self.network.due(self.now), self.queue.due(), self.hosts.due(self.now)];
         processes.chain(others).flatten().min()
@@ -260,7 +267,7 @@ impl World {
         self.find(id).unwrap()
     }
 
-    /// The `warren` command. Under Slurm it has a process of its own.
+    /// The `warren` command.
     pub fn ask(&mut self, caller: u32, query: Query) -> Result<Value, String> {
         self.settle();
         if self.now < self.hosts.down_until {
@@ -270,21 +277,14 @@ impl World {
             Query::AbandonCopyOut { job, dry_run: false } => job.parse().ok().map(JobId),
             _ => None,
         };
-        let is_own_process = self.queue.style == Scheduler::Slurm;
-        if is_own_process || self.hosts.processes.is_empty() {
-            self.spawn(Focus::Everything);
+        self.process().inputs.push(Input::Question(Question { ticket: 0, caller, query }));
+        self.turn();
+        match self.answer.take().unwrap() {
+            Response::Answer(answer) => {
+                self.abandoned.extend(abandons);
+                Ok(answer)
+            }
+            Response::Error(message) | Response::Unready(message) => Err(message),
         }
-        let position = self.hosts.processes.len() - 1;
-        self.hosts.processes[position].inputs.push(Input::Question(Question { ticket: 0, caller, query }));
-        self.turn(position);
-        if is_own_process {
-            self.kill(position);
-        }
-        let answer = self.answer.take().unwrap()?;
-        self.abandoned.extend(abandons);
-        if let Some(FollowUp::Apply(order)) = &answer.follow_up {
-            self.storage.apply(order, None, self.now).unwrap();
-        }
-        Ok(answer.value)
     }
 }

@@ -1,0 +1,364 @@
+//! What the service knows of Slurm's jobs: reports go out, decisions come in, and hooks wait. Pure.
+//!
+//! A hook says only that something has happened to a job. It is answered after the job has been read afresh,
+//! the engine has decided on that reading, and the job has been changed to match.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::controller::Work;
+use super::hook::{Hook, Outcome};
+use super::queue::{self, Row};
+use super::update::Change;
+use crate::directive::{Rules, printable};
+use crate::engine::{Input, Submission};
+use crate::lifecycle::{Decision, Ending, Stage};
+use crate::model::{Cluster, JobId, Moment, NodeSet, Scheduler};
+use crate::runtime::{JobProgress, Outage, admission};
+
+/// So that a hook's read never waits for more than so many changes.
+const MOST_CHANGES: usize = 100;
+
+struct Waiter {
+    ticket: u64,
+    hook: Hook,
+    since: Moment,
+}
+
+struct Job {
+    row: Row,
+    submission: Arc<Submission>,
+    /// `None` while its tasks are being ended.
+    stage: Option<Stage>,
+    /// The batch in which it was last reported. An earlier batch's decision is out of date.
+    batch: u64,
+    decision: Option<Decision>,
+    creates: bool,
+    destroys: bool,
+}
+
+/// A job that must be read again, and the hooks that wait for that.
+struct Stale {
+    waiters: Vec<Waiter>,
+    since: Moment,
+    due: Moment,
+}
+
+#[derive(Default)]
+pub(super) struct Adapter {
+    pub rules: Option<Arc<Rules>>,
+    /// The hooks that may return now, by ticket.
+    pub outcomes: Vec<(u64, Outcome)>,
+    /// Those that may once the update under way is done.
+    after_update: Vec<(u64, Outcome)>,
+    jobs: HashMap<JobId, Job>,
+    stale: BTreeMap<JobId, Stale>,
+    being_read: BTreeMap<JobId, Stale>,
+    /// The hooks whose jobs have been read.
+    waiters: BTreeMap<JobId, Vec<Waiter>>,
+    /// Jobs that may need changing, or whose hooks may be able to return.
+    dirty: BTreeSet<JobId>,
+    /// Jobs that are not changed again before the next read of the queue.
+    postponed: BTreeSet<JobId>,
+    has_read_queue: bool,
+    cluster: Arc<Cluster>,
+    busy: NodeSet,
+    outage: Option<Outage>,
+    inputs: Vec<Input>,
+    /// How many batches of inputs have been taken.
+    pub batches: u64,
+}
+
+impl Adapter {
+    pub fn knows(&self, id: JobId) -> bool {
+        self.jobs.contains_key(&id)
+    }
+
+    /// Whether any job is queued or running, or has a hook waiting.
+    pub fn has_jobs(&self) -> bool {
+        !self.waiters.is_empty() || self.jobs.values().any(|job| !matches!(job.stage, Some(Stage::Ended(_))))
+    }
+
+    pub fn needs_reservations(&self) -> bool {
+        self.jobs.values().any(|job| job.row.needs_a_reservation())
+    }
+
+    pub fn take_inputs(&mut self) -> Option<Vec<Input>> {
+        self.batches += u64::from(!self.inputs.is_empty());
+        Some(mem::take(&mut self.inputs)).filter(|inputs| !inputs.is_empty())
+    }
+
+    pub fn hook_called(&mut self, ticket: u64, hook: Hook, id: JobId, now: Moment) {
+        let waiter = Waiter { ticket, hook, since: now };
+        // A job cannot run again without the hooks that begin a run, so one that has ended needs no reading.
+        let has_ended = self.jobs.get(&id).is_some_and(|job| matches!(job.stage, Some(Stage::Ended(_))));
+        if has_ended && hook.follows_the_run() {
+            self.waiters.entry(id).or_default().push(waiter);
+            self.dirty.insert(id);
+        } else {
+            self.mark_stale(id, now).waiters.push(waiter);
+        }
+    }
+
+    fn mark_stale(&mut self, id: JobId, now: Moment) -> &mut Stale {
+        let stale = self.stale.entry(id).or_insert(Stale { waiters: Vec::new(), since: now, due: now });
+        stale.due = stale.due.min(now);
+        stale
+    }
+
+    /// Each job that must be read again, and when.
+    pub fn stale_jobs(&self) -> impl Iterator<Item = (JobId, Moment)> {
+        self.stale.iter().map(|(id, stale)| (*id, stale.due))
+    }
+
+    /// A read of these jobs, or of all, is beginning.
+    pub fn begin_read(&mut self, only: Option<&[JobId]>) {
+        self.being_read =
+            self.stale.extract_if(.., |id, _| only.is_none_or(|only| only.contains(id))).collect();
+    }
+
+    pub fn read_failed(&mut self, now: Moment) {
+        for (id, stale) in mem::take(&mut self.being_read) {
+            self.mark_stale(id, now).waiters.extend(stale.waiters);
+        }
+    }
+
+    /// Gives how many jobs are new.
+    pub fn queue_read(&mut self, rows: Vec<Row>, now: Moment) -> usize {
+        let dependencies = queue::Dependencies::of(&rows);
+        let present: BTreeSet<_> = rows.iter().filter(|row| row.marker.is_some()).map(Row::job).collect();
+        let known = self.jobs.len();
+        self.jobs.retain(|id, _| present.contains(id));
+        let (some_have_gone, new_jobs) = (self.jobs.len() < known, present.len() - self.jobs.len());
+        let mut changed: BTreeSet<_> = rows.into_iter().filter_map(|row| self.take_row(row)).collect();
+
+        let destroyers = self.jobs.iter().filter(|(_, job)| job.destroys).map(|(id, _)| *id);
+        let mut upstreams = dependencies.upstreams(destroyers);
+        for (id, job) in &mut self.jobs {
+            let upstream = upstreams.remove(id).unwrap_or_default();
+            if job.submission.upstream != upstream {
+                Arc::make_mut(&mut job.submission).upstream = upstream;
+                changed.insert(*id);
+            }
+        }
+        changed.into_iter().for_each(|id| self.report(id));
+        if !mem::replace(&mut self.has_read_queue, true) || some_have_gone {
+            self.inputs.push(Input::Census(present));
+        }
+        // Every read is followed by a turn, which shows that the snapshot for submission is current.
+        self.inputs.push(Input::Busy(self.busy.clone()));
+        self.dirty.append(&mut self.postponed);
+        self.finish_read(now);
+        new_jobs
+    }
+
+    pub fn jobs_read(&mut self, rows: Vec<Row>, now: Moment) {
+        for row in rows {
+            self.take_row(row).into_iter().for_each(|id| self.report(id));
+        }
+        self.finish_read(now);
+    }
+
+    /// The job's id, if the engine must be told of a change.
+    fn take_row(&mut self, row: Row) -> Option<JobId> {
+        let (id, stage) = (row.job(), row.stage());
+        let old = self.jobs.get_mut(&id);
+        if old.as_ref().is_some_and(|old| old.row == row && old.stage == stage) {
+            return None;
+        }
+        let submission =
+            row.submission(old.as_ref().map(|old| old.submission.upstream.clone()).unwrap_or_default())?;
+        self.dirty.insert(id);
+        match old {
+            Some(old) if *old.submission == submission => {
+                old.row = row;
+                (mem::replace(&mut old.stage, stage) != old.stage).then_some(id)
+            }
+            _ => {
+                let spec = admission::outline(&submission, Scheduler::Slurm, self.rules.as_deref());
+                let (creates, destroys) = (spec.creates().is_some(), spec.destroys().is_some());
+                let submission = submission.into();
+                self.jobs
+                    .insert(id, Job { row, submission, stage, batch: 0, decision: None, creates, destroys });
+                Some(id)
+            }
+        }
+    }
+
+    fn report(&mut self, id: JobId) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        (job.batch, job.decision) = (self.batches + 1, None);
+        self.inputs.extend(job.stage.clone().map(|stage| Input::Job(job.submission.clone(), stage)));
+    }
+
+    fn finish_read(&mut self, now: Moment) {
+        for (id, mut stale) in mem::take(&mut self.being_read) {
+            // No hook is called when the tasks are gone, nor when Slurm at last tells how a job ended.
+            let must_poll = self.jobs.get(&id).is_some_and(|job| match job.stage {
+                None => true,
+                Some(Stage::Ended(Ending::Undisclosed)) => {
+                    stale.waiters.is_empty() && (job.creates || job.destroys)
+                }
+                Some(_) => false,
+            });
+            if must_poll {
+                stale.due = now
+                    + (now.since(stale.since) / 4).clamp(Duration::from_millis(20), Duration::from_secs(5));
+                let later = self.stale.remove(&id);
+                stale.waiters.extend(later.into_iter().flat_map(|later| later.waiters));
+                self.stale.insert(id, stale);
+            } else if !stale.waiters.is_empty() {
+                self.waiters.entry(id).or_default().extend(stale.waiters);
+                self.dirty.insert(id);
+            }
+        }
+    }
+
+    pub fn nodes_read(&mut self, cluster: Cluster, busy: NodeSet) {
+        let names =
+            |cluster: &Cluster| cluster.nodes().iter().map(|node| node.name.clone()).collect::<Vec<_>>();
+        if *self.cluster != cluster {
+            let old = mem::replace(&mut self.cluster, cluster.into());
+            self.inputs.push(Input::Cluster(self.cluster.clone()));
+            // A decision names nodes by their positions.
+            if names(&old) != names(&self.cluster) {
+                self.report_all();
+            }
+        }
+        if mem::replace(&mut self.busy, busy) != self.busy {
+            self.inputs.push(Input::Busy(self.busy.clone()));
+        }
+    }
+
+    fn report_all(&mut self) {
+        let ids: BTreeSet<_> = self.jobs.keys().copied().collect();
+        ids.iter().for_each(|id| self.report(*id));
+        self.inputs.push(Input::Busy(self.busy.clone()));
+        self.inputs.extend(self.has_read_queue.then_some(Input::Census(ids)));
+    }
+
+    pub fn engine_started(&mut self) {
+        self.outage = None;
+        self.report_all();
+    }
+
+    pub fn engine_lost(&mut self, outage: Outage) {
+        self.outage = Some(outage);
+        self.dirty.extend(self.jobs.keys());
+    }
+
+    /// From a turn that had taken in so many `batches`.
+    pub fn decided(&mut self, decisions: BTreeMap<JobId, Decision>, batches: u64) {
+        for (id, decision) in decisions {
+            if let Some(job) = self.jobs.get_mut(&id).filter(|job| job.batch <= batches) {
+                job.decision = Some(decision);
+                self.dirty.insert(id);
+            }
+        }
+    }
+
+    fn decision(&self, id: JobId, job: &Job, now: Moment) -> Option<Decision> {
+        let Some(outage) = &self.outage else { return job.decision.clone() };
+        let is_starting =
+            self.waiters.get(&id).into_iter().flatten().any(|waiter| waiter.hook == Hook::PreRun);
+        let progress = match job.stage.as_ref()? {
+            Stage::Queued(_) => JobProgress::Queued,
+            Stage::Granted(_) if is_starting => JobProgress::Starting,
+            Stage::Granted(_) => JobProgress::Running,
+            Stage::Ended(_) => JobProgress::Ended { had_nodes: job.row.has_nodes() },
+        };
+        Some(outage.decision(progress, now))
+    }
+
+    /// For the limits that only time brings about.
+    pub fn recheck_hooks(&mut self) {
+        self.dirty.extend(self.waiters.keys());
+    }
+
+    /// Lets hooks return whose jobs need no change. If `can_update`, gives the changes that jobs do need.
+    pub fn reconcile(&mut self, can_update: bool, now: Moment) -> Option<Work> {
+        let mut hooked: Vec<_> = self.waiters.keys().copied().filter(|id| self.dirty.remove(id)).collect();
+        let mut changes = Vec::new();
+        loop {
+            let has_room = can_update && changes.len() < MOST_CHANGES;
+            let Some(id) = hooked.pop().or_else(|| has_room.then(|| self.dirty.pop_first())?) else { break };
+            changes.extend(self.reconcile_job(id, has_room, now));
+        }
+        (!changes.is_empty()).then_some(Work::Update(changes))
+    }
+
+    fn reconcile_job(&mut self, id: JobId, can_update: bool, now: Moment) -> Option<(JobId, String, Change)> {
+        let Some(job) = self.jobs.get(&id) else {
+            let waiters = self.waiters.remove(&id).into_iter().flatten();
+            self.outcomes.extend(waiters.map(|waiter| (waiter.ticket, waiter.hook.without_a_job())));
+            return None;
+        };
+        let (stage, decision) = (job.stage.as_ref()?, self.decision(id, job, now)?);
+        let outcome = |waiter: &Waiter| waiter.hook.outcome(stage, &decision, now.since(waiter.since));
+        let returns = |hook| {
+            self.waiters.get(&id).into_iter().flatten().any(|it| it.hook == hook && outcome(it).is_some())
+        };
+        let awaits_ending = returns(Hook::Teardown) && (job.creates || job.destroys);
+        let change = Change::of(&job.row, stage, &decision, &self.cluster, returns(Hook::Setup));
+        let change = Some(change).filter(|change| !change.is_empty() && !self.postponed.contains(&id));
+        if change.is_some() && !can_update {
+            self.dirty.insert(id);
+            return None;
+        }
+        let outcomes = if change.is_some() { &mut self.after_update } else { &mut self.outcomes };
+        if let Some(waiters) = self.waiters.get_mut(&id) {
+            waiters.retain(|waiter| {
+                outcome(waiter).map(|outcome| outcomes.push((waiter.ticket, outcome))).is_none()
+            });
+            if waiters.is_empty() {
+                self.waiters.remove(&id);
+            }
+        }
+        let change = change.map(|change| (id, job.row.label(), change));
+        if awaits_ending {
+            self.mark_stale(id, now);
+        }
+        change
+    }
+
+    /// A hook returns even if its change failed: `pre_run` checks the nodes, and the next read brings a retry.
+    pub fn updated(&mut self, changes: Vec<(JobId, Change, bool)>, now: Moment) {
+        self.outcomes.append(&mut self.after_update);
+        for (id, change, was_made) in changes {
+            let Some(job) = self.jobs.get_mut(&id) else { continue };
+            let is_settled = was_made && !change.cancels();
+            if was_made {
+                change.note_in(&mut job.row);
+            }
+            // The decision may have changed meanwhile.
+            self.dirty.insert(id);
+            if !is_settled {
+                self.postponed.insert(id);
+                self.mark_stale(id, now);
+            }
+        }
+    }
+
+    /// For `scontrol show bbstat`.
+    pub fn listing(&self, only: Option<JobId>, now: Moment) -> String {
+        let ids: BTreeSet<_> = self.jobs.keys().filter(|id| only.is_none_or(|only| only == **id)).collect();
+        let line = |id: &JobId| {
+            let job = self.jobs.get(id)?;
+            let Decision { state, waiting, .. } = self.decision(*id, job, now)?;
+            Some(format!(
+                "{:<13} {:<9} {}\n",
+                job.row.label(),
+                state?,
+                printable(&waiting.map(|why| why.to_string()).unwrap_or_default())
+            ))
+        };
+        format!(
+            "{:<14}{:<10}REASON\n{}",
+            "JOBID",
+            "STATE",
+            ids.into_iter().filter_map(line).collect::<String>()
+        )
+    }
+}

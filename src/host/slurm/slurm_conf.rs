@@ -1,0 +1,110 @@
+//! Slurm's own settings, from the controller or from `slurm.conf`.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::command::{CommandError, number, run};
+
+/// The second is where slurmd keeps its copy on a configless cluster.
+fn local_file() -> Option<PathBuf> {
+    let usual = ["/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf"].map(PathBuf::from);
+    std::env::var_os("SLURM_CONF").map(PathBuf::from).or_else(|| usual.into_iter().find(|path| path.exists()))
+}
+
+/// Whether this machine is part of a Slurm cluster. Without a configuration, Slurm's commands search DNS.
+pub fn is_present() -> bool {
+    local_file().is_some() || std::env::var_os("SLURM_JOB_ID").is_some()
+}
+
+/// Keys are in lower case.
+#[derive(Debug, Default)]
+pub(super) struct SlurmConf(BTreeMap<String, String>);
+
+impl SlurmConf {
+    /// From lines of `Key = value`, or of any number of `Key=value`.
+    pub fn parse(text: &str) -> Self {
+        let text = text.replace(" =", "=").replace("= ", "=");
+        let mut settings = BTreeMap::new();
+        for line in text.lines().filter_map(|line| line.split('#').next()) {
+            let line = line.split_once('=').map(|(key, rest)| format!("{}={}", key.trim(), rest.trim()));
+            let pairs =
+                line.iter().flat_map(|line| line.split_whitespace()).filter_map(|word| word.split_once('='));
+            settings
+                .extend(pairs.map(|(key, value)| (key.to_lowercase(), value.trim_matches('"').to_owned())));
+        }
+        Self(settings)
+    }
+
+    /// What the running slurmctld goes by, with its burst buffer plugin's settings.
+    pub fn from_controller() -> Result<Self, CommandError> {
+        Ok(Self::parse(&(run("scontrol", &["show", "config"])? + &run("scontrol", &["show", "burst"])?)))
+    }
+
+    /// Costs slurmctld nothing, unless the file or one that it includes cannot be read.
+    pub fn for_a_command() -> Result<Self, CommandError> {
+        let text = local_file().and_then(|path| with_includes(&path, 0));
+        Ok(Self::parse(&text.map_or_else(|| run("scontrol", &["show", "config"]), Ok)?))
+    }
+
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.0.get(&key.to_lowercase()).map(String::as_str).filter(|value| *value != "(null)")
+    }
+
+    pub fn list(&self, key: &str) -> impl Iterator<Item = &str> {
+        self.get(key).into_iter().flat_map(|list| list.split(','))
+    }
+
+    pub fn uses_munge(&self) -> bool {
+        self.get("AuthType").is_none_or(|plugin| plugin.ends_with("munge"))
+    }
+
+    pub fn munge_socket(&self) -> Option<&str> {
+        let bare = || self.get("AuthInfo").filter(|info| !info.contains('='));
+        self.list("AuthInfo").find_map(|option| option.strip_prefix("socket=")).or_else(bare)
+    }
+
+    /// The controller writes `slurm(64030)`, and the file has a name or a number.
+    pub fn slurm_user(&self) -> Option<u32> {
+        let user = self.get("SlurmUser").unwrap_or("0");
+        let by_name = || Some(nix::unistd::User::from_name(user).ok()??.uid.into());
+        user.trim_end_matches(')').rsplit('(').next().and_then(number).or_else(by_name)
+    }
+
+    pub fn major_version(&self) -> Option<u32> {
+        number(self.get("SLURM_VERSION")?.split('.').next()?)
+    }
+}
+
+fn with_includes(path: &Path, depth: u32) -> Option<String> {
+    const DEEPEST: u32 = 8;
+    let text = std::fs::read_to_string(path).ok().filter(|_| depth < DEEPEST)?;
+    let expand = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [word, file, ..] if word.eq_ignore_ascii_case("include") => {
+            with_includes(&path.parent()?.join(file), depth + 1)
+        }
+        _ => Some(format!("{line}\n")),
+    };
+    text.lines().map(expand).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_as_people_write_it_reads_like_the_controllers_listing() {
+        let directory = tempfile::tempdir().unwrap();
+        let main = "#AuthType=auth/none\r\nslurmuser = 64030 # ours\r\nInclude auth.conf\r\n";
+        std::fs::write(directory.path().join("slurm.conf"), main).unwrap();
+        assert_eq!(with_includes(&directory.path().join("slurm.conf"), 0), None);
+        std::fs::write(directory.path().join("auth.conf"), "AuthInfo=ttl=60,socket=/run/m\n").unwrap();
+        let file = with_includes(&directory.path().join("slurm.conf"), 0).unwrap();
+        let shown = "AuthInfo      = ttl=60,socket=/run/m\nAuthType      = auth/munge\nSlurmUser     = slurm(64030)\n";
+        for conf in [&file, shown].map(SlurmConf::parse) {
+            assert_eq!(
+                (conf.uses_munge(), conf.munge_socket(), conf.slurm_user()),
+                (true, Some("/run/m"), Some(64030))
+            );
+        }
+    }
+}

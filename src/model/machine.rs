@@ -196,5 +196,7 @@ pub enum VolumeState {
     Creating,
     Active,
     Degraded,
+    /// It can be used, but some of what was written to it is lost.
+    Damaged,
     Destroying,
 }

@@ -275,6 +275,10 @@ pub enum Notice {
     #[display("the job has {}, so it sees only the first {nodes} of the {slices} slices of volume {volume}",
         counted(*nodes, "node"))]
     PartialView { volume: VolumeName, nodes: u32, slices: u32 },
+    #[display(
+        "volume {_0} is damaged: some of what an earlier job wrote to it was lost, so files may be cut short"
+    )]
+    Damaged(VolumeName),
     #[display("{crossing} ({directive})")]
     Crossing { crossing: Crossing, directive: String },
 }

@@ -164,10 +164,10 @@ fn resolve_existing(name: &VolumeName, volume: &Volume, spec: &Spec) -> Result<R
         VolumeState::Creating => Some(VolumeWait::CreatedOutside),
         VolumeState::Degraded => Some(VolumeWait::Degraded),
         // With no slices to go by, a job would be free to land on the wrong rabbit.
-        VolumeState::Active if volume.kind.is_sliced() && volume.slices.is_empty() => {
+        VolumeState::Active | VolumeState::Damaged if volume.kind.is_sliced() && volume.slices.is_empty() => {
             Some(VolumeWait::NoSlices)
         }
-        VolumeState::Active => None,
+        VolumeState::Active | VolumeState::Damaged => None,
     };
     Ok(Resolved {
         pin: Pin::Identity(volume.identity.clone()),

@@ -8,7 +8,7 @@ use super::reason::{Notice, Refusal};
 use super::requirements::node_count;
 use super::view::View;
 use super::{Ledger, NodeMap, Policy, Registry, Spec};
-use crate::model::{Abilities, JobId, Volume, VolumeName};
+use crate::model::{Abilities, JobId, Volume, VolumeName, VolumeState};
 
 /// What was true at the last plan, less everything that can only say "not yet".
 #[derive(Clone, Debug)]
@@ -57,6 +57,8 @@ impl Snapshot {
             let crossing = crossing(spec, directive.command(), kind_of)?;
             Some(Notice::Crossing { crossing, directive: directive.text().into() })
         });
-        demand.sliced_volumes().filter_map(notice).chain(crossings).collect()
+        let damaged = demand.volumes.iter().filter(|(_, volume)| volume.state == VolumeState::Damaged);
+        let damaged = damaged.map(|&(name, _)| Notice::Damaged(name.clone()));
+        damaged.chain(demand.sliced_volumes().filter_map(notice)).chain(crossings).collect()
     }
 }

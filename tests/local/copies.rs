@@ -4,7 +4,6 @@ use std::fs;
 use std::path::Path;
 
 use rustix::process::{Pid, Signal, kill_process};
-use warren::internals::backend::Scope;
 use warren::internals::config::Config;
 use warren::internals::lifecycle::*;
 
@@ -102,12 +101,7 @@ fn a_copy_keeps_to_global_roots() {
     let site = Site::new();
     sh(r#"touch "$1/outside""#, &site.home()).unwrap();
     let config = Config { global_roots: Some(vec![site.home().join("root")]), ..site.config.clone() };
-    assert_copy_in_fails(
-        &site,
-        &site.host_with(config, Scope::Everything, warren()),
-        "outside",
-        "global_roots",
-    );
+    assert_copy_in_fails(&site, &site.host_with(config, warren()), "outside", "global_roots");
 }
 
 #[test]
@@ -123,7 +117,7 @@ fn a_failed_copy_out_keeps_the_data_within_reach_and_can_be_retried() {
     assert_eq!(host.failure("job").directive, Some(1));
     let result = |directory: &Path| sh(r#"cat "$1/rabbit0-0/result""#, directory).unwrap();
     assert_eq!(result(&site.home().join("spare")), "42");
-    assert_eq!(result(host.survey("job").data_location.strip_prefix("aa is in ").unwrap().as_ref()), "42");
+    assert_eq!(result(host.blockers("job").data_location.strip_prefix("aa is in ").unwrap().as_ref()), "42");
 
     sh(r#"chmod 700 "$1/out""#, &site.home()).unwrap();
     host.act("job", Action::Retry).unwrap();

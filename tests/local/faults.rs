@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use nix::sys::signal::SigSet;
 use rustix::process::{Signal, getsid, kill_process};
-use warren::internals::backend::{Backend, Order, Scope, local};
+use warren::internals::backend::{Backend, Order, local};
 use warren::internals::lifecycle::*;
 
 use crate::site::*;
@@ -84,7 +84,7 @@ fn a_worker_that_keeps_dying_fails_its_state_and_can_be_retried() {
 #[test]
 fn a_missing_command_is_named() {
     let site = Site::new();
-    let host = site.host_with(site.config.clone(), Scope::Everything, "no-such-warren".into());
+    let host = site.host_with(site.config.clone(), "no-such-warren".into());
     host.begin("job", JOB, &[0], State::Setup);
     // The first try says nothing if the lease is still held, as it is while another thread forks.
     let trouble = host.until(|| match host.workflow("job")?.status {
@@ -146,16 +146,16 @@ fn a_busy_node_is_named_and_waited_for_while_the_others_are_freed() {
     let site = Site::new();
     let host = site.host();
     host.start("job", JOB, &[0, 1]);
-    let squatter = Squatter::at(&host.path("job", "DW_JOB_aa", "n1"));
+    let user = MountUser::at(&host.path("job", "DW_JOB_aa", "n1"));
     for state in [State::PostRun, State::Teardown] {
         host.act("job", Action::Advance(state)).unwrap();
         let names_it = |status: &Status| matches!(status, Status::Working(reason) if reason.starts_with("n1 to unmount"));
         host.until(|| Some(host.workflow("job")?.status).filter(names_it));
-        let blockers = host.survey("job");
+        let blockers = host.blockers("job");
         assert_eq!((blockers.nodes, blockers.rabbits.len()), (["n1".into()].into(), 0));
     }
     assert_eq!(host.machine().allocations.len(), 1);
-    drop(squatter);
+    drop(user);
     host.finish("job");
     site.assert_holds_only(0);
 }
@@ -166,12 +166,12 @@ fn an_absent_node_is_not_waited_for_and_its_volume_stays_whole() {
     let site = Site::new();
     let host = site.host();
     fill(&host);
-    let squatter = Squatter::at(&host.path("writer", "DW_PERSISTENT_db", "n0"));
+    let user = MountUser::at(&host.path("writer", "DW_PERSISTENT_db", "n0"));
     host.ask_for("writer", State::PostRun);
     host.backend.apply(&Order::MarkAbsent([("n0".into(), true)].into())).unwrap();
     host.finish("writer");
     assert_filled(&host);
-    drop(squatter);
+    drop(user);
     eventually("the device's end", || (site.loop_devices() == 0).then_some(()));
     site.assert_holds_only(1);
 }

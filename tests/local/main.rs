@@ -4,6 +4,7 @@
 
 mod copies;
 mod faults;
+mod full_disk;
 mod observing;
 mod rules;
 mod site;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::sync::Arc;
 
-use warren::internals::backend::{Backend, NotReady, Order, Scope};
+use warren::internals::backend::{Backend, NotReady, Order};
 use warren::internals::config::Config;
 use warren::internals::lifecycle::*;
 use warren::internals::model::*;
@@ -22,7 +22,7 @@ fn awaited(host: &Host) -> String {
 #[test]
 fn it_waits_for_a_whole_mapping_and_then_follows_the_file() {
     let site = Site::unmapped();
-    let unset = site.host_with(Config { mapping: None, ..site.config.clone() }, Scope::Everything, warren());
+    let unset = site.host_with(Config { mapping: None, ..site.config.clone() }, warren());
     assert!(awaited(&unset).contains("rabbit.mapping to be set"));
     let host = site.host();
     assert!(awaited(&host).contains("mapping.json: No such file"));
@@ -73,23 +73,6 @@ fn an_observer_that_is_far_behind_still_learns_what_has_gone() {
     host.delete("late");
     assert_eq!(database.query_row("SELECT count(*) FROM workflows", [], |row| row.get(0)), Ok(1));
     assert_eq!((sleeper.workflow("early"), sleeper.workflow("late")), (None, None));
-}
-
-#[test]
-fn a_hook_sees_only_its_own_workflow() {
-    let site = Site::new();
-    let host = site.host();
-    host.propose("mine", JOB).unwrap();
-    host.propose("other", JOB).unwrap();
-    for (scope, machine) in
-        [(Scope::Workflow("mine".into()), false), (Scope::WorkflowAndMachine("mine".into()), true)]
-    {
-        let seen = site.host_with(site.config.clone(), scope, warren()).backend.observe().unwrap();
-        assert_eq!(
-            (seen.machine.is_some(), seen.workflows.len(), &*seen.workflows[0].0),
-            (machine, 1, "mine")
-        );
-    }
 }
 
 #[test]

@@ -1,6 +1,5 @@
 //! What the back end refuses, and when a persistent volume comes and goes.
 
-use warren::internals::backend::Scope;
 use warren::internals::config::Config;
 use warren::internals::lifecycle::*;
 use warren::internals::model::*;
@@ -34,7 +33,7 @@ fn states_come_in_order_and_each_order_can_be_repeated() {
 #[test]
 fn a_state_with_nothing_to_do_needs_no_process() {
     let site = Site::new();
-    let host = site.host_with(site.config.clone(), Scope::Everything, "/nonexistent".into());
+    let host = site.host_with(site.config.clone(), "/nonexistent".into());
     host.run("destroy_persistent name=never-made", &[0]);
     host.propose("queued", CREATE).unwrap();
     host.act("queued", Action::Delete).unwrap();
@@ -129,11 +128,7 @@ fn a_volume_in_use_is_not_destroyed() {
 fn namespaces_keep_their_names_apart_and_share_the_space() {
     let site = Site::new();
     let ours = site.host();
-    let theirs = site.host_with(
-        Config { namespace: "other".into(), ..site.config.clone() },
-        Scope::Everything,
-        warren(),
-    );
+    let theirs = site.host_with(Config { namespace: "other".into(), ..site.config.clone() }, warren());
     theirs.run(CREATE, &[0, 1]);
     assert!(ours.machine().volumes.is_empty());
     ours.run(CREATE, &[4]);
@@ -146,9 +141,9 @@ fn namespaces_keep_their_names_apart_and_share_the_space() {
 #[test]
 fn a_forced_job_goes_on_with_the_nodes_that_are_named() {
     let site = Site::new();
-    let stalled = site.host_with(site.config.clone(), Scope::Everything, "/nonexistent".into());
+    let stalled = site.host_with(site.config.clone(), "/nonexistent".into());
     stalled.begin("job", "jobdw type=xfs capacity=1GiB name=aa", &[0, 4], State::Setup);
-    assert_eq!(stalled.survey("job").rabbits.len(), 2);
+    assert_eq!(stalled.blockers("job").rabbits.len(), 2);
     assert_refused(stalled.act("job", Action::Advance(State::DataIn)), "before Setup is ready");
     stalled.act("job", Action::Force(vec!["n4".into()])).unwrap();
     drop(stalled);

@@ -19,7 +19,7 @@ use warren::internals::lifecycle::*;
 use warren::internals::model::*;
 
 /// Only a test that is failing waits this long.
-const PATIENCE: Duration = Duration::from_secs(90);
+const TIMEOUT: Duration = Duration::from_secs(90);
 
 pub fn is_root() -> bool {
     geteuid().is_root()
@@ -57,7 +57,7 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = look() {
             return found;
         }
-        assert!(start.elapsed() < PATIENCE, "never saw {what}");
+        assert!(start.elapsed() < TIMEOUT, "never saw {what}");
         std::thread::sleep(Duration::from_millis(5));
     }
 }
@@ -77,7 +77,7 @@ pub fn shell_as(user: Owner, script: &str, path: &Path) -> Command {
     command
 }
 
-/// Runs a script as the job's owner with `path` as `$1`, and gives its output or its complaint.
+/// Runs a script as the job's owner with `path` as `$1`, and gives its output or its error.
 pub fn sh(script: &str, path: &Path) -> Result<String, String> {
     let output = shell_as(owner(), script, path).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap().trim().to_owned();
@@ -85,15 +85,15 @@ pub fn sh(script: &str, path: &Path) -> Result<String, String> {
 }
 
 /// A process that keeps a mount busy until it is dropped.
-pub struct Squatter(Child);
+pub struct MountUser(Child);
 
-impl Squatter {
+impl MountUser {
     pub fn at(path: &Path) -> Self {
         Self(Command::new("cat").current_dir(path).stdin(Stdio::piped()).spawn().unwrap())
     }
 }
 
-impl Drop for Squatter {
+impl Drop for MountUser {
     fn drop(&mut self) {
         self.0.wait().unwrap();
     }
@@ -147,14 +147,19 @@ impl Site {
     }
 
     pub fn host(&self) -> Host {
-        self.host_with(self.config.clone(), Scope::Everything, warren())
+        self.host_with(self.config.clone(), warren())
     }
 
-    pub fn host_with(&self, config: Config, scope: Scope, program: PathBuf) -> Host {
-        let (ring, woken) = mpsc::channel();
-        let wake = Arc::new(move || ring.send(()).unwrap_or_default());
-        let opening =
-            Opening { config: config.into(), scheduler: Scheduler::Flux, site: "0".into(), scope, wake };
+    pub fn host_with(&self, config: Config, program: PathBuf) -> Host {
+        let (sender, woken) = mpsc::channel();
+        let wake = Arc::new(move || sender.send(()).unwrap_or_default());
+        let opening = Opening {
+            config: config.into(),
+            scheduler: Scheduler::Flux,
+            site: "0".into(),
+            scope: Scope::Everything,
+            wake,
+        };
         Host {
             backend: Local::open_with(opening, program),
             home: self.home(),
@@ -194,9 +199,9 @@ impl Site {
 
     /// Waits for a worker other than `not`.
     pub fn worker(&self, job: &str, not: Option<Pid>) -> Pid {
-        let signed =
+        let written =
             || Pid::from_raw(fs::read_to_string(self.private("workers").join(job)).ok()?.parse().ok()?);
-        eventually("a worker", || signed().filter(|pid| Some(*pid) != not))
+        eventually("a worker", || written().filter(|pid| Some(*pid) != not))
     }
 }
 
@@ -241,7 +246,7 @@ impl Host {
             if let Some(found) = look() {
                 return found;
             }
-            let woken = self.woken.lock().unwrap().recv_timeout(PATIENCE);
+            let woken = self.woken.lock().unwrap().recv_timeout(TIMEOUT);
             assert!(woken.is_ok(), "never woken; last saw {:?}", self.seen);
         }
     }
@@ -350,9 +355,9 @@ impl Host {
         self.workflow(job).unwrap().variables[variable].replace(NODE_PLACEHOLDER, node).into()
     }
 
-    pub fn survey(&self, job: &str) -> Blockers {
+    pub fn blockers(&self, job: &str) -> Blockers {
         let Ok(Reply::Blockers(blockers)) = self.act(job, Action::FindBlockers) else {
-            panic!("no laggards")
+            panic!("no blockers")
         };
         blockers
     }

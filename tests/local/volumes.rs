@@ -158,7 +158,7 @@ fn an_operation_waits_for_its_own_volume_and_for_no_other() {
     host.begin("waiter", "persistentdw name=busy", &[0], State::PreRun);
     host.run("jobdw type=xfs capacity=1GiB name=aa", &[0]);
     assert_eq!(host.workflow("waiter").unwrap().status, Status::Working(String::new()));
-    assert_eq!(host.survey("waiter").nodes, ["n0".into()].into());
+    assert_eq!(host.blockers("waiter").nodes, ["n0".into()].into());
     drop(operation);
     assert_eq!(host.settled("waiter"), Status::Ready);
 }

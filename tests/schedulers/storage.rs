@@ -169,3 +169,31 @@ fn the_sandbox_returns_its_commands_status_and_keeps_volumes(setup: Setup) {
     assert_eq!((output.status.code(), output.stdout.as_slice()), (Some(7), &b"mine\n"[..]));
     sandbox.finish();
 }
+
+on!([fluxion] + [slurm]: data_that_is_lost_to_a_full_state_dir_is_never_lost_in_silence);
+
+fn data_that_is_lost_to_a_full_state_dir_is_never_lost_in_silence(setup: Setup) {
+    if !crate::sandbox::is_root() {
+        return crate::cluster::skip("only root's volumes are images");
+    }
+    let Some(sandbox) = setup.options("--rabbits=1 --nodes-per-rabbit=1").start() else { return };
+    sandbox.admin("mount -t tmpfs -o size=84m,mode=700 small state/local/private/images");
+    sandbox.create("data", "xfs", "compute0");
+    let doctor = || sandbox.try_as(None, "warren doctor").text;
+    assert!(!doctor().contains("make room"), "{}", doctor());
+    let user = |script| sandbox.job("persistentdw name=data").script(script).submit();
+    let error =
+        user(r#"head -c 100M /dev/zero >"${DW_PERSISTENT_data:?}/big""#).reaches("Failed").why()["error"]
+            .to_string();
+    assert!(error.contains("data written to persistent volume data was lost"), "{error}");
+    assert!(doctor().contains("make room") && doctor().contains("volume data has lost data"), "{}", doctor());
+    assert_eq!(sandbox.json("volumes")[0]["state"], "damaged");
+
+    sandbox.admin("mount -o remount,size=1g state/local/private/images");
+    let next = user("true");
+    assert!(next.succeeds().why().to_string().contains("volume data is damaged"), "{}", next.why());
+    sandbox.admin("warren destroy data");
+    sandbox.drain();
+    sandbox.admin("umount state/local/private/images");
+    sandbox.finish();
+}

@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::process::{Resource, Rlimit, getppid, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
-use super::worker::{Setback, blame};
+use super::record::{StateError, in_directive};
 use crate::copy::{self, Meter, Task};
 use crate::lifecycle::Progress;
 use crate::model::Owner;
@@ -19,7 +19,7 @@ use crate::sys::{credentials, daemon};
 const REPORT_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Orders {
+pub struct CopyRequest {
     pub owner: Owner,
     /// Each directive's position and its tasks.
     pub directives: Vec<(usize, Vec<Task>)>,
@@ -27,61 +27,61 @@ pub struct Orders {
 
 /// One line of the child's output.
 #[derive(Debug, Serialize, Deserialize)]
-enum News {
+enum Report {
     Progress(Progress),
     Failed { directive: usize, message: String },
 }
 
 /// Runs the copies in a child. `report` hears of progress, and answers whether to go on.
 pub fn supervise(
-    orders: &Orders,
+    request: &CopyRequest,
     mut report: impl FnMut(Progress) -> io::Result<bool>,
-) -> Result<(), Setback> {
-    let (orders_out, mut orders_in) = io::pipe()?;
-    let (news_out, news_in) = io::pipe()?;
+) -> Result<(), StateError> {
+    let (request_out, mut request_in) = io::pipe()?;
+    let (reports_out, reports_in) = io::pipe()?;
     // This very program, even if an upgrade has replaced its file.
-    let mut child = daemon::tethered(&mut Command::new("/proc/self/exe"))
+    let mut child = daemon::ends_with_us(&mut Command::new("/proc/self/exe"))
         .arg0("warren")
         .args(["work", "copy"])
-        .stdin(orders_out)
-        .stdout(news_in)
+        .stdin(request_out)
+        .stdout(reports_in)
         .stderr(Stdio::piped())
         .spawn()?;
     let mut failure = None;
-    let listen = || -> io::Result<()> {
-        orders_in.write_all(&serde_json::to_vec(orders)?)?;
-        drop(orders_in);
-        for line in BufReader::new(news_out).lines() {
+    let converse = || -> io::Result<()> {
+        request_in.write_all(&serde_json::to_vec(request)?)?;
+        drop(request_in);
+        for line in BufReader::new(reports_out).lines() {
             match serde_json::from_str(&line?)? {
-                News::Progress(progress) if report(progress)? => {}
-                News::Progress(_) => return Err(io::Error::other("the copy is no longer wanted")),
-                News::Failed { directive, message } => {
-                    failure.get_or_insert(blame(directive)(io::Error::other(message)));
+                Report::Progress(progress) if report(progress)? => {}
+                Report::Progress(_) => return Err(io::Error::other("the copy is no longer wanted")),
+                Report::Failed { directive, message } => {
+                    failure.get_or_insert(in_directive(directive)(io::Error::other(message)));
                 }
             }
         }
         Ok(())
     };
-    let heard = listen();
-    if heard.is_err() {
+    let finished = converse();
+    if finished.is_err() {
         child.kill()?;
     }
-    let verdict = daemon::verdict(&child.wait_with_output()?);
-    verdict.map_err(|cause| io::Error::new(cause.kind(), format!("the copy was cut short: {cause}")))?;
-    heard?;
+    daemon::check_output(&child.wait_with_output()?)
+        .map_err(|cause| io::Error::new(cause.kind(), format!("the copy was cut short: {cause}")))?;
+    finished?;
     failure.map_or(Ok(()), Err)
 }
 
 /// The body of `warren work copy`. A directive that fails does not keep the others from being copied.
 pub fn copy_as_user() -> io::Result<()> {
     let worker = getppid();
-    let Orders { owner, directives } = serde_json::from_reader(io::stdin().lock())?;
+    let CopyRequest { owner, directives } = serde_json::from_reader(io::stdin().lock())?;
     // A walk holds two descriptors for each directory that it is in.
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
     credentials::assume(owner)?;
     daemon::die_with(worker)?;
-    let tell = |news: News| writeln!(io::stdout(), "{}", serde_json::to_string(&news)?);
+    let send = |report: Report| writeln!(io::stdout(), "{}", serde_json::to_string(&report)?);
     let meter = Meter::default();
     let (failures, outcomes) = mpsc::channel();
     thread::scope(|scope| {
@@ -89,15 +89,15 @@ pub fn copy_as_user() -> io::Result<()> {
             let failures = failures;
             for (directive, tasks) in directives {
                 if let Err(failure) = copy::run(&tasks, &meter) {
-                    failures.send(News::Failed { directive, message: failure.to_string() }).ok();
+                    failures.send(Report::Failed { directive, message: failure.to_string() }).ok();
                 }
             }
         });
         loop {
             match outcomes.recv_timeout(REPORT_EVERY) {
-                Ok(news) => tell(news)?,
-                Err(RecvTimeoutError::Timeout) => tell(News::Progress(meter.read()))?,
-                Err(RecvTimeoutError::Disconnected) => return tell(News::Progress(meter.read())),
+                Ok(report) => send(report)?,
+                Err(RecvTimeoutError::Timeout) => send(Report::Progress(meter.read()))?,
+                Err(RecvTimeoutError::Disconnected) => return send(Report::Progress(meter.read())),
             }
         }
     })

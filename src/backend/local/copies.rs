@@ -2,18 +2,17 @@
 
 use std::io;
 
-use super::copier::Orders;
+use super::copier::CopyRequest;
 use super::layout::Layout;
-use super::record::{Use, VolumeRecord, WorkflowRecord};
+use super::record::{StateError, Use, VolumeRecord, WorkflowRecord, in_directive};
 use super::slices::Slices;
-use super::worker::{Setback, blame};
 use crate::copy::{End, Task};
 use crate::directive::{Command, Location};
 use crate::lifecycle::State;
 use crate::model::FsType;
 
 /// Stages the volumes that the current state's copies touch, and lists those copies.
-pub fn prepare(layout: &Layout, record: &WorkflowRecord, uses: &[Use]) -> Result<Orders, Setback> {
+pub fn prepare(layout: &Layout, record: &WorkflowRecord, uses: &[Use]) -> Result<CopyRequest, StateError> {
     let mut directives = Vec::new();
     for (position, command) in record.commands() {
         if let (Command::CopyIn { source, destination }, State::DataIn)
@@ -22,10 +21,10 @@ pub fn prepare(layout: &Layout, record: &WorkflowRecord, uses: &[Use]) -> Result
             let side = |location| stage(layout, record, uses, location);
             let flush = record.state == State::DataOut;
             let tasks = side(source).and_then(|from| pair(from, side(destination)?, flush));
-            directives.push((position, tasks.map_err(blame(position))?));
+            directives.push((position, tasks.map_err(in_directive(position))?));
         }
     }
-    Ok(Orders { owner: record.owner, directives })
+    Ok(CopyRequest { owner: record.owner, directives })
 }
 
 enum Side {
@@ -80,7 +79,7 @@ fn stage(layout: &Layout, record: &WorkflowRecord, uses: &[Use], location: &Loca
     let locked = Slices::of(layout, volume).lock()?;
     if record.forced && volume.name.is_none() {
         // The slices of nodes that the job has gone on without may never have been made.
-        slices.retain(|slice| record.seats.iter().any(|seat| volume.slice_for(seat).as_ref() == Some(slice)));
+        slices.retain(|slice| record.nodes.iter().any(|node| volume.slice_for(node).as_ref() == Some(slice)));
         locked.make(&slices)?;
     }
     locked.stage(&slices)?;

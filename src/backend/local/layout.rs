@@ -47,8 +47,8 @@ impl Layout {
     }
 
     /// Written to after every change to the database.
-    pub fn bell(&self) -> PathBuf {
-        self.private().join("bell")
+    pub fn commit_signal(&self) -> PathBuf {
+        self.private().join("committed")
     }
 
     pub fn lease(&self, workflow: &str) -> PathBuf {
@@ -101,7 +101,7 @@ pub fn make_directory(path: &Path) -> io::Result<()> {
 }
 
 /// Makes a directory that `uid` can enter and cannot change, and that is closed to everyone else.
-pub fn make_gate(path: &Path, uid: u32) -> io::Result<()> {
+pub fn make_directory_for(path: &Path, uid: u32) -> io::Result<()> {
     make_directory(path)?;
     if uid == geteuid().as_raw() {
         return Ok(());
@@ -115,7 +115,7 @@ pub fn make_gate(path: &Path, uid: u32) -> io::Result<()> {
         list.extend(id.to_le_bytes());
     }
     match setxattr(path, "system.posix_acl_access", &list, XattrFlags::empty()) {
-        // What is behind the gate starts with mode 700, which then has to do.
+        // What is inside starts with mode 700, which then has to do.
         Err(Errno::OPNOTSUPP) => fs::set_permissions(path, Permissions::from_mode(0o755)),
         result => result.map_err(Into::into),
     }
@@ -136,7 +136,7 @@ pub fn variables(config: &Config, workflow: &WorkflowName, directives: &[Directi
     ]);
     for (position, directive) in directives.iter().enumerate() {
         let path = layout.views(workflow, position).join(NODE_PLACEHOLDER).display().to_string();
-        let (family, name) = match directive.command() {
+        let (prefix, name) = match directive.command() {
             Command::JobDw { name, kind, .. } => {
                 variables.entry(format!("DW_JOB_{}", kind.name().to_uppercase())).or_insert(path.clone());
                 ("DW_JOB", name)
@@ -144,9 +144,9 @@ pub fn variables(config: &Config, workflow: &WorkflowName, directives: &[Directi
             Command::PersistentDw { name } => ("DW_PERSISTENT", name),
             _ => continue,
         };
-        let list = variables.entry(format!("{family}S")).or_default();
+        let list = variables.entry(format!("{prefix}S")).or_default();
         list.push_str(&format!("{}{name}:{path}", if list.is_empty() { "" } else { "," }));
-        variables.insert(format!("{family}_{}", name.replace('-', "_")), path);
+        variables.insert(format!("{prefix}_{}", name.replace('-', "_")), path);
     }
     variables
 }

@@ -2,7 +2,7 @@
 //!
 //! A lease is an exclusive lock on a file that holds the worker's process id. Whoever starts a worker takes
 //! the lease and hands it over as standard input, so it is held from before the worker exists until it dies.
-//! Leases are taken, signed and given up only inside a write transaction. An order therefore meets either a
+//! Leases are taken, written and released only inside a write transaction. An order therefore meets either a
 //! worker that it can stop, or one that has yet to read its record.
 
 use std::fs::{self, File, TryLockError};
@@ -46,21 +46,21 @@ impl Lease {
         Ok(Self(io::stdin().as_fd().try_clone_to_owned()?.into()))
     }
 
-    pub fn sign(&self) -> io::Result<()> {
+    pub fn write_pid(&self) -> io::Result<()> {
         self.0.write_all_at(std::process::id().to_string().as_bytes(), 0)
     }
 
     /// Whether its workflow was deleted, so that any record of that name is another's.
-    pub fn is_void(&self) -> io::Result<bool> {
+    pub fn is_unlinked(&self) -> io::Result<bool> {
         Ok(self.0.metadata()?.nlink() == 0)
     }
 
-    pub fn give_up(&self) -> io::Result<()> {
+    pub fn release(&self) -> io::Result<()> {
         self.0.unlock()
     }
 
     /// Starts `warren work`, which forks and exits at once. No exit status is needed: a host may steal it.
-    pub fn hand_over(self, named: &Path, layout: &Layout, workflow: &str) -> io::Result<()> {
+    pub fn spawn_worker(self, named: &Path, layout: &Layout, workflow: &str) -> io::Result<()> {
         let mut path = std::env::var_os("PATH").unwrap_or_default();
         path.push(if path.is_empty() { "" } else { ":" });
         path.push(SYSTEM_PATH);
@@ -86,7 +86,7 @@ impl Lease {
 }
 
 /// Saves a record, or removes it if its deletion is complete.
-pub fn settle(tables: Tables<'_>, layout: &Layout, record: &WorkflowRecord) -> Stored<()> {
+pub fn save_or_remove(tables: Tables<'_>, layout: &Layout, record: &WorkflowRecord) -> Stored<()> {
     if !(record.deleting && record.outcome == Outcome::Ready) {
         return tables.save_workflow(record);
     }
@@ -113,26 +113,26 @@ pub fn claim(layout: &Layout, record: &mut WorkflowRecord) -> io::Result<Option<
     Ok(None)
 }
 
-/// The look itself can keep a lease from being taken, so follow a "no" with a [`claim`].
+/// Asking can keep a lease from being taken, so follow a "no" with a [`claim`].
 pub fn is_held(path: &Path) -> bool {
-    let look = |file: File| match file.try_lock_shared() {
+    let probe = |file: File| match file.try_lock_shared() {
         // Closing alone would leave it locked in any child that another thread has just forked.
         Ok(()) => file.unlock().is_err(),
         Err(error) => matches!(error, TryLockError::WouldBlock),
     };
-    File::open(path).is_ok_and(look)
+    File::open(path).is_ok_and(probe)
 }
 
 /// Kills the worker, with its copy or its `mkfs`, and says whether there was one. Any step can be cut short.
 pub fn stop(path: &Path) -> bool {
-    let signed = || Pid::from_raw(fs::read_to_string(path).ok()?.parse().ok().filter(|pid| *pid > 1)?);
-    is_held(path) && signed().is_some_and(|worker| kill_process_group(worker, Signal::KILL).is_ok())
+    let pid = || Pid::from_raw(fs::read_to_string(path).ok()?.parse().ok().filter(|pid| *pid > 1)?);
+    is_held(path) && pid().is_some_and(|worker| kill_process_group(worker, Signal::KILL).is_ok())
 }
 
 /// Waits for a worker to go, and says whether it did. One that is inside a system call may take a while.
-pub fn await_release(path: &Path, patience: Duration) -> bool {
+pub fn await_release(path: &Path, timeout: Duration) -> bool {
     const STEP: Duration = Duration::from_millis(2);
     let steps =
-        ConstantBuilder::new().with_delay(STEP).with_max_times(patience.div_duration_f32(STEP) as usize);
+        ConstantBuilder::new().with_delay(STEP).with_max_times(timeout.div_duration_f32(STEP) as usize);
     (|| if is_held(path) { Err(()) } else { Ok(()) }).retry(steps).call().is_ok()
 }

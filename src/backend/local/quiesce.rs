@@ -14,7 +14,7 @@ use crate::sys::loop_device::detach_below;
 use crate::sys::mount::{mounts_below, unmount};
 
 /// How long a killed worker may take to leave a system call, such as an unmount with much to write.
-const PATIENCE: Duration = Duration::from_secs(120);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Ends every workflow, and leaves only the persistent volumes: no worker, mount or loop device.
 /// Call it once the scheduler has stopped giving orders.
@@ -37,7 +37,7 @@ pub fn quiesce(state_dir: &Path) -> io::Result<()> {
         Ok(records)
     })?;
     if let Some(stuck) =
-        records.iter().find(|record| !lease::await_release(&layout.lease(&record.name), PATIENCE))
+        records.iter().find(|record| !lease::await_release(&layout.lease(&record.name), EXIT_TIMEOUT))
     {
         return Err(io::Error::other(format!("the worker for {} was killed, but has not ended", stuck.name)));
     }
@@ -59,6 +59,10 @@ fn discard(store: &mut Store, layout: &Layout, record: WorkflowRecord) -> io::Re
             .iter()
             .try_for_each(|used| tables.end_use(&record.name, &used.volume.id))?;
         volumes.iter().try_for_each(|volume| tables.remove_volume(&volume.id))?;
-        lease::settle(tables, layout, &WorkflowRecord { deleting: true, outcome: Outcome::Ready, ..record })
+        lease::save_or_remove(
+            tables,
+            layout,
+            &WorkflowRecord { deleting: true, outcome: Outcome::Ready, ..record },
+        )
     })?)
 }

@@ -1,6 +1,7 @@
 //! What the database holds, as JSON. Every later release must read these: add fields with defaults only.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -25,7 +26,8 @@ pub struct WorkflowRecord {
     /// Kept here because workers read no configuration.
     pub global_roots: Option<Vec<PathBuf>>,
     /// The job's nodes, in the order that they were granted.
-    pub seats: Vec<Seat>,
+    #[serde(rename = "seats")]
+    pub nodes: Vec<JobNode>,
     pub state: State,
     pub deleting: bool,
     pub forced: bool,
@@ -33,6 +35,9 @@ pub struct WorkflowRecord {
     pub progress: Option<Progress>,
     /// How many workers have been started for this state.
     pub starts: u32,
+    /// Data was lost on one of its volumes while it used it. Fails PostRun until that is retried.
+    #[serde(default)]
+    pub write_error: Option<String>,
 }
 
 impl WorkflowRecord {
@@ -52,8 +57,9 @@ impl WorkflowRecord {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Seat {
-    pub node: NodeName,
+pub struct JobNode {
+    #[serde(rename = "node")]
+    pub name: NodeName,
     /// `None` for a node that is wired to no rabbit.
     pub rabbit: Option<RabbitName>,
     /// The node's place among the job's nodes on that rabbit, in wiring order.
@@ -67,6 +73,23 @@ pub enum Outcome {
     Ready,
     Troubled(String),
     Failed { directive: Option<usize>, message: String },
+}
+
+/// Why a worker's attempt at a state failed.
+#[derive(Debug)]
+pub struct StateError {
+    pub directive: Option<usize>,
+    pub cause: io::Error,
+}
+
+impl<E: Into<io::Error>> From<E> for StateError {
+    fn from(cause: E) -> Self {
+        Self { directive: None, cause: cause.into() }
+    }
+}
+
+pub fn in_directive(directive: usize) -> impl Fn(io::Error) -> StateError {
+    move |cause| StateError { directive: Some(directive), cause }
 }
 
 impl From<Outcome> for Status {
@@ -96,6 +119,9 @@ pub struct VolumeRecord {
     pub bytes: Bytes,
     /// Allocations on each rabbit. Empty until Setup.
     pub counts: BTreeMap<RabbitName, u32>,
+    /// Set for good once data written to it has been lost.
+    #[serde(default)]
+    pub damaged: bool,
 }
 
 impl VolumeRecord {
@@ -118,9 +144,9 @@ impl VolumeRecord {
     }
 
     /// The slice that a node sees, if there is one for it.
-    pub fn slice_for(&self, seat: &Seat) -> Option<String> {
+    pub fn slice_for(&self, node: &JobNode) -> Option<String> {
         if self.kind.is_sliced() {
-            self.slice_at(seat.rabbit.as_ref()?, seat.index)
+            self.slice_at(node.rabbit.as_ref()?, node.index)
         } else {
             Some(SHARED_SLICE.into())
         }

@@ -1,6 +1,6 @@
 //! A volume's slices on this machine. Every step can be cut short and done again.
 //!
-//! A slice is *made* once, *staged* while any job uses its volume, and *shown* to each node that mounts it.
+//! A slice is *made* once, *staged* while any job uses its volume, and *published* to each node that mounts it.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -9,12 +9,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rayon::prelude::*;
-use rustix::fs::{CWD, FileType, Mode, mknodat};
+use rustix::fs::{CWD, FileType, Mode, mknodat, syncfs};
 use rustix::mount::{MountFlags, mount, mount_bind};
 
-use super::layout::{Layout, make_directory, make_gate};
+use super::layout::{Layout, make_directory, make_directory_for};
 use super::record::VolumeRecord;
-use crate::model::{Bytes, FsType};
+use crate::model::{Abilities, Bytes, FsType};
 use crate::sys::context::{Context, done_if};
 use crate::sys::daemon::run_tool;
 use crate::sys::loop_device::{Loop, detach_below};
@@ -52,6 +52,11 @@ pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
+pub fn abilities() -> Abilities {
+    let only_user = (!is_root()).then(|| rustix::process::geteuid().as_raw());
+    Abilities { only_user, ..Abilities::default() }
+}
+
 /// What serves a type of volume for this process.
 pub fn backing(kind: FsType) -> &'static str {
     match Backing::of(kind) {
@@ -83,15 +88,37 @@ impl<'a> Slices<'a> {
     }
 
     pub fn is_made(&self, slice: &str) -> bool {
-        self.body(slice).exists()
+        self.data(slice).exists()
+    }
+
+    /// Opens each slice that is staged on a loop device.
+    pub fn open_staged(&self) -> Staged {
+        let points = self.volume.slices().into_iter().map(|slice| self.staging.join(slice));
+        let open = |point: PathBuf| {
+            File::open(if self.backing == Backing::Device { point.join(DEVICE) } else { point })
+        };
+        Staged(self.backing, points.filter(|point| is_mounted(point)).map(open).collect())
     }
 
     /// The file or directory that holds a slice's data.
-    fn body(&self, slice: &str) -> PathBuf {
+    fn data(&self, slice: &str) -> PathBuf {
         match self.backing {
             Backing::Xfs | Backing::Device => self.images.join(format!("{slice}.img")),
             Backing::Directory | Backing::File => self.staging.join(slice),
         }
+    }
+}
+
+/// Open slices. The kernel reports a failed write-back to whoever had the slice open at the time, and to
+/// the first who asks afterwards.
+pub struct Staged(Backing, Vec<io::Result<File>>);
+
+impl Staged {
+    /// Fails if anything written to a slice did not reach its image, as happens when `state_dir` is full.
+    pub fn flush(self) -> io::Result<()> {
+        let flush = |file: File| if self.0 == Backing::Device { file.sync_all() } else { Ok(syncfs(file)?) };
+        // Every slice is asked, so that no error is left to be charged to a later job.
+        self.1.into_par_iter().map(|file| flush(file?)).reduce(|| Ok(()), Result::and)
     }
 }
 
@@ -103,7 +130,7 @@ pub struct Locked<'a> {
 
 impl Locked<'_> {
     pub fn make(&self, slices: &[String]) -> io::Result<()> {
-        make_gate(&self.slices.staging, self.slices.volume.owner.uid)?;
+        make_directory_for(&self.slices.staging, self.slices.volume.owner.uid)?;
         slices
             .par_iter()
             .filter(|slice| !self.slices.is_made(slice))
@@ -112,23 +139,25 @@ impl Locked<'_> {
 
     fn make_one(&self, slice: &str) -> io::Result<()> {
         let Slices { volume, backing, images, .. } = &self.slices;
-        let (body, capacity) = (self.slices.body(slice), volume.slice_capacity());
-        let draft = images.join(format!("{slice}.new"));
+        let (data, capacity) = (self.slices.data(slice), volume.slice_capacity());
+        let unfinished = images.join(format!("{slice}.new"));
         match backing {
-            Backing::Directory => return make_directory(&body),
-            Backing::Device | Backing::File => make_sparse(&draft, capacity)?,
+            Backing::Directory => return make_directory(&data),
+            Backing::Device | Backing::File => make_sparse(&unfinished, capacity)?,
             Backing::Xfs => {
-                make_sparse(&draft, (capacity + Bytes(XFS_OVERHEAD)).max(Bytes(SMALLEST_XFS)))?;
+                make_sparse(&unfinished, (capacity + Bytes(XFS_OVERHEAD)).max(Bytes(SMALLEST_XFS)))?;
                 // A prototype gives the root directory to its owner from the start.
                 let prototype = images.join(format!("{slice}.root"));
                 let root = format!("-\n0 0\nd--700 {} {}\n$\n", volume.owner.uid, volume.owner.gid);
                 fs::write(&prototype, root).cannot("write", &prototype)?;
-                run_tool(Command::new("mkfs.xfs").args(MKFS_OPTIONS).arg("-p").args([&prototype, &draft]))
-                    .cannot("run mkfs.xfs (from xfsprogs) on", &draft)?;
+                run_tool(
+                    Command::new("mkfs.xfs").args(MKFS_OPTIONS).arg("-p").args([&prototype, &unfinished]),
+                )
+                .cannot("run mkfs.xfs (from xfsprogs) on", &unfinished)?;
                 fs::remove_file(&prototype).cannot("remove", &prototype)?;
             }
         }
-        fs::rename(&draft, &body).cannot("make", &body)?;
+        fs::rename(&unfinished, &data).cannot("make", &data)?;
         if volume.name.is_some() {
             File::open(images).and_then(|directory| directory.sync_all()).cannot("flush", images)?;
         }
@@ -140,15 +169,15 @@ impl Locked<'_> {
     }
 
     fn stage_one(&self, slice: &str) -> io::Result<()> {
-        let (body, point) = (self.slices.body(slice), self.slices.staging.join(slice));
+        let (data, point) = (self.slices.data(slice), self.slices.staging.join(slice));
         match self.slices.backing {
-            Backing::Directory | Backing::File => fs::metadata(&body).map(drop).cannot("find", &body),
+            Backing::Directory | Backing::File => fs::metadata(&data).map(drop).cannot("find", &data),
             Backing::Xfs if is_mounted(&point) => Ok(()),
             Backing::Xfs => {
                 make_directory(&point)?;
-                let device = Loop::serving(&body)?;
+                let device = Loop::serving(&data)?;
                 mount(device.path(), &point, "xfs", MountFlags::NOSUID | MountFlags::NODEV, None)
-                    .cannot("mount", &body)
+                    .cannot("mount", &data)
             }
             Backing::Device => {
                 make_directory(&point)?;
@@ -158,7 +187,7 @@ impl Locked<'_> {
                     mount("warren", &point, "tmpfs", MountFlags::NOSUID, c"size=4k,mode=755")
                         .cannot("mount", &point)?;
                 }
-                let device = Loop::serving(&body)?;
+                let device = Loop::serving(&data)?;
                 device.pin()?;
                 let (node, owner) = (point.join(DEVICE), self.slices.volume.owner);
                 let number = fs::metadata(device.path()).cannot("examine", device.path())?.rdev();
@@ -171,10 +200,10 @@ impl Locked<'_> {
     }
 
     /// Makes a staged slice appear at `view`.
-    pub fn show(&self, slice: &str, view: &Path) -> io::Result<()> {
+    pub fn publish(&self, slice: &str, view: &Path) -> io::Result<()> {
         let staged = self.slices.staging.join(slice);
         match self.slices.backing {
-            _ if is_shown(view) => Ok(()),
+            _ if is_published(view) => Ok(()),
             Backing::Directory | Backing::File => symlink(staged, view),
             Backing::Xfs => make_directory(view).and_then(|()| Ok(mount_bind(staged, view)?)),
             Backing::Device => File::create(view).and_then(|_| Ok(mount_bind(staged.join(DEVICE), view)?)),
@@ -205,12 +234,12 @@ impl Locked<'_> {
     }
 }
 
-pub fn is_shown(view: &Path) -> bool {
+pub fn is_published(view: &Path) -> bool {
     view.is_symlink() || is_mounted(view)
 }
 
 /// Takes a slice away from a node.
-pub fn hide(view: &Path, lazily: bool) -> io::Result<()> {
+pub fn unpublish(view: &Path, lazily: bool) -> io::Result<()> {
     if is_root() {
         unmount(view, lazily)?;
     }

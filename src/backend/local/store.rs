@@ -20,8 +20,8 @@ use crate::sys::context::Context;
 /// One for each format. A released one never changes.
 const MIGRATIONS: &[M<'static>] = &[M::up(include_str!("format-1.sql"))];
 /// For how many revisions the database remembers that a workflow has gone.
-pub const MEMORY: i64 = 100_000;
-const PATIENCE: Duration = Duration::from_secs(20);
+pub const TOMBSTONE_REVISIONS: i64 = 100_000;
+const BUSY_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -53,19 +53,23 @@ pub type Stored<T> = Result<T, StoreError>;
 
 pub struct Store {
     connection: Connection,
-    bell: File,
+    commit_signal: File,
 }
 
 impl Store {
     pub fn open(layout: &Layout) -> Stored<Self> {
         layout.prepare()?;
         // SQLite does not wait its turn to switch to WAL, and two processes must not both migrate.
-        let turn = File::open(layout.private()).cannot("open", &layout.private())?;
-        turn.lock()?;
+        let directory = File::open(layout.private()).cannot("open", &layout.private())?;
+        directory.lock()?;
         let connection = connect(layout.database());
-        turn.unlock()?;
-        let bell = File::options().create(true).write(true).truncate(false).open(layout.bell());
-        Ok(Self { connection: connection?, bell: bell.cannot("open", &layout.bell())? })
+        directory.unlock()?;
+        let commit_signal =
+            File::options().create(true).write(true).truncate(false).open(layout.commit_signal());
+        Ok(Self {
+            connection: connection?,
+            commit_signal: commit_signal.cannot("open", &layout.commit_signal())?,
+        })
     }
 
     /// For a worker. What it records may be lost to a power cut, since it would only be done again.
@@ -91,8 +95,8 @@ impl Store {
         let answer = change(Tables(&transaction))?;
         transaction.commit().map_err(StoreError::from)?;
         if self.connection.total_changes() != before {
-            // A watcher that misses the bell sees the change at its next round.
-            self.bell.write_at(b"\n", 0).ok();
+            // A watcher that misses this sees the change at its next poll.
+            self.commit_signal.write_at(b"\n", 0).ok();
         }
         Ok(answer)
     }
@@ -100,7 +104,7 @@ impl Store {
 
 fn connect(path: PathBuf) -> Stored<Connection> {
     let mut connection = Connection::open(&path)?;
-    connection.busy_timeout(PATIENCE)?;
+    connection.busy_timeout(BUSY_TIMEOUT)?;
     connection.set_prepared_statement_cache_capacity(32);
     let found: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
     if found as usize > MIGRATIONS.len() {
@@ -114,7 +118,7 @@ fn connect(path: PathBuf) -> Stored<Connection> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Clock {
+pub struct Revisions {
     pub latest: i64,
     pub machine: i64,
 }
@@ -124,8 +128,8 @@ pub struct Clock {
 pub struct Tables<'a>(&'a Connection);
 
 impl Tables<'_> {
-    pub fn clock(self) -> Stored<Clock> {
-        let read = |row: &Row<'_>| Ok(Clock { latest: row.get(0)?, machine: row.get(1)? });
+    pub fn revisions(self) -> Stored<Revisions> {
+        let read = |row: &Row<'_>| Ok(Revisions { latest: row.get(0)?, machine: row.get(1)? });
         Ok(self.0.prepare_cached("SELECT latest, machine FROM clock")?.query_row([], read)?)
     }
 
@@ -137,25 +141,14 @@ impl Tables<'_> {
         self.records("SELECT record FROM workflows WHERE record IS NOT NULL", [])
     }
 
-    pub fn revision_of(self, name: &str) -> Stored<Option<i64>> {
-        let sql = "SELECT revision FROM workflows WHERE name = ?";
-        Ok(self.rows::<_, Vec<_>>(sql, [name], |row| Ok(row.get(0)?))?.pop())
-    }
-
-    /// One scheduler's workflows, or just one of them, that have changed or gone since `revision`.
+    /// One scheduler's workflows that have changed or gone since `revision`.
     pub fn changes(
         self,
         scheduler: Scheduler,
-        only: Option<&str>,
         revision: i64,
     ) -> Stored<BTreeMap<WorkflowName, Option<WorkflowRecord>>> {
-        let (sql, key) = match only {
-            Some(name) => ("SELECT name, record FROM workflows WHERE revision > ? AND name = ?", name),
-            None => {
-                ("SELECT name, record FROM workflows WHERE revision > ? AND scheduler = ?", scheduler.name())
-            }
-        };
-        self.rows(sql, params![revision, key], |row| {
+        let sql = "SELECT name, record FROM workflows WHERE revision > ? AND scheduler = ?";
+        self.rows(sql, params![revision, scheduler.name()], |row| {
             let record = row.get::<_, Option<String>>(1)?.map(|text| serde_json::from_str(&text));
             Ok((name(row)?, record.transpose()?))
         })
@@ -186,7 +179,7 @@ impl Tables<'_> {
         )?;
         self.run(
             "DELETE FROM workflows WHERE record IS NULL AND revision < (SELECT latest FROM clock) - ?",
-            [MEMORY],
+            [TOMBSTONE_REVISIONS],
         )
     }
 
@@ -229,10 +222,12 @@ impl Tables<'_> {
         })
     }
 
-    /// A workflow other than `except` that uses the volume.
-    pub fn other_user(self, volume: &str, except: &str) -> Stored<Option<WorkflowName>> {
-        let sql = "SELECT workflow FROM uses WHERE volume = ? AND workflow != ? LIMIT 1";
-        Ok(self.rows::<_, Vec<_>>(sql, [volume, except], name)?.pop())
+    pub fn users(self, volume: &str, except: Option<&str>) -> Stored<Vec<WorkflowName>> {
+        self.rows(
+            "SELECT workflow FROM uses WHERE volume = ? AND workflow IS NOT ?",
+            params![volume, except],
+            name,
+        )
     }
 
     pub fn begin_use(self, workflow: &str, directive: usize, volume: &str) -> Stored<()> {

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::abilities;
 use super::layout::is_plain;
-use super::record::{Outcome, Seat, VolumeRecord, WorkflowRecord};
+use super::record::{JobNode, Outcome, VolumeRecord, WorkflowRecord};
+use super::slices::abilities;
 use super::store::{Stored, Tables};
 use crate::backend::{Fault, Opening};
 use crate::directive::Command;
@@ -44,13 +44,14 @@ pub fn create(
         owner,
         directives,
         global_roots: opening.config.global_roots.clone(),
-        seats: Vec::new(),
+        nodes: Vec::new(),
         state: State::Proposal,
         deleting: false,
         forced: false,
         outcome: Outcome::Ready,
         progress: None,
         starts: 0,
+        write_error: None,
     };
     for (position, command) in record.commands() {
         match command {
@@ -95,7 +96,7 @@ pub fn set_up(
         .map(|rabbit| &**rabbit)
         .chain(claim.nodes.iter().map(|node| &**node))
         .try_for_each(check_plain)?;
-    record.seats = deal_seats(&claim.nodes, topology);
+    record.nodes = place_nodes(&claim.nodes, topology);
     for (position, command) in record.commands() {
         let allot = |volume: VolumeRecord| {
             let found = claim.allotments.iter().find(|allotment| allotment.directive == position);
@@ -120,7 +121,7 @@ pub fn set_up(
             }
             _ => continue,
         };
-        check_reach(name, &volume, &record.seats)?;
+        check_reach(name, &volume, &record.nodes)?;
         tables.begin_use(&record.name, position, &volume.id)?;
     }
     record.state = State::Setup;
@@ -151,14 +152,18 @@ pub fn force(record: &mut WorkflowRecord, nodes: &[NodeName]) -> Result<(), Faul
         ));
     }
     let kept: BTreeSet<_> = nodes.iter().collect();
-    record.seats.retain(|seat| kept.contains(&seat.node));
+    record.nodes.retain(|node| kept.contains(&node.name));
     record.forced |= record.outcome != Outcome::Ready;
     record.outcome = Outcome::Ready;
     Ok(())
 }
 
 pub fn retry(tables: Tables<'_>, record: &mut WorkflowRecord) -> Result<(), Fault> {
-    if matches!(record.outcome, Outcome::Failed { .. }) { begin(tables, record) } else { Ok(()) }
+    if !matches!(record.outcome, Outcome::Failed { .. }) {
+        return Ok(());
+    }
+    record.write_error = None;
+    begin(tables, record)
 }
 
 pub fn delete(tables: Tables<'_>, record: &mut WorkflowRecord) -> Result<(), Fault> {
@@ -184,7 +189,7 @@ fn begin(tables: Tables<'_>, record: &mut WorkflowRecord) -> Result<(), Fault> {
         }
     }
     let has_work = if record.is_ending() {
-        condemn(tables, &record.name)?
+        mark_for_removal(tables, &record.name)?
     } else {
         record.commands().any(|(_, command)| acts_in(command, record.state))
     };
@@ -209,7 +214,7 @@ fn take_effect(tables: Tables<'_>, record: &WorkflowRecord) -> Result<(), Fault>
         let Command::DestroyPersistent { name } = command else { continue };
         let Some(volume) = own_volume(tables, record, name)? else { continue };
         let holder = volume.workflow.clone().filter(|holder| *holder != record.name);
-        if let Some(user) = tables.other_user(&volume.id, &record.name)?.or(holder) {
+        if let Some(user) = tables.users(&volume.id, Some(&record.name))?.pop().or(holder) {
             return refuse(format!("persistent volume {name} cannot be destroyed while {user} uses it"));
         }
         let workflow = Some(record.name.clone());
@@ -225,8 +230,18 @@ pub fn keep_created(tables: Tables<'_>, workflow: &str) -> Stored<()> {
     kept.try_for_each(|volume| tables.save_volume(&VolumeRecord { workflow: None, ..volume }))
 }
 
+/// Marks a volume that has lost data, and every workflow that is using it.
+pub fn mark_damaged(tables: Tables<'_>, volume: &str, error: &str) -> Stored<()> {
+    let Some(volume) = tables.volumes()?.into_iter().find(|found| found.id == volume) else { return Ok(()) };
+    for user in tables.users(&volume.id, None)? {
+        let Some(record) = tables.workflow(&user)? else { continue };
+        tables.save_workflow(&WorkflowRecord { write_error: Some(error.into()), ..record })?;
+    }
+    tables.save_volume(&VolumeRecord { damaged: true, ..volume })
+}
+
 /// Closes a workflow's volumes to new users, and says whether it holds anything that a worker must give back.
-fn condemn(tables: Tables<'_>, workflow: &str) -> Stored<bool> {
+fn mark_for_removal(tables: Tables<'_>, workflow: &str) -> Stored<bool> {
     for volume in tables.volumes_of(workflow)? {
         if volume.counts.is_empty() {
             tables.remove_volume(&volume.id)?;
@@ -258,33 +273,33 @@ fn check_plain(name: &str) -> Result<(), Fault> {
     }
 }
 
-fn check_reach(name: &str, volume: &VolumeRecord, seats: &[Seat]) -> Result<(), Fault> {
-    match seats.iter().find(|seat| volume.slice_for(seat).is_none()) {
+fn check_reach(name: &str, volume: &VolumeRecord, nodes: &[JobNode]) -> Result<(), Fault> {
+    match nodes.iter().find(|node| volume.slice_for(node).is_none()) {
         None => Ok(()),
-        Some(Seat { node, rabbit: None, .. }) => {
+        Some(JobNode { name: node, rabbit: None, .. }) => {
             refuse(format!("{node} is wired to no rabbit, so it cannot reach {name}"))
         }
-        Some(Seat { rabbit: Some(rabbit), .. }) => {
-            let nodes = seats.iter().filter(|seat| seat.rabbit.as_ref() == Some(rabbit)).count() as u64;
+        Some(JobNode { rabbit: Some(rabbit), .. }) => {
+            let count = nodes.iter().filter(|node| node.rabbit.as_ref() == Some(rabbit)).count() as u64;
             let slices = counted(volume.counts.get(rabbit).copied().unwrap_or(0), "slice");
-            refuse(format!("the job has {} on {rabbit}, where {name} has {slices}", counted(nodes, "node")))
+            refuse(format!("the job has {} on {rabbit}, where {name} has {slices}", counted(count, "node")))
         }
     }
 }
 
-fn deal_seats(nodes: &[NodeName], topology: &Topology) -> Vec<Seat> {
+fn place_nodes(nodes: &[NodeName], topology: &Topology) -> Vec<JobNode> {
     let granted: BTreeSet<_> = nodes.iter().collect();
     let rabbits: BTreeSet<_> = nodes.iter().filter_map(|node| topology.position_for(node)).collect();
     let wired =
         |position: usize| topology.rabbits()[position].nodes.iter().filter(|node| granted.contains(node));
     let indices: HashMap<_, u32> =
         rabbits.into_iter().flat_map(|position| wired(position).zip(0..)).collect();
-    let seat = |node: &NodeName| Seat {
-        node: node.clone(),
+    let place = |node: &NodeName| JobNode {
+        name: node.clone(),
         rabbit: topology.rabbit_for(node).map(|rabbit| rabbit.name.clone()),
         index: indices.get(node).copied().unwrap_or(0),
     };
-    nodes.iter().map(seat).collect()
+    nodes.iter().map(place).collect()
 }
 
 fn new_volume(
@@ -303,6 +318,7 @@ fn new_volume(
         state: VolumeState::Creating,
         bytes: Bytes::ZERO,
         counts: BTreeMap::new(),
+        damaged: false,
     })
 }
 

@@ -3,46 +3,49 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::layout::variables;
 use super::record::{VolumeRecord, WorkflowRecord};
-use super::store::{Clock, MEMORY, Stored, Tables};
-use super::{abilities, followed, variables};
+use super::slices::abilities;
+use super::store::{Revisions, Stored, TOMBSTONE_REVISIONS, Tables};
 use crate::backend::{Observation, Opening};
 use crate::config::Config;
 use crate::lifecycle::{State, Variables, Workflow};
-use crate::model::{Allocation, Health, Holder, Machine, RabbitName, Topology, Volume, WorkflowName};
+use crate::model::{
+    Allocation, Health, Holder, Machine, RabbitName, Topology, Volume, VolumeState, WorkflowName,
+};
 use crate::placement::estimate;
 
 #[derive(Default)]
 pub struct View {
-    clock: Option<Clock>,
+    revisions: Option<Revisions>,
     known: BTreeSet<WorkflowName>,
     machine: Machine,
     /// What `machine.topology` was made from.
-    wired: Arc<Topology>,
+    mapped: Arc<Topology>,
     disabled: BTreeMap<RabbitName, String>,
 }
 
 impl View {
-    /// `wired` is `None` when the machine is out of scope.
     pub fn catch_up(
         &mut self,
         tables: Tables<'_>,
         opening: &Opening,
-        wired: Option<Arc<Topology>>,
+        mapped: Arc<Topology>,
     ) -> Stored<Observation> {
-        let clock = tables.clock()?;
-        let machine =
-            wired.map(|wired| self.machine(tables, clock, &opening.config.namespace, wired)).transpose()?;
-        let since = self.clock.map(|seen| seen.latest).filter(|seen| clock.latest - seen < MEMORY);
-        let only = followed(&opening.scope).map(|name| &**name);
-        let mut changes = tables.changes(opening.scheduler, only, since.unwrap_or(0))?;
+        let revisions = tables.revisions()?;
+        let machine = Some(self.machine(tables, revisions, &opening.config.namespace, mapped)?);
+        let since = self
+            .revisions
+            .map(|seen| seen.latest)
+            .filter(|seen| revisions.latest - seen < TOMBSTONE_REVISIONS);
+        let mut changes = tables.changes(opening.scheduler, since.unwrap_or(0))?;
         if since.is_none() {
             changes.retain(|_, record| record.is_some());
             for name in &self.known {
                 changes.entry(name.clone()).or_default();
             }
         }
-        self.clock = Some(clock);
+        self.revisions = Some(revisions);
         let mut workflows = Vec::with_capacity(changes.len());
         for (name, record) in changes {
             if record.is_some() {
@@ -58,12 +61,12 @@ impl View {
     fn machine(
         &mut self,
         tables: Tables<'_>,
-        clock: Clock,
+        revisions: Revisions,
         namespace: &str,
-        wired: Arc<Topology>,
+        mapped: Arc<Topology>,
     ) -> Stored<Machine> {
         let mut disabled = None;
-        if self.clock.map(|seen| seen.machine) != Some(clock.machine) {
+        if self.revisions.map(|seen| seen.machine) != Some(revisions.machine) {
             let records = tables.volumes()?;
             let listed = records.iter().filter(|record| record.namespace == namespace);
             let volumes = listed.filter_map(|record| Some((record.name.clone()?, volume(record))));
@@ -76,16 +79,16 @@ impl View {
             self.machine.abilities = abilities();
             disabled = Some(tables.disabled()?).filter(|disabled| *disabled != self.disabled);
         }
-        if disabled.is_some() || !Arc::ptr_eq(&wired, &self.wired) {
+        if disabled.is_some() || !Arc::ptr_eq(&mapped, &self.mapped) {
             self.disabled = disabled.unwrap_or_else(|| self.disabled.clone());
-            let mut rabbits = wired.rabbits().to_vec();
+            let mut rabbits = mapped.rabbits().to_vec();
             for rabbit in &mut rabbits {
                 if let Some(reason) = self.disabled.get(&rabbit.name) {
                     rabbit.health = Health::Unfit { state: "disabled".into(), reason: reason.clone() };
                 }
             }
             update(&mut self.machine.topology, rabbits.into());
-            self.wired = wired;
+            self.mapped = mapped;
         }
         Ok(self.machine.clone())
     }
@@ -121,7 +124,11 @@ fn volume(record: &VolumeRecord) -> Volume {
         kind: record.kind,
         owner: record.owner.uid,
         shared: false,
-        state: record.state,
+        state: if record.damaged && record.state == VolumeState::Active {
+            VolumeState::Damaged
+        } else {
+            record.state
+        },
         slices: record.counts.clone(),
         bytes: record.total(),
         outside_users: Vec::new(),

@@ -1,7 +1,7 @@
 //! The thread that wakes an observer.
 //!
-//! Changes to the database ring a bell, which inotify hears at once. A slow round catches what rings none:
-//! a dead worker, a new mapping file, a process that was killed before it could ring.
+//! Every commit touches a file, which inotify reports at once. A slow poll catches the rest: a dead worker,
+//! a new mapping file, a process that was killed between its commit and that write.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -13,11 +13,9 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
-use super::store::{Stored, Tables};
-use super::{Shared, locked};
-use crate::backend::Scope;
+use super::controller::{Controller, locked};
 
-const ROUND: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Watcher {
     stop: Arc<OwnedFd>,
@@ -25,11 +23,11 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    pub fn start(shared: Arc<Shared>) -> io::Result<Self> {
+    pub fn start(controller: Arc<Controller>) -> io::Result<Self> {
         let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
         let stopped = Arc::clone(&stop);
         let thread =
-            thread::Builder::new().name("warren-local".into()).spawn(move || watch(&shared, &stopped))?;
+            thread::Builder::new().name("warren-local".into()).spawn(move || watch(&controller, &stopped))?;
         Ok(Self { stop, thread: Some(thread) })
     }
 }
@@ -42,51 +40,38 @@ impl Drop for Watcher {
     }
 }
 
-fn watch(shared: &Shared, stop: &OwnedFd) {
-    let Ok(timeout) = Timespec::try_from(ROUND) else { return };
-    let (mut bell, mut announced, mut last_round) = (None, None, Instant::now());
+fn watch(controller: &Controller, stop: &OwnedFd) {
+    let Ok(timeout) = Timespec::try_from(POLL_INTERVAL) else { return };
+    let (mut commits, mut announced, mut last_poll) = (None, None, Instant::now());
+    let revision = || controller.read(|tables| tables.revisions()).ok();
     loop {
-        if last_round.elapsed() >= ROUND {
-            last_round = Instant::now();
-            locked(&shared.wiring).refresh().ok();
-            shared.revive_all();
+        if last_poll.elapsed() >= POLL_INTERVAL {
+            last_poll = Instant::now();
+            controller.restart_workers();
         }
-        let look = || {
-            shared.read(|tables| revisions(tables, &shared.opening.scope)).map_err(|error| error.to_string())
-        };
-        // The first look makes the bell. Another must follow, for what changed before we listened.
-        if bell.is_none() && look().is_ok() {
-            bell = listen(shared).ok();
+        // The first read makes the file. Another must follow, for what changed before the watch began.
+        if commits.is_none() && revision().is_some() {
+            commits = watch_commits(controller).ok();
         }
-        let news = (look(), shared.wired());
-        let recovered = news.0.is_ok() && shared.blinded.swap(false, Relaxed);
-        if recovered || announced.as_ref() != Some(&news) {
-            announced = Some(news);
-            (shared.opening.wake)();
+        let current = (revision(), locked(&controller.mapping).refresh());
+        let recovered = current.0.is_some() && controller.observation_failed.swap(false, Relaxed);
+        if announced.replace(current) != Some(current) || recovered {
+            (controller.opening.wake)();
         }
-        let sources = [Some(stop), bell.as_ref()].into_iter().flatten();
+        let sources = [Some(stop), commits.as_ref()].into_iter().flatten();
         let mut sources: Vec<_> = sources.map(|source| PollFd::new(source, PollFlags::IN)).collect();
         poll(&mut sources, Some(&timeout)).ok();
         if !sources[0].revents().is_empty() {
             return;
         }
-        if let Some(bell) = &bell {
-            rustix::io::read(bell, &mut [0; 4096]).ok();
+        if let Some(commits) = &commits {
+            rustix::io::read(commits, &mut [0; 4096]).ok();
         }
     }
 }
 
-fn listen(shared: &Shared) -> io::Result<OwnedFd> {
+fn watch_commits(controller: &Controller) -> io::Result<OwnedFd> {
     let events = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
-    inotify::add_watch(&events, shared.layout.bell(), WatchFlags::MODIFY)?;
+    inotify::add_watch(&events, controller.layout.commit_signal(), WatchFlags::MODIFY)?;
     Ok(events)
-}
-
-/// Changes when, and only when, something in scope does.
-fn revisions(tables: Tables<'_>, scope: &Scope) -> Stored<[Option<i64>; 2]> {
-    Ok(match scope {
-        Scope::Everything => [Some(tables.clock()?.latest), None],
-        Scope::WorkflowAndMachine(name) => [tables.revision_of(name)?, Some(tables.clock()?.machine)],
-        Scope::Workflow(name) => [tables.revision_of(name)?, None],
-    })
 }

@@ -10,14 +10,14 @@ use std::path::Path;
 use std::time::Duration;
 use std::{fs, thread};
 
-use backon::{BackoffBuilder, ExponentialBuilder};
+use backon::{BackoffBuilder, BlockingRetryable, ExponentialBackoff, ExponentialBuilder};
 
-use super::layout::{FIRST_NODE, Layout, make_gate};
+use super::layout::{FIRST_NODE, Layout, make_directory_for};
 use super::lease::{self, Lease};
-use super::record::{Outcome, Use, VolumeRecord, WorkflowRecord};
-use super::slices::{self, Locked, Slices};
+use super::record::{Outcome, StateError, Use, VolumeRecord, WorkflowRecord, in_directive};
+use super::slices::{self, Locked, Slices, Staged};
 use super::store::{Store, Stored, Tables};
-use super::{copier, copies};
+use super::{copier, copies, transitions};
 use crate::directive::Command;
 use crate::lifecycle::State;
 use crate::model::{VolumeState, hostlist};
@@ -27,23 +27,6 @@ use crate::sys::daemon;
 /// Slices are made side by side even on a small machine, since most of that time is spent waiting.
 const THREADS: usize = 8;
 
-/// Why a state is not ready.
-#[derive(Debug)]
-pub struct Setback {
-    pub directive: Option<usize>,
-    pub cause: io::Error,
-}
-
-impl<E: Into<io::Error>> From<E> for Setback {
-    fn from(cause: E) -> Self {
-        Self { directive: None, cause: cause.into() }
-    }
-}
-
-pub fn blame(directive: usize) -> impl Fn(io::Error) -> Setback {
-    move |cause| Setback { directive: Some(directive), cause }
-}
-
 /// The body of `warren work state`.
 pub fn work(state_dir: &Path, workflow: &str) -> io::Result<()> {
     daemon::detach()?;
@@ -51,15 +34,15 @@ pub fn work(state_dir: &Path, workflow: &str) -> io::Result<()> {
     let layout = Layout::canonical(state_dir)?;
     let mut store = Store::open_unsynced(&layout)?;
     let record = store.write(|tables| -> Stored<_> {
-        let void = lease.is_void()?;
-        let record = tables.workflow(workflow)?.filter(|record| record.is_pending() && !void);
-        if record.is_some() { lease.sign() } else { lease.give_up() }?;
+        let unlinked = lease.is_unlinked()?;
+        let record = tables.workflow(workflow)?.filter(|record| record.is_pending() && !unlinked);
+        if record.is_some() { lease.write_pid() } else { lease.release() }?;
         Ok(record)
     })?;
     let Some(record) = record else { return Ok(()) };
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(record.seats.len().clamp(1, THREADS));
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(record.nodes.len().clamp(1, THREADS));
     pool.use_current_thread().build_global().map_err(io::Error::other)?;
-    Ok(Worker { layout, store, lease, record }.persevere()?)
+    Ok(Worker { layout, store, lease, record }.run()?)
 }
 
 struct Worker {
@@ -70,30 +53,26 @@ struct Worker {
 }
 
 impl Worker {
-    fn persevere(mut self) -> Stored<()> {
-        let pauses = ExponentialBuilder::new()
-            .with_min_delay(Duration::from_millis(10))
-            .with_max_delay(Duration::from_millis(500))
-            .without_max_times();
-        // Whatever troubled the last worker is not yet this one's trouble.
+    fn run(mut self) -> Stored<()> {
+        // The last worker's error may not recur.
         if matches!(self.record.outcome, Outcome::Troubled(_)) {
             self.report(|record| record.outcome = Outcome::Working(String::new()))?;
         }
-        for pause in pauses.build() {
+        for pause in pauses() {
             let failure = self.attempt().err();
             // A child that was killed counts as the death of its worker, which bounds the restarts.
             let killed =
                 failure.as_ref().is_some_and(|failure| failure.cause.kind() == ErrorKind::Interrupted);
             let outcome = match failure {
                 None => Outcome::Ready,
-                Some(Setback { cause, .. }) if cause.kind() == ErrorKind::ResourceBusy => {
+                Some(StateError { cause, .. }) if cause.kind() == ErrorKind::ResourceBusy => {
                     Outcome::Working(cause.to_string())
                 }
                 // Giving up on a clean-up would only leak what is left.
-                Some(Setback { cause, .. }) if killed || self.record.is_ending() => {
+                Some(StateError { cause, .. }) if killed || self.record.is_ending() => {
                     Outcome::Troubled(cause.to_string())
                 }
-                Some(Setback { directive, cause }) => {
+                Some(StateError { directive, cause }) => {
                     Outcome::Failed { directive, message: cause.to_string() }
                 }
             };
@@ -110,8 +89,8 @@ impl Worker {
         let Self { layout, store, lease, record } = self;
         store.write(|tables| {
             let stored = tables.workflow(&record.name)?;
-            if lease.is_void()? || stored.as_ref() != Some(record) {
-                lease.give_up()?;
+            if lease.is_unlinked()? || stored.as_ref() != Some(record) {
+                lease.release()?;
                 return Ok(false);
             }
             change(record);
@@ -119,25 +98,27 @@ impl Worker {
                 activate(tables, &record.name)?;
             }
             if stored.as_ref() != Some(record) {
-                lease::settle(tables, layout, record)?;
+                lease::save_or_remove(tables, layout, record)?;
             }
             if !record.is_pending() {
-                lease.give_up()?;
+                lease.release()?;
             }
             Ok(record.is_pending())
         })
     }
 
-    fn attempt(&mut self) -> Result<(), Setback> {
+    fn attempt(&mut self) -> Result<(), StateError> {
         let uses = self.store.read(|tables| tables.uses(&self.record.name))?;
         match self.record.state {
-            _ if self.record.deleting => self.give_back(&uses),
+            _ if self.record.deleting => self.clean_up(&uses),
             State::Proposal => Ok(()),
             State::Setup => self.make_volumes(&uses),
             State::DataIn | State::DataOut => self.copy(&uses),
-            State::PreRun => uses.iter().try_for_each(|used| self.mount(used).map_err(blame(used.directive))),
-            State::PostRun => self.unmount(&uses),
-            State::Teardown => self.give_back(&uses),
+            State::PreRun => {
+                uses.iter().try_for_each(|used| self.mount(used).map_err(in_directive(used.directive)))
+            }
+            State::PostRun => self.finish_run(&uses),
+            State::Teardown => self.clean_up(&uses),
         }
     }
 
@@ -145,38 +126,38 @@ impl Worker {
         Slices::of(&self.layout, volume).lock()
     }
 
-    fn make_volumes(&mut self, uses: &[Use]) -> Result<(), Setback> {
+    fn make_volumes(&mut self, uses: &[Use]) -> Result<(), StateError> {
         let creates = |command: &Command| matches!(command, Command::CreatePersistent { .. });
         for volume in self.store.read(|tables| tables.volumes_of(&self.record.name))? {
             let directive = uses.iter().find(|used| used.volume.id == volume.id).map(|used| used.directive);
             let directive =
                 directive.or_else(|| self.record.commands().position(|(_, command)| creates(command)));
             let made = self.lock(&volume).and_then(|locked| locked.make(&volume.slices()));
-            made.map_err(|cause| Setback { directive, cause })?;
+            made.map_err(|cause| StateError { directive, cause })?;
         }
         Ok(())
     }
 
     fn mount(&self, Use { directive, volume }: &Use) -> io::Result<()> {
-        let WorkflowRecord { name, owner, seats, .. } = &self.record;
+        let WorkflowRecord { name, owner, nodes, .. } = &self.record;
         let views = self.layout.views(name, *directive);
-        make_gate(&self.layout.job(name), owner.uid)?;
-        make_gate(&views, owner.uid)?;
-        let seated = || seats.iter().filter_map(|seat| Some((&seat.node, volume.slice_for(seat)?)));
-        let slices = Vec::from_iter(seated().map(|(_, slice)| slice).collect::<BTreeSet<_>>());
+        make_directory_for(&self.layout.job(name), owner.uid)?;
+        make_directory_for(&views, owner.uid)?;
+        let node_slices = || nodes.iter().filter_map(|node| Some((&node.name, volume.slice_for(node)?)));
+        let slices = Vec::from_iter(node_slices().map(|(_, slice)| slice).collect::<BTreeSet<_>>());
         let locked = self.lock(volume)?;
         if self.record.forced && volume.name.is_none() {
             locked.make(&slices)?;
         }
         locked.stage(&slices)?;
-        seated().try_for_each(|(node, slice)| locked.show(&slice, &views.join(&**node)))?;
-        let Some(first) = seats.first() else { return Ok(()) };
-        done_if(ErrorKind::AlreadyExists, symlink(&*first.node, views.join(FIRST_NODE)))
+        node_slices().try_for_each(|(node, slice)| locked.publish(&slice, &views.join(&**node)))?;
+        let Some(first) = nodes.first() else { return Ok(()) };
+        done_if(ErrorKind::AlreadyExists, symlink(&*first.name, views.join(FIRST_NODE)))
             .cannot("link in", &views)
     }
 
-    /// Frees every node that can be freed before it complains of those that cannot.
-    fn unmount(&mut self, uses: &[Use]) -> Result<(), Setback> {
+    /// Frees every node that can be freed before it reports those that cannot.
+    fn unmount(&mut self, uses: &[Use]) -> Result<(), StateError> {
         let absent = self.store.read(|tables| tables.absent())?;
         let directories: Vec<_> =
             uses.iter().map(|used| self.layout.views(&self.record.name, used.directive)).collect();
@@ -185,9 +166,9 @@ impl Worker {
             for entry in fs::read_dir(views).cannot("list", views)? {
                 let view = entry?.path();
                 let node = view.file_name().unwrap_or_default().to_string_lossy().into_owned();
-                match slices::hide(&view, absent.contains(&*node)) {
+                match slices::unpublish(&view, absent.contains(&*node)) {
                     Err(error) if error.kind() == ErrorKind::ResourceBusy => drop(busy.insert(node)),
-                    hidden => failure = failure.and(hidden),
+                    unpublished => failure = failure.and(unpublished),
                 }
             }
         }
@@ -201,24 +182,65 @@ impl Worker {
         Ok(slices::remove_entry(&self.layout.job(&self.record.name))?)
     }
 
-    fn copy(&mut self, uses: &[Use]) -> Result<(), Setback> {
-        let orders = copies::prepare(&self.layout, &self.record, uses)?;
-        copier::supervise(&orders, |progress| Ok(self.report(|record| record.progress = Some(progress))?))
+    fn copy(&mut self, uses: &[Use]) -> Result<(), StateError> {
+        let request = copies::prepare(&self.layout, &self.record, uses)?;
+        // A copy-out flushes what it writes, and so would be the only one to hear of an error.
+        let staged = self.open_staged(if self.record.state == State::DataOut { uses } else { &[] });
+        let copied = copier::supervise(&request, |progress| {
+            Ok(self.report(|record| record.progress = Some(progress))?)
+        });
+        self.flush(uses, staged)?;
+        copied.and(self.check_writes())
     }
 
-    fn give_back(&mut self, uses: &[Use]) -> Result<(), Setback> {
+    fn finish_run(&mut self, uses: &[Use]) -> Result<(), StateError> {
         self.unmount(uses)?;
+        self.flush(uses, self.open_staged(uses))?;
+        self.check_writes()
+    }
+
+    fn check_writes(&self) -> Result<(), StateError> {
+        self.record.write_error.clone().map_or(Ok(()), |error| Err(io::Error::other(error).into()))
+    }
+
+    fn open_staged(&self, uses: &[Use]) -> Vec<Staged> {
+        uses.iter().map(|used| Slices::of(&self.layout, &used.volume).open_staged()).collect()
+    }
+
+    /// Records any loss of data, in the volume and in every workflow that uses it.
+    fn flush(&mut self, uses: &[Use], staged: Vec<Staged>) -> Stored<()> {
+        for (Use { volume, .. }, staged) in uses.iter().zip(staged) {
+            let Err(cause) = staged.flush() else { continue };
+            let error = format!(
+                "data written to {} was lost, probably because {} is full: {cause}",
+                volume
+                    .name
+                    .as_ref()
+                    .map_or("the job's storage".into(), |name| format!("persistent volume {name}")),
+                self.layout.state_dir.display()
+            );
+            // The kernel will not say it again, and the database may be out of space too.
+            let mark = || self.store.write(|tables| transitions::mark_damaged(tables, &volume.id, &error));
+            mark.retry(pauses()).call()?;
+            self.record.write_error = Some(error);
+        }
+        Ok(())
+    }
+
+    fn clean_up(&mut self, uses: &[Use]) -> Result<(), StateError> {
+        self.unmount(uses)?;
+        self.flush(uses, self.open_staged(uses))?;
         let name = self.record.name.clone();
         for Use { volume, .. } in uses {
-            // The lock spans the look and the leaving, so that of two who leave together one is the last.
+            // The lock is held until the use has ended, so that of two jobs that end together one is the last.
             let locked = self.lock(volume)?;
-            if self.store.read(|tables| tables.other_user(&volume.id, &name))?.is_none() {
+            if self.store.read(|tables| tables.users(&volume.id, Some(&name)))?.is_empty() {
                 locked.unstage()?;
             }
             self.store.write(|tables| tables.end_use(&name, &volume.id))?;
         }
         for volume in self.store.read(|tables| tables.volumes_of(&name))? {
-            if let Some(user) = self.store.read(|tables| tables.other_user(&volume.id, &name))? {
+            if let Some(user) = self.store.read(|tables| tables.users(&volume.id, Some(&name)))?.pop() {
                 let reason =
                     format!("{user} to finish with {}", volume.name.as_deref().unwrap_or("the volume"));
                 return Err(io::Error::new(ErrorKind::ResourceBusy, reason).into());
@@ -228,6 +250,11 @@ impl Worker {
         }
         Ok(())
     }
+}
+
+fn pauses() -> ExponentialBackoff {
+    let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(10));
+    backoff.with_max_delay(Duration::from_millis(500)).without_max_times().build()
 }
 
 /// Opens a newly made persistent volume to its users.

@@ -1,4 +1,4 @@
-//! Answers to questions about one workflow.
+//! Answers to questions about a workflow, and what `warren doctor` should know.
 
 use std::collections::BTreeMap;
 
@@ -6,19 +6,38 @@ use serde_json::{Value, json};
 
 use super::layout::Layout;
 use super::record::{Outcome, Use, VolumeRecord, WorkflowRecord};
-use super::slices::{Slices, is_shown};
+use super::slices::{Slices, is_published};
 use super::store::{Stored, Tables};
 use crate::directive::Command;
 use crate::lifecycle::{Blockers, State, Variables};
+use crate::model::Bytes;
 
-pub fn blockers(tables: Tables<'_>, layout: &Layout, record: &WorkflowRecord) -> Stored<Blockers> {
+pub fn problems(layout: &Layout, volumes: &[VolumeRecord]) -> Vec<String> {
+    let nearly_full = rustix::fs::statvfs(layout.images("")).ok().and_then(|disk| {
+        let [free, total] = [disk.f_bavail, disk.f_blocks].map(|blocks| Bytes(disk.f_frsize) * blocks);
+        let path = layout.state_dir.display();
+        (free * 10 < total && free < Bytes::gib(4)).then(|| {
+            format!("{path} has only {free} free, and what jobs write is lost once it is full; make room")
+        })
+    });
+    let damaged = volumes.iter().filter(|volume| volume.damaged).filter_map(|volume| volume.name.as_ref());
+    let damaged =
+        damaged.map(|name| format!("volume {name} has lost data; copy out what is sound, and destroy it"));
+    nearly_full.into_iter().chain(damaged).collect()
+}
+
+pub fn blockers(tables: Tables<'_>, layout: &Layout, name: &str) -> Stored<Blockers> {
+    let Some(record) = &tables.workflow(name)? else { return Ok(Blockers::default()) };
     let (uses, volumes) = (tables.uses(&record.name)?, tables.volumes_of(&record.name)?);
     let mut blockers =
         Blockers { data_location: data_location(layout, record, &uses), ..Blockers::default() };
-    let nodes_with_a_view = |shown: bool| {
+    let nodes_with_a_view = |published: bool| {
         let view = |used: &Use, node: &str| layout.views(&record.name, used.directive).join(node);
-        let nodes = record.seats.iter().map(|seat| &seat.node);
-        nodes.filter(|node| uses.iter().any(|used| is_shown(&view(used, node)) == shown)).cloned().collect()
+        let nodes = record.nodes.iter().map(|node| &node.name);
+        nodes
+            .filter(|node| uses.iter().any(|used| is_published(&view(used, node)) == published))
+            .cloned()
+            .collect()
     };
     match record.state {
         _ if record.is_ending() => {
@@ -30,8 +49,9 @@ pub fn blockers(tables: Tables<'_>, layout: &Layout, record: &WorkflowRecord) ->
         }
         State::Setup => {
             for volume in &volumes {
-                let unmade =
-                    |rabbit: &&_| !volume.slices_on(rabbit).all(|slice| is_made(layout, volume, &slice));
+                let unmade = |rabbit: &&_| {
+                    !volume.slices_on(rabbit).all(|slice| Slices::of(layout, volume).is_made(&slice))
+                };
                 blockers.rabbits.extend(volume.counts.keys().filter(unmade).cloned());
             }
         }
@@ -40,10 +60,6 @@ pub fn blockers(tables: Tables<'_>, layout: &Layout, record: &WorkflowRecord) ->
         _ => {}
     }
     Ok(blockers)
-}
-
-fn is_made(layout: &Layout, volume: &VolumeRecord, slice: &str) -> bool {
-    Slices::of(layout, volume).is_made(slice)
 }
 
 fn data_location(layout: &Layout, record: &WorkflowRecord, uses: &[Use]) -> String {

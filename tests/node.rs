@@ -10,6 +10,7 @@ use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, io, thread};
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -91,9 +92,19 @@ impl Flux {
             return None;
         }
         let home = TempDir::new().unwrap();
-        let systemctl = home.path().join("systemctl");
-        fs::write(&systemctl, "#!/bin/sh\n[ $1 = cat ] || echo \"$*\" >>\"$0.log\"\n").unwrap();
-        fs::set_permissions(&systemctl, fs::Permissions::from_mode(0o755)).unwrap();
+        let stand_ins = [
+            ("systemctl", r#"[ $1 = cat ] || echo "$*" >>"$0.log""#),
+            // As in a unit, the command has only the variables that it is given.
+            (
+                "systemd-run",
+                r#"for word; do shift; case $word in --) break;; --setenv=*) set=$set' '${word#*=};; esac; done
+                setsid --fork env -i $set "$@" </dev/null >/dev/null 2>&1"#,
+            ),
+        ];
+        for (name, script) in stand_ins {
+            fs::write(home.path().join(name), format!("#!/bin/sh\n{script}\n")).unwrap();
+            fs::set_permissions(home.path().join(name), fs::Permissions::from_mode(0o755)).unwrap();
+        }
         fs::write(home.path().join("systemctl.log"), "").unwrap();
 
         // Each hook waits for a memo, so that the test can first post what Warren's plugin would have.
@@ -214,7 +225,7 @@ impl Job<'_> {
         self.wait(&format!("{hook}-finish"), &format!("description=job-manager.{hook}"))["status"].take()
     }
 
-    fn complaint(&self) -> (u64, String) {
+    fn exception(&self) -> (u64, String) {
         let exception = self.wait("exception", "type=warren-node");
         (exception["severity"].as_u64().unwrap(), exception["note"].as_str().unwrap().into())
     }
@@ -224,7 +235,9 @@ impl Job<'_> {
         self.promise("scratch:/proc");
         assert_eq!(self.hook_status("prolog"), 0);
         self.post("prolog-finish description=dws-setup status=0");
+        self.flux.await_daemon(&[START, STOP, START]);
         self.begin("epilog", Some("dws-epilog"));
+        self.flux.await_daemon(&[START, STOP, START, START]);
     }
 }
 
@@ -233,11 +246,35 @@ fn a_job_without_storage_runs_whatever_state_the_devices_are_in() {
     let Some(flux) = Flux::start() else { return };
     add_controller(flux.home.path(), "live");
     let job = flux.submit("-n1");
-    for hook in ["prolog", "epilog"] {
+    for (hook, requests) in [("prolog", &[STOP, START][..]), ("epilog", &[STOP, START, START])] {
         job.begin(hook, None);
         assert_eq!(job.hook_status(hook), 0);
+        flux.await_daemon(requests);
     }
-    assert_eq!(flux.daemon(), [STOP, START]);
+}
+
+#[test]
+fn the_mount_daemon_is_started_again_when_flux_shuts_down_or_crashes_and_runs_no_epilog() {
+    for crashes in [false, true] {
+        let Some(mut flux) = Flux::start() else { return };
+        // A crash leaves the task behind, so it ends with the test's directory.
+        let home = flux.home.path().display().to_string();
+        fs::write(format!("{home}/task"), format!("while [ -d {home} ]; do sleep 0.2; done")).unwrap();
+        let job = Job { flux: &flux, id: flux.run(&format!("submit sh {home}/task")) };
+        job.begin("prolog", None);
+        flux.run(&format!("job wait-event -t 120s {} start", job.id));
+        flux.await_daemon(&[STOP]);
+        if crashes {
+            kill_process(
+                Pid::from_raw(flux.run("getattr broker.pid").parse().unwrap()).unwrap(),
+                Signal::KILL,
+            )
+            .unwrap();
+        } else {
+            drop(flux.broker.stdin.take());
+        }
+        flux.await_daemon(&[STOP, START]);
+    }
 }
 
 #[test]
@@ -245,7 +282,6 @@ fn the_mount_daemon_runs_until_the_mounts_are_there_and_again_after_the_job() {
     let Some(flux) = Flux::start() else { return };
     let job = flux.submit_with_storage("-n1");
     job.run_to_its_epilog();
-    flux.await_daemon(&[START, STOP, START]);
     job.post("epilog-finish description=dws-epilog status=0");
     assert_eq!(job.hook_status("epilog"), 0);
     assert_eq!(flux.drain_reason(), "");
@@ -257,7 +293,7 @@ fn a_promised_path_that_is_not_a_mount_fails_the_job_and_drains_the_node() {
     let job = flux.submit_with_storage("-n1");
     job.promise("scratch:/nowhere/%{node}");
     let fault = "volume scratch is not mounted at /nowhere/compute0";
-    assert_eq!(job.complaint(), (0, format!("compute0: {fault}")));
+    assert_eq!(job.exception(), (0, format!("compute0: {fault}")));
     job.hook_status("prolog");
     assert_eq!(flux.drain_reason(), format!("warren: {fault}"));
 }
@@ -267,13 +303,13 @@ fn a_device_fault_that_begins_during_the_wait_fails_only_a_job_that_cannot_spare
     let Some(flux) = Flux::start() else { return };
     let spares = flux.submit_with_storage("-Sdw_failure_tolerance=1");
     add_controller(flux.home.path(), "live");
-    assert_eq!((spares.complaint().0, spares.hook_status("prolog")), (2, 0.into()));
+    assert_eq!((spares.exception().0, spares.hook_status("prolog")), (2, 0.into()));
     assert!(flux.drain_reason().starts_with("warren: nvme3 does not answer Identify"));
 
     let Some(flux) = Flux::start() else { return };
     let needs = flux.submit_with_storage("-n1");
     add_controller(flux.home.path(), "live");
-    let (severity, note) = needs.complaint();
+    let (severity, note) = needs.exception();
     assert!(severity == 0 && note.starts_with("compute0: nvme3 does not answer Identify"), "{note}");
 }
 
@@ -282,9 +318,8 @@ fn a_fault_after_the_job_drains_the_node_and_leaves_the_result_alone() {
     let Some(flux) = Flux::start() else { return };
     let job = flux.submit_with_storage("-n1");
     job.run_to_its_epilog();
-    flux.await_daemon(&[START, STOP, START]);
     add_controller(flux.home.path(), "live");
-    assert_eq!(job.complaint().0, 2);
+    assert_eq!(job.exception().0, 2);
     assert_ne!(job.hook_status("epilog"), 0);
     assert!(flux.drain_reason().starts_with("warren: nvme3 does not answer Identify"));
 }

@@ -45,6 +45,8 @@ enum Step {
     Prolog(Hook),
     /// Heal while a Flux job's storage is detached
     Epilog(Hook),
+    #[command(hide = true)]
+    PauseMountDaemon(Hook),
 }
 
 #[derive(clap::Args)]
@@ -74,12 +76,13 @@ impl Hook {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let devices = Devices { root: args.root, ignored: args.ignore };
     match (args.step, env::var("FLUX_JOB_ID"), slurm_prolog_job()) {
-        (Step::Check { json }, ..) => return check(&devices.survey()?, json),
+        (Step::Check { json }, ..) => return check(&devices.list()?, json),
         (Step::Heal { limit, drain }, ..) => heal(Healer::new(&devices, limit.timeout.0), drain)?,
         (Step::Prolog(_), _, Some(job)) => slurm::Node::this()?.prolog(&job)?,
         (Step::Prolog(hook), Ok(job), _) => hook.for_flux(&job, &devices).prolog()?,
         (Step::Epilog(hook), Ok(job), _) => hook.for_flux(&job, &devices).epilog()?,
-        (Step::Prolog(_) | Step::Epilog(_), ..) => {
+        (Step::PauseMountDaemon(hook), Ok(job), _) => hook.for_flux(&job, &devices).pause_mount_daemon()?,
+        (Step::Prolog(_) | Step::Epilog(_) | Step::PauseMountDaemon(_), ..) => {
             let help = "there is no job: this is for Flux's prolog and epilog, and Slurm's Prolog, to run; \
                         by hand, use `warren node check` or `warren node heal`\n";
             clap::Error::raw(ErrorKind::MissingRequiredArgument, help).exit()
@@ -116,7 +119,7 @@ fn check(controllers: &[Controller], json: bool) -> anyhow::Result<ExitCode> {
 }
 
 /// Why a controller's namespaces were not compared.
-fn unasked(controller: &Controller) -> Option<&str> {
+fn why_not_compared(controller: &Controller) -> Option<&str> {
     match &controller.answer {
         Answer::Namespaces(_) => None,
         Answer::NotAsked(why) | Answer::Failed(why) => Some(why),
@@ -138,7 +141,7 @@ fn as_json(controllers: &[Controller], problems: &[Problem]) -> String {
             "name": controller.name,
             "serial": controller.serial,
             "subsystem": controller.subsystem,
-            "not_compared": unasked(controller),
+            "not_compared": why_not_compared(controller),
             "namespaces": Vec::from_iter(namespaces),
         })
     });
@@ -157,7 +160,7 @@ fn as_text(controllers: &[Controller], problems: &[Problem]) -> String {
         let (name, serial) = (controller.name.as_str(), controller.serial.as_str());
         let pairs = controller.compare();
         if pairs.is_empty() {
-            table.add_row([name, serial, "-", "-", "-", "-", unasked(controller).unwrap_or("ok")]);
+            table.add_row([name, serial, "-", "-", "-", "-", why_not_compared(controller).unwrap_or("ok")]);
         }
         for pair in pairs {
             let reported = pair.reported.map_or("-".into(), |namespace| namespace.size.to_string());

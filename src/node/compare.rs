@@ -19,7 +19,7 @@ pub struct Identity {
 
 impl Identity {
     /// One way only, because the kernel hides the identifiers of models known to make them up.
-    pub fn is_borne_out_by(&self, reported: &Self) -> bool {
+    pub fn is_confirmed_by(&self, reported: &Self) -> bool {
         [(self.nguid, reported.nguid), (self.eui, reported.eui), (self.uuid, reported.uuid)]
             .iter()
             .all(|(shown, reported)| shown.is_none() || shown == reported)
@@ -135,7 +135,7 @@ impl Controller {
 
 fn fault_of(disk: &Disk, reported: Option<&Namespace>) -> Option<Fault> {
     let Some(reported) = reported else { return Some(Fault::Stale) };
-    if !disk.shows.identity.is_borne_out_by(&reported.identity) {
+    if !disk.shows.identity.is_confirmed_by(&reported.identity) {
         return Some(Fault::Reused);
     }
     ((disk.shows.size, disk.shows.block) != (reported.size, reported.block)).then_some(Fault::Resized)

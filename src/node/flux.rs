@@ -1,22 +1,23 @@
 //! The prolog and epilog of a Flux node, which run beside Warren's own in the job manager.
 //!
 //! They set no deadline on storage: the job manager has those, and knows whether a copy is making
-//! headway. Flux drains a node whose hook fails, so an error here always means that the node is at fault.
+//! progress. Flux drains a node whose hook fails, so an error here always means that the node is at fault.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
-use std::thread;
 use std::time::Duration;
+use std::{env, iter, thread};
 
 use anyhow::{Context, bail};
+use backon::{BackoffBuilder, ExponentialBuilder};
 use serde_json::Value;
 use signal_hook::consts::SIGTERM;
 
 use super::eventlog::Eventlog;
-use super::program::{attempt, run};
-use super::{Healer, mounts, remark};
+use super::program::{run, try_run};
+use super::{Healer, log_line, mounts};
 
 /// The severities of an exception: one ends the job, and the other leaves its result alone.
 const FATAL: &str = "--severity=0";
@@ -50,10 +51,25 @@ impl Hooks<'_> {
         }
         // A job that never starts may get no epilog, and what was mounted for it needs the daemon.
         let will_start = !log.ended && (!log.has_storage || log.variables.is_some());
-        if let Some(unit) = self.mount_daemon.filter(|_| will_start) {
-            attempt("systemctl", &["stop", "--no-block", "--", unit]);
+        if let Some(Err(error)) = self.mount_daemon.filter(|_| will_start).map(start_pause_unit) {
+            log_line(format_args!("{error:#}; the mount daemon keeps running"));
         }
         Ok(())
+    }
+
+    /// Keeps the mount daemon stopped until the job ends or Flux goes away. The epilog alone would not do to
+    /// start it again, because Flux runs none while it shuts down, or for a job that outlived its leader.
+    pub fn pause_mount_daemon(self) -> anyhow::Result<()> {
+        let (follower, mut log) = (Follower::start(self.job)?, Eventlog::default());
+        self.mount_daemon.inspect(|unit| try_run("systemctl", &["stop", "--no-block", "--", unit]));
+        // A SIGTERM from systemd reaches `flux` too, so nothing wakes this process while the job runs.
+        for line in &follower.lines {
+            log.read(&line);
+            if log.ended {
+                break;
+            }
+        }
+        self.start_mount_daemon()
     }
 
     pub fn epilog(mut self) -> anyhow::Result<()> {
@@ -61,11 +77,11 @@ impl Hooks<'_> {
         let started = self.start_mount_daemon();
         match self.eventlog(|log| log.ended) {
             Some(mut log) if log.has_storage => started
-                .and_then(|()| self.tend_until(&mut log, |log| !log.tearing_down))
+                .and_then(|()| self.heal_until(&mut log, |log| !log.tearing_down))
                 .and_then(|detached| if detached { self.healer.heal() } else { Ok(()) })
                 .inspect_err(|fault| self.fence(fault, WARNING)),
             _ => {
-                started.unwrap_or_else(|error| remark(format_args!("{error:#}")));
+                started.unwrap_or_else(|error| log_line(format_args!("{error:#}")));
                 Ok(())
             }
         }
@@ -74,7 +90,7 @@ impl Hooks<'_> {
     /// False if they are never coming.
     fn await_mounts(&mut self, log: &mut Eventlog) -> anyhow::Result<bool> {
         self.start_mount_daemon()?;
-        Ok(self.tend_until(log, |log| !log.awaits_mounts())? && !log.ended)
+        Ok(self.heal_until(log, |log| !log.awaits_mounts())? && !log.ended)
     }
 
     fn confirm(&self, log: &mut Eventlog) -> anyhow::Result<()> {
@@ -99,17 +115,17 @@ impl Hooks<'_> {
     }
 
     /// Keeps healing until the eventlog says `done`. False if the wait was called off before that.
-    fn tend_until(&mut self, log: &mut Eventlog, done: fn(&Eventlog) -> bool) -> anyhow::Result<bool> {
-        let mut rest = self.healer.tend()?;
+    fn heal_until(&mut self, log: &mut Eventlog, done: fn(&Eventlog) -> bool) -> anyhow::Result<bool> {
+        let mut pause = self.healer.poll()?;
         if done(log) {
             return Ok(true);
         }
         let follower = Follower::start(self.job)?;
         while !done(log) {
-            match follower.next(rest) {
-                News::Event(line) => log.read(&line),
-                News::Nothing => rest = self.healer.tend()?,
-                News::Over => return Ok(false),
+            match follower.next(pause) {
+                Next::Event(line) => log.read(&line),
+                Next::Nothing => pause = self.healer.poll()?,
+                Next::Over => return Ok(false),
             }
         }
         Ok(true)
@@ -122,13 +138,15 @@ impl Hooks<'_> {
     /// `None` if Flux does not say. The job may have no storage, so that must not hold it up.
     fn eventlog(&self, is_current: fn(&Eventlog) -> bool) -> Option<Eventlog> {
         let unchecked =
-            |error: &anyhow::Error| remark(format_args!("{error:#}; job {} goes unchecked", self.job));
+            |error: &anyhow::Error| log_line(format_args!("{error:#}; job {} goes unchecked", self.job));
         self.read_eventlog(is_current).inspect_err(unchecked).ok()
     }
 
     /// A hook can start just before the events that started it are written.
     fn read_eventlog(&self, is_current: fn(&Eventlog) -> bool) -> anyhow::Result<Eventlog> {
-        for pause in [10, 100, 1000, 5000, 0] {
+        let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(10)).with_factor(5.0);
+        for pause in iter::once(Duration::ZERO).chain(backoff.with_max_times(5).build()) {
+            thread::sleep(pause);
             let mut log = Eventlog::default();
             run("flux", &["job", "eventlog", "--format=json", "--", self.job])?
                 .lines()
@@ -136,7 +154,6 @@ impl Hooks<'_> {
             if is_current(&log) {
                 return Ok(log);
             }
-            thread::sleep(Duration::from_millis(pause));
         }
         bail!("the job has not come as far as this hook")
     }
@@ -144,18 +161,29 @@ impl Hooks<'_> {
     /// The drain comes first, because Flux answers a fatal exception by ending this process.
     fn fence(&self, fault: &anyhow::Error, severity: &str) {
         let rank = run("flux", &["getattr", "rank"]).unwrap_or_default();
-        attempt("flux", &["resource", "drain", "--update", &rank, &format!("warren: {fault:#}")]);
+        try_run("flux", &["resource", "drain", "--update", &rank, &format!("warren: {fault:#}")]);
         self.tell_job(&format!("{fault:#}"), severity);
     }
 
     fn tell_job(&self, fault: &str, severity: &str) {
         let node = run("flux", &["getattr", "hostname"]).unwrap_or_default();
         let note = format!("{node}: {fault}");
-        attempt(
+        try_run(
             "flux",
             &["job", "raise", "--type=warren-node", severity, "--message", &note, "--", self.job],
         );
     }
+}
+
+/// Runs [`Hooks::pause_mount_daemon`] as a unit of its own, since whatever a hook leaves behind is killed.
+fn start_pause_unit(daemon: &str) -> anyhow::Result<String> {
+    let inherit = |name| Some(format!("--setenv={name}={}", env::var(name).ok()?));
+    let variables: Vec<_> = ["PATH", "FLUX_URI", "FLUX_JOB_ID"].into_iter().filter_map(inherit).collect();
+    let warren = env::current_exe()?.display().to_string();
+    let mut arguments = vec!["--quiet", "--collect", "--no-block"];
+    arguments.extend(variables.iter().map(String::as_str));
+    arguments.extend(["--", &warren, "node", "pause-mount-daemon", "--mount-daemon", daemon]);
+    run("systemd-run", &arguments)
 }
 
 /// A job's eventlog from its beginning, and then as it grows.
@@ -165,7 +193,7 @@ struct Follower {
     terminated: Arc<AtomicBool>,
 }
 
-enum News {
+enum Next {
     Event(String),
     Nothing,
     /// Flux has called the hook off, or has gone away.
@@ -187,11 +215,11 @@ impl Follower {
         Ok(Self { child, lines, terminated })
     }
 
-    fn next(&self, patience: Duration) -> News {
-        match self.lines.recv_timeout(patience) {
-            Ok(line) => News::Event(line),
-            Err(mpsc::RecvTimeoutError::Timeout) if !self.terminated.load(Ordering::Relaxed) => News::Nothing,
-            Err(_) => News::Over,
+    fn next(&self, timeout: Duration) -> Next {
+        match self.lines.recv_timeout(timeout) {
+            Ok(line) => Next::Event(line),
+            Err(mpsc::RecvTimeoutError::Timeout) if !self.terminated.load(Ordering::Relaxed) => Next::Nothing,
+            Err(_) => Next::Over,
         }
     }
 }

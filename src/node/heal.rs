@@ -7,16 +7,21 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
-use super::{Controller, Devices, Problem, remark};
+use backon::{BackoffBuilder, ExponentialBuilder};
+
+use super::{Controller, Devices, Problem, log_line};
 use crate::model::{Span, counted};
 
 /// A rescan usually lands within 100 ms. One that has shown nothing by this time is repeated.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(4);
+const RESCANS: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(FIRST_PAUSE)
+    .with_max_delay(Duration::from_secs(4))
+    .without_max_times();
 /// How often to look whether a rescan has landed.
-const GLANCE: Duration = Duration::from_millis(25);
+const RESCAN_POLL: Duration = Duration::from_millis(25);
 /// How often to look at a node that agrees, while storage is being attached or detached.
-const WATCH: Duration = Duration::from_millis(500);
+const IDLE_POLL: Duration = Duration::from_millis(500);
 
 /// Differences that outlasted the time allowed.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -26,7 +31,7 @@ pub struct Unhealed {
     limit: Duration,
 }
 
-/// Problems in one line, short enough for a drain reason: a rabbit's 16 drives tend to fail alike.
+/// Problems in one line, short enough for a drain reason: a rabbit's 16 drives poll to fail alike.
 struct Summary<'a>(&'a [Problem]);
 
 impl fmt::Display for Summary<'_> {
@@ -53,7 +58,7 @@ struct Schedule {
 struct Attempt {
     problems: Vec<Problem>,
     at: Instant,
-    pause: Duration,
+    repeats: usize,
 }
 
 impl Schedule {
@@ -70,22 +75,24 @@ impl Schedule {
         let mut due = Vec::new();
         for problems in problems.chunk_by(|a, b| a.controller == b.controller) {
             let controller = &problems[0].controller;
-            let pause = match self.attempts.get(controller) {
-                Some(last) if last.problems == problems && now - last.at < last.pause => continue,
-                Some(last) if last.problems == problems => LONGEST_PAUSE.min(last.pause * 2),
-                // A change means that the last rescan has landed, and left something for the next.
-                _ => FIRST_PAUSE,
-            };
-            self.attempts.insert(controller.clone(), Attempt { problems: problems.to_vec(), at: now, pause });
+            // A change means that the last rescan has landed, and left something for the next.
+            let last = self.attempts.get(controller).filter(|last| last.problems == problems);
+            if last.is_some_and(|last| now - last.at < RESCANS.build().nth(last.repeats).unwrap_or_default())
+            {
+                continue;
+            }
+            let repeats = last.map_or(0, |last| last.repeats + 1);
+            self.attempts
+                .insert(controller.clone(), Attempt { problems: problems.to_vec(), at: now, repeats });
             due.push(controller.clone());
         }
         Ok(due)
     }
 
     /// How long to wait before looking again.
-    fn rest(&self, now: Instant) -> Duration {
-        let after = |last: &Attempt| if now - last.at < FIRST_PAUSE { GLANCE } else { FIRST_PAUSE };
-        self.attempts.values().map(after).min().unwrap_or(WATCH)
+    fn pause(&self, now: Instant) -> Duration {
+        let after = |last: &Attempt| if now - last.at < FIRST_PAUSE { RESCAN_POLL } else { FIRST_PAUSE };
+        self.attempts.values().map(after).min().unwrap_or(IDLE_POLL)
     }
 }
 
@@ -104,31 +111,31 @@ impl<'a> Healer<'a> {
     /// Returns once the controllers and the kernel agree.
     pub fn heal(&mut self) -> anyhow::Result<()> {
         loop {
-            let rest = self.tend()?;
+            let pause = self.poll()?;
             if self.problems.is_empty() {
                 return Ok(());
             }
-            thread::sleep(rest);
+            thread::sleep(pause);
         }
     }
 
-    /// Looks once, starts the rescans that are due, and says how long to rest before the next call.
-    pub(super) fn tend(&mut self) -> anyhow::Result<Duration> {
-        let problems: Vec<_> = self.devices.survey()?.iter().flat_map(Controller::problems).collect();
+    /// Looks once, starts the rescans that are due, and says how long to wait before the next call.
+    pub(super) fn poll(&mut self) -> anyhow::Result<Duration> {
+        let problems: Vec<_> = self.devices.list()?.iter().flat_map(Controller::problems).collect();
         for new in problems.iter().filter(|problem| !self.problems.contains(problem)) {
-            remark(&new.text);
+            log_line(&new.text);
         }
         if problems.is_empty() && !self.problems.is_empty() {
-            remark("healed: the kernel shows what the controllers report");
+            log_line("healed: the kernel shows what the controllers report");
         }
         self.problems = problems;
         for controller in self.schedule.due(&self.problems, Instant::now())? {
             match self.devices.rescan(&controller) {
-                Ok(()) => remark(format_args!("rescanning {controller}")),
-                Err(error) => remark(format_args!("cannot rescan {controller}: {error}")),
+                Ok(()) => log_line(format_args!("rescanning {controller}")),
+                Err(error) => log_line(format_args!("cannot rescan {controller}: {error}")),
             }
         }
-        Ok(self.schedule.rest(Instant::now()))
+        Ok(self.schedule.pause(Instant::now()))
     }
 
     /// What differed at the last look, if anything did.

@@ -1,10 +1,11 @@
 //! What runs on a compute node. It needs neither Kubernetes nor Warren's configuration.
 //!
 //! A kernel that misses a controller's "namespaces changed" event goes on showing the old devices.
-//! `survey` gathers both views, `compare` finds where they differ, and `heal` rescans until they do
+//! `devices` gathers both views, `compare` finds where they differ, and `heal` rescans until they do
 //! not. `flux` and `slurm` put that around a job.
 
 mod compare;
+mod devices;
 mod eventlog;
 pub mod flux;
 mod heal;
@@ -12,14 +13,13 @@ mod identify;
 mod mounts;
 mod program;
 pub mod slurm;
-mod survey;
 
 pub use compare::{Answer, Controller, Problem};
+pub use devices::Devices;
 pub use heal::Healer;
-pub use survey::Devices;
 
 /// A line for the hook's log. A closed log is no reason to fail a job.
-fn remark(text: impl std::fmt::Display) {
+fn log_line(text: impl std::fmt::Display) {
     use std::io::Write;
     let _ = writeln!(std::io::stderr(), "warren: {text}");
 }

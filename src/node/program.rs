@@ -14,8 +14,8 @@ pub fn run(program: &str, arguments: &[&str]) -> anyhow::Result<String> {
 }
 
 /// For a step whose failure is worth a line in the log and no more.
-pub fn attempt(program: &str, arguments: &[&str]) {
+pub fn try_run(program: &str, arguments: &[&str]) {
     if let Err(error) = run(program, arguments) {
-        super::remark(format_args!("{error:#}"));
+        super::log_line(format_args!("{error:#}"));
     }
 }

@@ -1,8 +1,8 @@
 //! A Slurm node's part. Slurm starts the node's Prolog only once `pre_run` has seen the mounts, and
 //! its Epilog as `post_run` begins, so a timer heals and the Prolog only confirms.
 
-use super::program::{attempt, run};
-use super::{mounts, remark};
+use super::program::{run, try_run};
+use super::{log_line, mounts};
 use crate::lifecycle::Variables;
 
 /// What Warren's job_submit plugin puts in the BurstBuffer field of a job with storage.
@@ -26,7 +26,7 @@ impl Node {
     pub fn prolog(&self, job: &str) -> anyhow::Result<()> {
         let promised = holds_storage(job).and_then(|holds| holds.then(|| self.variables(job)).transpose());
         let promised =
-            promised.inspect_err(|error| remark(format_args!("{error:#}; job {job} goes unchecked")));
+            promised.inspect_err(|error| log_line(format_args!("{error:#}; job {job} goes unchecked")));
         let Ok(Some(variables)) = promised else { return Ok(()) };
         match mounts::confirm(&variables, &self.name) {
             // The mounts of a job cancelled just now may be gone already, through no fault of the node.
@@ -53,14 +53,14 @@ impl Node {
     pub fn fence(&self, fault: &anyhow::Error) {
         match jobs_with_storage(&format!("--nodelist={}", self.name)) {
             Ok(jobs) => jobs.iter().for_each(|job| self.tell_job(job, fault)),
-            Err(error) => remark(format_args!("{error:#}")),
+            Err(error) => log_line(format_args!("{error:#}")),
         }
         self.drain(fault);
     }
 
     fn tell_job(&self, job: &str, fault: &anyhow::Error) {
         let comment = format!("AdminComment=warren: {}: {fault:#}", self.name);
-        attempt("scontrol", &["update", &format!("JobId={job}"), &comment]);
+        try_run("scontrol", &["update", &format!("JobId={job}"), &comment]);
     }
 
     /// An earlier reason stands.
@@ -68,7 +68,7 @@ impl Node {
         let states = run("sinfo", &["--noheader", "--format=%T", &format!("--nodes={}", self.name)]);
         if !states.is_ok_and(|states| states.starts_with("drain")) {
             let (node, reason) = (format!("NodeName={}", self.name), format!("Reason=warren: {fault:#}"));
-            attempt("scontrol", &["update", &node, "State=DRAIN", &reason]);
+            try_run("scontrol", &["update", &node, "State=DRAIN", &reason]);
         }
     }
 }

@@ -23,7 +23,7 @@ pub struct Devices {
 
 impl Devices {
     /// Changes nothing.
-    pub fn survey(&self) -> anyhow::Result<Vec<Controller>> {
+    pub fn list(&self) -> anyhow::Result<Vec<Controller>> {
         let class = self.root.join("sys/class/nvme");
         let names = names_in(&class).with_context(|| format!("cannot list {}", class.display()))?;
         names.into_iter().map(|name| self.controller(&class.join(&name), name)).collect()
@@ -58,7 +58,7 @@ impl Devices {
         Ok(Controller { name, serial, subsystem, answer, disks })
     }
 
-    /// A disk that is coming or going as it is read is left out. The next survey settles it.
+    /// A disk that is coming or going as it is read is left out. The next listing has it right.
     fn disks(&self, controller: &Path) -> Vec<Disk> {
         let names = names_in(controller).unwrap_or_default();
         let own = names.into_iter().filter(|name| name.starts_with("nvme"));
@@ -74,7 +74,7 @@ impl Devices {
         let identity = Identity {
             nguid: text("nguid").as_deref().and_then(identifier),
             eui: text("eui").as_deref().and_then(identifier),
-            // The file named `uuid` gives the NGUID when there is no UUID, and logs a complaint.
+            // The file named `uuid` gives the NGUID when there is no UUID, and logs a warning.
             uuid: text("wwid").and_then(|wwid| identifier(wwid.strip_prefix("uuid.")?)),
         };
         // sysfs counts in 512 bytes, whatever the block size.
@@ -102,7 +102,7 @@ fn ask(device: &Path, disks: &[Disk]) -> io::Result<Answer> {
         // Some models mishandle this command, so it is sent only when the kernel shows more than we know.
         if disks
             .iter()
-            .any(|disk| disk.nsid == nsid && !disk.shows.identity.is_borne_out_by(&namespace.identity))
+            .any(|disk| disk.nsid == nsid && !disk.shows.identity.is_confirmed_by(&namespace.identity))
         {
             match queue.identify(Identify::Identifiers(nsid)) {
                 Ok(list) => identify::add_identifiers(&mut namespace.identity, &list),

@@ -2,16 +2,19 @@
 
 pub mod dws;
 pub mod local;
+mod open;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::config::{BackendKind, Config};
+pub use open::{first_look, open};
+
+use crate::config::Config;
 use crate::lifecycle::{Action, Reply, Workflow};
 use crate::model::{Machine, NodeName, RabbitName, Scheduler, WorkflowName};
 
 pub trait Backend: Send + Sync {
-    /// What has changed since the last successful call; the first gives everything in scope. It never
+    /// What has changed since the last successful call; the first gives everything. It never
     /// waits on a network or a device, and it reflects every [`Self::apply`] that has returned.
     fn observe(&self) -> Result<Observation, NotReady>;
 
@@ -27,18 +30,20 @@ pub trait Backend: Send + Sync {
 
 #[derive(Clone, Debug, Default)]
 pub struct Observation {
-    /// `None` only under [`Scope::Workflow`]. An unchanged part keeps its `Arc`.
+    /// `None` if it is unchanged. An unchanged part keeps its `Arc`.
     pub machine: Option<Machine>,
     /// This site's workflows that changed, with `None` for one that is gone.
     pub workflows: Vec<(WorkflowName, Option<Workflow>)>,
 }
 
-/// Why a back end has no current view.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// Why a back end has no current view. Each completes "waiting for ...".
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NotReady {
-    /// Its first look is under way, and will end in a wake-up once it is done or has stalled.
+    /// Its first listing is under way, and will end in a wake-up once it is done or has stalled.
+    #[error("the storage system")]
     Starting,
-    /// It keeps trying by itself. The text completes "waiting for ...".
+    /// It keeps trying by itself.
+    #[error("{0}")]
     Unavailable(String),
 }
 
@@ -69,14 +74,6 @@ impl Fault {
     }
 }
 
-/// How much a process needs to see. A Slurm hook follows one job.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Scope {
-    Everything,
-    WorkflowAndMachine(WorkflowName),
-    Workflow(WorkflowName),
-}
-
 /// Called, from any thread, when [`Backend::observe`] has something new.
 pub type Wake = Arc<dyn Fn() + Send + Sync>;
 
@@ -88,32 +85,5 @@ pub struct Opening {
     /// Marks this installation's workflows, so that two that share a cluster leave each other alone.
     /// Hexadecimal, and the same for as long as `state_dir` lives.
     pub site: String,
-    pub scope: Scope,
     pub wake: Wake,
-}
-
-pub fn open(opening: Opening) -> Arc<dyn Backend> {
-    match opening.config.backend {
-        BackendKind::Dws => Arc::new(dws::Dws::open(opening)),
-        BackendKind::Local => Arc::new(local::Local::open(opening)),
-    }
-}
-
-/// The machine as DWS shows it now, for a command that needs nothing more. The error completes "waiting for ...".
-pub fn first_look(config: Config) -> Result<Machine, String> {
-    let (sender, wakes) = std::sync::mpsc::channel();
-    let backend = dws::Dws::open(Opening {
-        config: Arc::new(config),
-        scheduler: Scheduler::Flux,
-        site: "0".into(),
-        scope: Scope::WorkflowAndMachine("none".into()),
-        wake: Arc::new(move || _ = sender.send(())),
-    });
-    loop {
-        match backend.observe() {
-            Ok(observation) => return Ok(observation.machine.unwrap_or_default()),
-            Err(NotReady::Unavailable(reason)) => return Err(reason),
-            Err(NotReady::Starting) => _ = wakes.recv(),
-        }
-    }
 }

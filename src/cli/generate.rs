@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::CommandFactory;
 use clap_complete::Shell;
 
 #[derive(clap::Args)]
@@ -12,16 +11,16 @@ pub struct Args {
     share: PathBuf,
 }
 
-pub fn run(Args { share }: Args) -> anyhow::Result<ExitCode> {
+pub fn run(Args { share }: Args, mut command: clap::Command) -> anyhow::Result<ExitCode> {
     let directory = |name: &str| std::fs::create_dir_all(share.join(name)).map(|()| share.join(name));
-    clap_mangen::generate_to(super::Cli::command(), directory("man/man1")?)?;
-    let homes = [
+    clap_mangen::generate_to(command.clone(), directory("man/man1")?)?;
+    let directories = [
         (Shell::Bash, "bash-completion/completions"),
         (Shell::Zsh, "zsh/site-functions"),
         (Shell::Fish, "fish/vendor_completions.d"),
     ];
-    for (shell, home) in homes {
-        clap_complete::generate_to(shell, &mut super::Cli::command(), "warren", directory(home)?)?;
+    for (shell, name) in directories {
+        clap_complete::generate_to(shell, &mut command, "warren", directory(name)?)?;
     }
     Ok(ExitCode::SUCCESS)
 }

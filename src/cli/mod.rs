@@ -24,7 +24,7 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::directive::printable;
 
@@ -107,7 +107,7 @@ pub fn main() -> ExitCode {
         Command::Sandbox(args) => sandbox::run(args),
         Command::Getrabbit(args) => args.run(),
         Command::Rabbitmapping(args) => args.run(),
-        Command::Generate(args) => generate::run(args),
+        Command::Generate(args) => generate::run(args, Cli::command()),
         Command::TaskEnvironment(args) => task_environment::run(args),
         Command::Work(args) => work::run(args),
     };

@@ -4,13 +4,17 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+
 use crate::backend::{Fault, Order};
 use crate::lifecycle::Reply;
 use crate::model::{JobId, Moment, WorkflowName};
 
 pub const MOST_IN_FLIGHT: usize = 16;
-const FIRST_DELAY: Duration = Duration::from_millis(100);
-const LONGEST_DELAY: Duration = Duration::from_secs(10);
+const RETRIES: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(100))
+    .with_max_delay(Duration::from_secs(10))
+    .without_max_times();
 /// For a request that is refused but still wanted, such as one that the site's role does not allow.
 const REFUSAL_DELAY: Duration = Duration::from_secs(600);
 
@@ -39,7 +43,7 @@ pub(super) struct Dispatcher {
 /// The last request about a subject.
 struct Attempt {
     order: Order,
-    repeats: u32,
+    delays: ExponentialBackoff,
     /// `None` while it is in flight.
     repeat_at: Option<Moment>,
     fault: Option<String>,
@@ -58,19 +62,21 @@ impl Dispatcher {
     }
 
     pub fn request(&mut self, subject: Subject, order: Order, now: Moment) -> Clearance {
-        let (repeats, fault) = match self.attempts.get(&subject) {
+        match self.attempts.get_mut(&subject) {
             Some(Attempt { repeat_at: None, .. }) => return Clearance::InFlight,
-            Some(Attempt { order: last, repeat_at: Some(due), repeats, fault }) if *last == order => {
-                if now < *due {
-                    return Clearance::NotBefore(*due);
+            Some(last) if last.order == order => {
+                if let Some(due) = last.repeat_at.filter(|due| now < *due) {
+                    return Clearance::NotBefore(due);
                 }
-                (repeats + 1, fault.clone())
+                last.repeat_at = None;
             }
-            _ => (0, None),
-        };
+            _ => {
+                let first =
+                    Attempt { order: order.clone(), delays: RETRIES.build(), repeat_at: None, fault: None };
+                self.attempts.insert(subject.clone(), first);
+            }
+        }
         self.in_flight += 1;
-        self.attempts
-            .insert(subject.clone(), Attempt { order: order.clone(), repeats, repeat_at: None, fault });
         Clearance::Go(Task { subject, order })
     }
 
@@ -82,7 +88,7 @@ impl Dispatcher {
         };
         let delay = match (result, &task.subject) {
             (Err(Fault::Refused(_)), Subject::Orphan(_) | Subject::AbsentNodes) => REFUSAL_DELAY,
-            _ => FIRST_DELAY.saturating_mul(2u32.saturating_pow(attempt.repeats)).min(LONGEST_DELAY),
+            _ => attempt.delays.next().unwrap_or_default(),
         };
         self.in_flight -= 1;
         attempt.repeat_at = Some(now + delay);
@@ -94,7 +100,7 @@ impl Dispatcher {
         self.attempts.get(subject)?.fault.as_deref()
     }
 
-    /// Nothing is wanted for this subject now. True if that clears a error.
+    /// Nothing is wanted for this subject now. True if that clears an error.
     pub fn forget(&mut self, subject: &Subject) -> bool {
         let finished = self.attempts.get(subject).is_some_and(|attempt| attempt.repeat_at.is_some());
         finished && self.attempts.remove(subject).is_some_and(|attempt| attempt.fault.is_some())

@@ -1,8 +1,8 @@
 //! What `warren doctor` learns from the engine. The hosts and the back end add their own.
 
 use super::dispatch::Subject;
-use super::intake::Awaited;
 use super::report::Diagnosis;
+use super::submission::Awaited;
 use super::{Engine, QueryError};
 use crate::backend::NotReady;
 use crate::lifecycle::{Job, Phase, State, Workflow};

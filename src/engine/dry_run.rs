@@ -1,7 +1,7 @@
 //! `warren plan`: the real plan, with one more job in it.
 
-use super::intake::Awaited;
 use super::report::{DryRun, Excluded, Forecast, Space};
+use super::submission::Awaited;
 use super::{Engine, Submission};
 use crate::directive::{Directive, Source};
 use crate::model::{NodeSet, Request, Spread};

@@ -2,20 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::Engine;
+use super::{Engine, NodeOrder};
 use crate::backend::Order;
 use crate::model::{Cluster, NodeName, NodeState};
 
 /// flux-coral2's words, which site tools look for.
 const UNMOUNT_FAILED: &str = "failed to unmount rabbit";
 const LINK_LOST: &str = "rabbit lost PCIe connection";
-
-/// For the scheduler. It is repeated until the scheduler is seen to have obeyed.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum NodeOrder {
-    Drain { nodes: Vec<NodeName>, reason: &'static str },
-    Undrain(Vec<NodeName>),
-}
 
 fn state<'a>(cluster: &'a Cluster, node: &str) -> Option<&'a NodeState> {
     Some(&cluster.nodes()[cluster.position(node)?].state)

@@ -5,6 +5,7 @@
 //! The `runtime` module keeps it running.
 
 mod admin;
+mod answer;
 mod dispatch;
 mod doctor;
 mod dry_run;
@@ -15,27 +16,25 @@ mod listing;
 mod query;
 mod reconcile;
 pub mod report;
-
 mod settings;
 mod store;
+mod submission;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use dispatch::Dispatcher;
 pub use dispatch::{MOST_IN_FLIGHT, Task};
-pub use fence::NodeOrder;
-use intake::Unread;
-pub use intake::{Submission, reachable};
 use job_table::JobTable;
 pub use query::{Answer, FollowUp, Query, QueryError, Question};
-
 pub use settings::Settings;
 pub use store::{Store, StoreError};
+use submission::Unread;
+pub use submission::{Submission, reachable};
 
 use crate::backend::{Fault, NotReady};
 use crate::lifecycle::{Decision, Job, Phase, Reply, Stage, Workflow};
-use crate::model::{Cluster, JobId, Machine, Moment, NodeSet, WorkflowName};
+use crate::model::{Cluster, JobId, Machine, Moment, NodeName, NodeSet, WorkflowName};
 use crate::placement::{Basis, Snapshot};
 
 /// Reports must arrive in the order in which they were read from the scheduler.
@@ -66,16 +65,23 @@ pub struct Output {
     pub tasks: Vec<Task>,
     /// By ticket.
     pub answers: Vec<(u64, Result<Answer, QueryError>)>,
-    /// From the last plan, unless the back end has since gone out of sight.
+    /// From the last plan, unless the back end has since become unavailable.
     pub snapshot: Option<Arc<Snapshot>>,
     /// Whether that plan has taken in every input so far.
     pub is_planned: bool,
-    /// The nodes that no roaming job may have, once there has been a plan.
+    /// The nodes that no job with local storage may have, once there has been a plan.
     pub closed: Option<NodeSet>,
     /// When to turn again if nothing else happens.
     pub wake_at: Option<Moment>,
     /// Whether [`Input::Busy`] would make a difference to some job.
     pub follows_idle_nodes: bool,
+}
+
+/// For the scheduler. It is repeated until the scheduler is seen to have obeyed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum NodeOrder {
+    Drain { nodes: Vec<NodeName>, reason: &'static str },
+    Undrain(Vec<NodeName>),
 }
 
 pub struct Engine {

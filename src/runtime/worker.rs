@@ -143,7 +143,6 @@ impl Platform for System {
             config: settings.config.clone(),
             scheduler: settings.scheduler,
             site: store.site()?,
-            scope: backend::Scope::Everything,
             wake: Arc::new(move || _ = messages.send(Message::Backend(number, None))),
         }));
         Ok(store)

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, getegid, geteuid};
 use tempfile::TempDir;
 use warren::internals::backend::local::{self, Local};
-use warren::internals::backend::{Backend, Fault, NotReady, Opening, Order, Scope};
+use warren::internals::backend::{Backend, Fault, NotReady, Opening, Order};
 use warren::internals::config::Config;
 use warren::internals::lifecycle::*;
 use warren::internals::model::*;
@@ -153,13 +153,7 @@ impl Site {
     pub fn host_with(&self, config: Config, program: PathBuf) -> Host {
         let (sender, woken) = mpsc::channel();
         let wake = Arc::new(move || sender.send(()).unwrap_or_default());
-        let opening = Opening {
-            config: config.into(),
-            scheduler: Scheduler::Flux,
-            site: "0".into(),
-            scope: Scope::Everything,
-            wake,
-        };
+        let opening = Opening { config: config.into(), scheduler: Scheduler::Flux, site: "0".into(), wake };
         Host {
             backend: Local::open_with(opening, program),
             home: self.home(),

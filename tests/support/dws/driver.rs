@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use warren::internals::backend::{Backend, Fault, NotReady, Opening, Order, Scope};
+use warren::internals::backend::{Backend, Fault, NotReady, Opening, Order};
 use warren::internals::config::Config;
 use warren::internals::lifecycle::{Action, Proposal, Reply, State, Status, Workflow};
 use warren::internals::model::{Allotment, Claim, Machine, Owner, Scheduler, Spread, WorkflowName};
@@ -22,13 +22,7 @@ pub fn config(cluster: &TestCluster, state_dir: &Path) -> Config {
 }
 
 pub fn opening(config: Config) -> Opening {
-    Opening {
-        config: Arc::new(config),
-        scheduler: Scheduler::Flux,
-        site: SITE.into(),
-        scope: Scope::Everything,
-        wake: Arc::new(|| ()),
-    }
+    Opening { config: Arc::new(config), scheduler: Scheduler::Flux, site: SITE.into(), wake: Arc::new(|| ()) }
 }
 
 pub fn proposal(owner: Owner, directives: &[&str]) -> Proposal {

@@ -109,6 +109,18 @@ pub enum Filter {
     Any(Vec<Filter>),
 }
 
+impl Filter {
+    /// How deeply the operators of a user's constraint may be nested.
+    pub const MOST_LEVELS: usize = 32;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "a job with #DW directives cannot nest its constraints more than {} levels deep",
+    Filter::MOST_LEVELS
+)]
+pub struct TooDeep;
+
 impl Default for Filter {
     fn default() -> Self {
         Self::All(Vec::new())

@@ -10,7 +10,7 @@ mod space;
 mod time;
 
 pub use bytes::Bytes;
-pub use cluster::{Cluster, Filter, Node, NodeState, Request, Size};
+pub use cluster::{Cluster, Filter, Node, NodeState, Request, Size, TooDeep};
 pub use ids::{JobId, NodeName, Owner, RabbitName, Scheduler, VolumeName, WorkflowName};
 pub use machine::{Abilities, FsType, Health, Machine, Rabbit, Topology, Volume, VolumeState};
 pub use node_set::NodeSet;

@@ -46,6 +46,10 @@ fn the_owner_cannot_undo_the_affinity(setup: Setup) {
 
     let script = "#!/bin/sh\n#DW persistentdw name=data\n#SBATCH -N1\n#SBATCH hetjob\n#SBATCH -N1\ntrue\n";
     assert!(sandbox.refusal(&format!("printf '{script}' | sbatch")).contains("heterogeneous"));
+    let deep = format!("-C 'a{}'", "&a|a".repeat(31));
+    assert!(
+        sandbox.job("persistentdw name=data").option("", &deep).refusal().contains("more than 32 levels")
+    );
     assert!(
         sandbox
             .refusal("printf '#!/bin/sh\n#WARREN e30\ntrue\n' | sbatch")

@@ -2,12 +2,15 @@
 
 use std::path::Path;
 
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use rusqlite::Connection;
 use serde_json::{Value, json};
 use warren::internals::backend::NotReady;
-use warren::internals::engine::{Engine, Input, Query, Question, Store};
-use warren::internals::lifecycle::{Desired, Job, Note, Phase, State};
-use warren::internals::model::{JobId, Moment, Scheduler};
+use warren::internals::directive::Source;
+use warren::internals::engine::{Engine, Input, Query, Question, Store, Submission};
+use warren::internals::lifecycle::{Cause, Desired, Failure, Job, Note, Phase, State};
+use warren::internals::model::{Filter, JobId, Moment, Request, Scheduler};
 
 use crate::model::{Script, World};
 
@@ -118,4 +121,39 @@ fn a_job_whose_record_cannot_be_read_keeps_its_data_until_the_record_is_mended()
         rewrite(world, "substr(record, 2)");
         world.succeeds(id);
     });
+}
+
+/// Far deeper than submission allows, since the records of the first release had no limit.
+fn any_filter() -> impl Strategy<Value = Filter> {
+    let leaf = || {
+        prop_oneof![
+            any::<String>().prop_map(Filter::Hosts),
+            any::<String>().prop_map(Filter::Feature),
+            prop::collection::vec(0..20_000usize, 0..4)
+                .prop_map(|ranks| Filter::Positions(ranks.into_iter().collect())),
+            any::<(u32, u32)>().prop_map(|(cores, gpus)| Filter::Fits { cores, gpus }),
+        ]
+    };
+    let wrap = |inner, (operator, beside)| match operator {
+        0 => Filter::Not(std::sync::Arc::new(inner)),
+        1 => Filter::All(vec![inner, beside]),
+        _ => Filter::Any(vec![beside, inner]),
+    };
+    (leaf(), prop::collection::vec((0..3, leaf()), 0..150))
+        .prop_map(move |(leaf, levels)| levels.into_iter().fold(leaf, wrap))
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+    #[test]
+    fn whatever_is_written_can_be_read(filter in any_filter(), text: String, number: u64, depth in 0..200) {
+        let draft = Submission::draft(number as u32, Source::default(), Request { filter, ..Request::nodes(1) });
+        let spec = Submission { id: JobId(number), label: text.clone(), ..draft }.spec(Scheduler::Flux, Vec::new());
+        let mut job = Job::new(spec.clone(), 0, Moment(number));
+        job.requeue(Job::new(spec, 0, Moment(number)), Moment(number));
+        job.fail(Failure::new(Cause::BackendError, &text));
+        job.variables.insert(text.clone(), text.clone());
+        job.artifacts.insert(text.clone(), (0..depth).fold(json!(text), |inner, _| json!([inner])));
+        prop_assert_eq!(Job::from_record(&job.to_record().unwrap()).unwrap(), job);
+    }
 }

@@ -1,11 +1,12 @@
 //! Slurm's nodes, and what a job asks of them.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::sync::Arc;
 
 use super::command::{CommandError, run, table};
 use super::slurm_conf::SlurmConf;
-use crate::model::{Cluster, Filter, Node, NodeSet, NodeState, Request, Size, hostlist};
+use crate::model::{Cluster, Filter, Node, NodeSet, NodeState, Request, Size, TooDeep, hostlist};
 
 /// Every node in name order, and those that are not idle.
 pub(super) fn read(with_reservations: bool) -> Result<(Cluster, NodeSet), CommandError> {
@@ -79,7 +80,8 @@ impl Wanted {
             given(&self.excluded).then(|| Filter::Not(Arc::new(Filter::Hosts(self.excluded.clone())))),
             given(&self.partitions).then(|| any_of("partition", &self.partitions)),
             given(&self.reservations).then(|| any_of("reservation", &self.reservations)),
-            given(&self.features).then(|| features(&self.features)),
+            // One that an update has made too deep is left to Slurm.
+            given(&self.features).then(|| features(&self.features).unwrap_or_default()),
             is_choice.then(|| Filter::Hosts(self.required.clone())),
             (self.cpus > 1).then_some(Filter::Fits { cores: self.cpus, gpus: 0 }),
         ];
@@ -93,36 +95,44 @@ impl Wanted {
 }
 
 /// A `--constraint`, read left to right as Slurm reads it. One that counts nodes (`a*2`) says nothing of
-/// any one node, and is left to Slurm.
-fn features(expression: &str) -> Filter {
-    const MOST_OPERATORS: usize = 64;
-    if expression.contains('*') || expression.matches(['&', '|', ',', '(', '[']).count() > MOST_OPERATORS {
-        return Filter::default();
-    }
-    sequence(&mut &*expression)
+/// any one node, and is left to Slurm, as is one that would take long to match.
+pub(super) fn features(expression: &str) -> Result<Filter, TooDeep> {
+    const MOST_OPERATORS: usize = 256;
+    let (filter, _) = sequence(&mut &*expression, Filter::MOST_LEVELS)?;
+    let is_left = expression.contains('*') || expression.matches(['&', '|', ',']).count() > MOST_OPERATORS;
+    Ok(if is_left { Filter::default() } else { filter })
 }
 
-fn sequence(rest: &mut &str) -> Filter {
-    let mut filter = operand(rest);
-    while let Some(operator) = rest.chars().next() {
-        *rest = &rest[operator.len_utf8()..];
-        filter = match operator {
-            '&' | ',' => Filter::All(vec![filter, operand(rest)]),
-            '|' => Filter::Any(vec![filter, operand(rest)]),
-            _ => break,
-        };
+/// With its depth, to which each bracket and each change of operator adds a level.
+fn sequence(rest: &mut &str, most_levels: usize) -> Result<(Filter, usize), TooDeep> {
+    let below = most_levels.checked_sub(1).ok_or(TooDeep)?;
+    let (first, mut depth) = operand(rest, below)?;
+    let (mut terms, mut is_any) = (vec![first], false);
+    let join = |is_any, terms| if is_any { Filter::Any(terms) } else { Filter::All(terms) };
+    while let Some(tail) = rest.strip_prefix(['&', ',', '|']) {
+        let continues_any = mem::replace(rest, tail).starts_with('|');
+        if terms.len() > 1 && continues_any != is_any {
+            (terms, depth) = (vec![join(is_any, terms)], depth + 1);
+        }
+        let (term, levels) = operand(rest, below)?;
+        terms.push(term);
+        (is_any, depth) = (continues_any, depth.max(levels));
+        if depth > below {
+            return Err(TooDeep);
+        }
     }
-    filter
+    *rest = rest.strip_prefix([')', ']']).unwrap_or(rest);
+    Ok((join(is_any, terms), depth + 1))
 }
 
-fn operand(rest: &mut &str) -> Filter {
+fn operand(rest: &mut &str, most_levels: usize) -> Result<(Filter, usize), TooDeep> {
     if let Some(inner) = rest.strip_prefix(['(', '[']) {
         *rest = inner;
-        return sequence(rest);
+        return sequence(rest, most_levels);
     }
     let (name, tail) = rest.split_at(rest.find(['&', '|', ',', ')', ']']).unwrap_or(rest.len()));
     *rest = tail;
-    Filter::Feature(name.into())
+    Ok((Filter::Feature(name.into()), 0))
 }
 
 #[cfg(test)]
@@ -140,11 +150,24 @@ mod tests {
         };
         let cluster =
             Cluster::from([("c0", "a"), ("c1", "a b"), ("c2", "b c"), ("c3", "c")].map(node).to_vec());
-        let selected = |expression| cluster.matching(&features(expression)).to_string();
+        let selected = |expression| cluster.matching(&features(expression).unwrap()).to_string();
         assert_eq!(
             ["a&b", "a|c", "b&(a|c)", "[a|b]&c", "a*2"].map(selected),
             ["1", "0-3", "1-2", "2", "0-3"]
         );
+    }
+
+    #[test]
+    fn only_brackets_and_changes_of_operator_count_towards_the_limit_on_depth() {
+        let alternating = |operators| format!("a{}", &"&a|a".repeat(operators)[..2 * operators]);
+        let bracketed = |levels| format!("{}a{}", "(".repeat(levels - 1), ")".repeat(levels - 1));
+        for nested in [alternating, bracketed] {
+            assert_eq!(
+                [32, 33, 64, 100_000].map(|levels| features(&nested(levels)).is_ok()),
+                [true, false, false, false]
+            );
+        }
+        assert!(matches!(features(&["(a&b)"; 100].join("|")), Ok(Filter::Any(terms)) if terms.len() == 100));
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::command::number;
 use super::marker::{Marker, PREFIX};
-use super::nodes::Wanted;
+use super::nodes::{self, Wanted};
 use super::protocol::{self, Request};
 use super::settings;
 use super::snapshot::SnapshotFile;
@@ -12,7 +12,7 @@ use super::update::shows_waiting;
 use crate::config::Config;
 use crate::directive::{Source, script_warnings};
 use crate::engine::Submission;
-use crate::model::{JobId, Scheduler, VolumeName};
+use crate::model::{JobId, Scheduler, TooDeep, VolumeName};
 use crate::runtime::admission::{self, Rejection};
 use crate::runtime::{OutageCause, now, operator};
 
@@ -23,6 +23,8 @@ const NO_VALUE: u32 = 0xffff_fffe;
 pub(super) enum SubmitError {
     #[error(transparent)]
     Rejected(#[from] Rejection),
+    #[error(transparent)]
+    TooDeep(#[from] TooDeep),
     #[error("remove the {PREFIX} line from the script: it is Warren's own, from an earlier job")]
     OldMarker,
     #[error("a heterogeneous job cannot have #DW directives; submit its components as separate jobs")]
@@ -119,6 +121,7 @@ fn admit(job: &Description, source: &Source) -> Result<Vec<String>, SubmitError>
     if job.heterogeneous || job.uid == 0 {
         return Err(if job.heterogeneous { SubmitError::Heterogeneous } else { SubmitError::Root });
     }
+    nodes::features(&job.wanted.features)?;
     let waits = |cause: OutageCause| format!("the job is accepted, and is waiting for {cause}");
     let loaded = settings::load(&Config::path()).map_err(Arc::new);
     let (config, rules) = match loaded.and_then(|settings| Ok((settings.config, settings.rules?))) {

@@ -17,9 +17,9 @@ impl Engine {
         let begins_a_run = match (current, &stage) {
             (Some(job), _) => job.is_superseded_by(&stage),
             (None, Stage::Queued(_)) => true,
-            // It may be a late word on a run that is over.
+            // It may be a late report on a run that is over.
             (None, Stage::Granted(_)) => {
-                self.jobs.recall(id).is_none_or(|job| job.spec().seniority != submission.seniority)
+                self.jobs.recall(id).is_none_or(|job| submission.seniority.0[0] > job.submitted.0)
             }
             // It has something to clean up only if its record was lost.
             (None, Stage::Ended(_)) => self

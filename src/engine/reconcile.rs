@@ -134,8 +134,13 @@ impl Engine {
     }
 
     fn step(&mut self, id: JobId, now: Moment) {
+        // Only a destroy could take the place of a job that is requeued, so without one its record may end.
+        let may_be_destroyed =
+            |name| self.snapshot.as_ref().is_none_or(|it| it.changers(name).next().is_some());
+        let keeps_its_place = self.jobs.get(id).is_some_and(|job| job.spec().uses().any(may_be_destroyed));
         self.edit_in_context(id, now, |job, context| {
             job.step(context);
+            job.may_be_requeued &= keeps_its_place || job.phase != Phase::Done;
             if id.is_internal() {
                 schedule_internal(job, now);
             }

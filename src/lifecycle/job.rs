@@ -30,6 +30,8 @@ pub struct Job {
     pub ended: Option<(Ending, Moment)>,
     /// The scheduler has queued it again, and that run waits for this one's clean-up.
     pub next_run: Option<Box<Job>>,
+    /// The scheduler has yet to say whether it has ended or been requeued, so it keeps its place for its volumes.
+    pub may_be_requeued: bool,
     /// The scheduler need not wait for the rest of the clean-up.
     pub released: bool,
     pub failure: Option<Failure>,
@@ -140,6 +142,7 @@ impl Job {
             ran: false,
             ended: None,
             next_run: None,
+            may_be_requeued: false,
             released: false,
             failure: None,
             notes: Vec::new(),
@@ -172,6 +175,7 @@ impl Job {
             && self.ended.is_some()
             && self.undrained.is_none()
             && self.next_run.is_none()
+            && !self.may_be_requeued
     }
 
     /// Whether its workflow is ready for Setup, so that it may be given nodes and a claim.
@@ -223,6 +227,7 @@ impl Job {
 
     pub(super) fn end(&mut self, ending: Ending, now: Moment) {
         self.next_run = None;
+        self.may_be_requeued = ending == Ending::Undisclosed && self.spec().uses().next().is_some();
         if self.ended.is_some() {
             return;
         }

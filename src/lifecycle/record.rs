@@ -76,6 +76,8 @@ record! {
         ended: Option<(Ending, Moment)>,
         #[serde(serialize_with = "write_next_run", deserialize_with = "read_next_run")]
         next_run: Option<Box<Job>>,
+        #[serde(default)]
+        may_be_requeued: bool,
         released: bool,
         failure: Option<Failure>,
         notes: Vec<Note>,
@@ -110,7 +112,7 @@ record! {
         conditions: Conditions {
             activity, progress, troubled, failed, missing, not_ready, stalled, deleted, repeated,
         },
-        tolerance, phase, submitted, since, claimed, nodes, ran, ended, next_run, released, failure,
+        tolerance, phase, submitted, since, claimed, nodes, ran, ended, next_run, may_be_requeued, released, failure,
         notes, notices, timings, variables, lost, undrained, artifacts, pending,
     }
 }

@@ -20,12 +20,22 @@ impl Job {
         }
     }
 
-    pub fn requeue(&mut self, next_run: Self, now: Moment) {
+    /// Slurm gives the next run a new time of submission, but it keeps this run's place in the queue.
+    pub fn requeue(&mut self, mut next_run: Self, now: Moment) {
         self.end(Ending::Otherwise, now);
+        if self.is_continued_by(&next_run) {
+            next_run.candidate.spec.seniority = self.spec().seniority;
+        }
         self.next_run = Some(Box::new(next_run));
     }
 
-    /// The run that the scheduler speaks of.
+    /// Slurm also hands out an old id to a new job.
+    fn is_continued_by(&self, next: &Self) -> bool {
+        let (old, new) = (self.spec(), next.spec());
+        (old.owner, &old.directives) == (new.owner, &new.directives) && !self.took_effect()
+    }
+
+    /// The run that the scheduler's reports are about.
     pub fn latest_run(&mut self) -> &mut Self {
         match self.next_run {
             Some(ref mut next) => next,
@@ -36,9 +46,7 @@ impl Job {
     /// Gives the record over to the next run, with what its owner should still know of this one.
     pub(super) fn start_next_run(&mut self, now: Moment) {
         let Some(mut next) = self.next_run.take() else { return };
-        let (old, new) = (self.spec(), next.spec());
-        // Slurm also hands out an old id to a new job.
-        if (old.owner, &old.directives) == (new.owner, &new.directives) && !self.took_effect() {
+        if self.is_continued_by(&next) {
             next.candidate.bindings = self.candidate.bindings.clone();
             for note in self.current_failure().map(Note::Failure).into_iter().chain(self.current_notes()) {
                 match note {

@@ -7,6 +7,7 @@ use crate::sandbox::{Setup, is_root};
 on!([slurm]:
     the_owner_cannot_undo_the_affinity,
     a_requeued_job_gets_new_storage_after_its_copy_out,
+    a_requeued_user_keeps_its_place_ahead_of_a_later_destroy,
     waiters_take_no_hook_slots,
     one_user_cannot_touch_what_is_anothers,
     submission_still_refuses_after_a_look_that_finds_nothing_new,
@@ -83,6 +84,28 @@ fn a_requeued_job_gets_new_storage_after_its_copy_out(setup: Setup) {
 }
 
 /// Slurm runs at most 128 hooks of a stage at once.
+fn a_requeued_user_keeps_its_place_ahead_of_a_later_destroy(setup: Setup) {
+    let Some(sandbox) = setup.options("--rabbits=1 --nodes-per-rabbit=2").start() else { return };
+    sandbox.create("data", "xfs", "compute0");
+    let script =
+        r#"touch begun; [ -n "$SLURM_RESTART_COUNT" ] || sleep 300; touch "${DW_PERSISTENT_data:?}/x" again"#;
+    let user = sandbox.job("persistentdw name=data").script(script).submit();
+    sandbox.until("it has begun", || sandbox.path("begun").exists());
+    let destroyer = sandbox.job("destroy_persistent name=data").submit();
+    destroyer.waits_for(&format!("job {}", user.id));
+    // Slurm counts in seconds, and a tie would go to the user.
+    let submitted = sandbox.sh("date +%s");
+    sandbox.until("a second has passed", || sandbox.sh("date +%s") != submitted);
+    sandbox.sh(&format!("scontrol requeue {}", user.id));
+    sandbox.until("it runs again", || {
+        sandbox.try_as(None, &format!("scontrol update JobId={} StartTime=now", user.id));
+        assert_eq!(user.why()["error"], serde_json::Value::Null);
+        sandbox.path("again").exists()
+    });
+    destroyer.succeeds();
+    sandbox.finish();
+}
+
 fn waiters_take_no_hook_slots(setup: Setup) {
     let Some(sandbox) = setup.start() else { return };
     let creator = sandbox.job("create_persistent type=xfs capacity=1GiB name=data").held().submit();

@@ -63,6 +63,23 @@ fn the_users_of_a_requeued_creator_go_on_waiting_for_it() {
 }
 
 #[test]
+fn a_requeued_user_keeps_its_place_ahead_of_a_later_destroy() {
+    for orderly in [true, false] {
+        play(|world| {
+            let creator = world.submit(Script::creator(2));
+            world.succeeds(creator);
+            let user = world.start(Script { runtime: 600, ..Script::user(2) });
+            let destroyer = world.submit(Script::destroyer());
+            world.run_for(15);
+            world.queue.requeue(user, orderly, world.now);
+            world.succeeds(user);
+            assert_eq!(world.job(user).starts, 2);
+            world.succeeds(destroyer);
+        });
+    }
+}
+
+#[test]
 fn a_job_on_the_wrong_rabbit_is_requeued_by_slurm_and_failed_by_flux() {
     World::play("", |world| {
         let creator = world.submit(Script::creator(2));

@@ -175,6 +175,7 @@ impl Queue {
         }
         self.pass(id, Life::Queued, now);
         let job = self.job(id);
+        Arc::make_mut(&mut job.submission).seniority = Seniority([now.0, id.0, 0]);
         (job.returns, job.due, job.requeues) = (false, Some(now + seconds(REQUEUE_DELAY)), job.requeues + 1);
     }
 

@@ -12,7 +12,7 @@ use crate::runtime::Response;
 
 pub fn ask_scheduler(scheduler: Scheduler, query: &Query) -> anyhow::Result<Response> {
     match scheduler {
-        Scheduler::Flux => flux::ask(query).map_err(|error| anyhow!(error)),
+        Scheduler::Flux => Ok(flux::ask(query)?),
         Scheduler::Slurm => slurm::ask(query),
     }
 }

@@ -47,6 +47,8 @@ pub enum Input {
     Busy(NodeSet),
     /// An administrator has told the scheduler to stop waiting for a job's storage.
     Release(JobId),
+    /// Asks for a job's decision again, even if the job is over.
+    Repeat(JobId),
     Finished(Task, Result<Reply, Fault>),
     Question(Question),
 }

@@ -86,6 +86,7 @@ impl Engine {
                 self.busy = busy;
             }
             Input::Release(id) => drop(self.jobs.edit(id, |job| job.release(now))),
+            Input::Repeat(id) => drop(self.jobs.touched.insert(id)),
             Input::Question(question) => return Some(question),
             Input::Finished(task, result) => {
                 self.dispatcher.finish(&task, &result, now);

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{Failure, Job, Note, Phase, Reason, State, Variables};
 use crate::model::{NodeSet, Topology, hostlist};
-use crate::placement::{QueueState, Verdict};
+use crate::placement::{QueueState, Readiness, Verdict};
 
 /// Says where a job should be, not what to do, so a host can be given it any number of times.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,6 +25,18 @@ pub struct Decision {
     pub rabbits: Option<String>,
     /// As in its [`Pick`](crate::placement::Pick).
     pub spare_nodes: Option<u32>,
+    pub copy_out: CopyOut,
+}
+
+/// Whether a job that needs this one's results may start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CopyOut {
+    /// It is still to come, or has failed and can be retried.
+    Pending,
+    /// Or none was owed.
+    Done,
+    /// The results have been deleted without it.
+    Lost,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,6 +68,7 @@ impl Decision {
 impl From<Desired> for Decision {
     fn from(desired: Desired) -> Self {
         Self {
+            copy_out: if matches!(desired, Desired::Release(_)) { CopyOut::Done } else { CopyOut::Pending },
             desired,
             state: None,
             has_mounts: false,
@@ -97,7 +110,8 @@ impl Job {
             _ if self.phase == Phase::Running && !self.is_stopping() => Desired::Run(self.variables.clone()),
             _ => Desired::Occupy,
         };
-        let is_blocked = matches!(verdict, Verdict::Early(_) | Verdict::Wait(_) | Verdict::Stalled(_));
+        let is_blocked = matches!(verdict, Verdict::Early(_) | Verdict::Wait(_) | Verdict::Stalled(_))
+            || (queue_state, verdict) == (&QueueState::Queued(Readiness::Stopped), &Verdict::Ineligible);
         let waits = matches!(queue_state, QueueState::Queued(_) | QueueState::Granted(_))
             && (is_blocked || self.conditions.activity.is_some());
         let rabbits = self.claim().map(|claim| {
@@ -112,6 +126,24 @@ impl Job {
             notes: self.notes.clone(),
             rabbits: rabbits.filter(|rabbits| !rabbits.is_empty()),
             spare_nodes: if let Verdict::Go(pick) = verdict { pick.spare_nodes } else { None },
+            copy_out: self.copy_out(),
+        }
+    }
+
+    fn copy_out(&self) -> CopyOut {
+        match self.phase {
+            _ if self.timings.contains_key(&State::DataOut) => CopyOut::Done,
+            Phase::Collecting
+            | Phase::Entering(State::Teardown)
+            | Phase::Deleting { again: false }
+            | Phase::Done => {
+                if self.owes_copy_out() {
+                    CopyOut::Lost
+                } else {
+                    CopyOut::Done
+                }
+            }
+            _ => CopyOut::Pending,
         }
     }
 

@@ -98,6 +98,7 @@ impl Job {
             (_, Verdict::Go(_), _) => Reason::Schedulable,
             (.., QueueState::Queued(Readiness::Held)) => Reason::Held,
             (.., QueueState::Queued(Readiness::Dependent)) => Reason::Dependent,
+            (_, Verdict::Ineligible, QueueState::Queued(Readiness::Stopped)) => Reason::Stopped,
             _ => Reason::Unproposed,
         }
     }

@@ -19,7 +19,7 @@ mod step;
 mod workflow;
 
 pub use deadline::Limits;
-pub use decision::{Decision, Desired};
+pub use decision::{CopyOut, Decision, Desired};
 pub use job::{Ending, Job, Phase, Stage};
 pub use reason::{Activity, Cause, CommandError, Failure, Note, Reason};
 pub use record::RecordError;

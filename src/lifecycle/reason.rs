@@ -202,6 +202,8 @@ pub enum Reason {
     Held,
     #[display("waiting for a dependency or its start time")]
     Dependent,
+    #[display("its queue is stopped, so other jobs may go ahead of it")]
+    Stopped,
     #[display("waiting for the storage system to accept its directives")]
     Unproposed,
     #[display("waiting for Proposal: {_0}")]

@@ -93,8 +93,12 @@ impl Candidate {
     /// Such a job affects no other, so a plan may leave it out.
     pub fn is_settled(&self) -> bool {
         let independent = match (&self.queue_state, &self.verdict) {
-            (QueueState::Queued(Readiness::Eligible), Verdict::Go(pick)) => pick.reserved.is_empty(),
-            (QueueState::Queued(Readiness::Eligible), Verdict::Proposing) => self.needs.is_none(),
+            (QueueState::Queued(Readiness::Eligible | Readiness::Stopped), Verdict::Go(pick)) => {
+                pick.reserved.is_empty()
+            }
+            (QueueState::Queued(Readiness::Eligible | Readiness::Stopped), Verdict::Proposing) => {
+                self.needs.is_none()
+            }
             (QueueState::Queued(Readiness::Held | Readiness::Dependent), Verdict::Ineligible) => true,
             (QueueState::Leaving, _) => true,
             _ => false,
@@ -122,6 +126,8 @@ pub enum Readiness {
     Held,
     /// On another job or on a start time.
     Dependent,
+    /// The scheduler will not start it for now, as in a stopped queue. It may keep nothing from other jobs.
+    Stopped,
 }
 
 /// How a claim is held.

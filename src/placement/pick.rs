@@ -21,6 +21,13 @@ pub(super) struct Choice {
     pub likely: NodeSet,
 }
 
+impl Choice {
+    /// Whether it takes nothing from the jobs behind it.
+    pub fn is_free(&self) -> bool {
+        self.pick.reserved.is_empty() && self.likely.is_empty()
+    }
+}
+
 impl View<'_> {
     /// `previous` is kept for as long as nothing is better.
     pub fn pick(self, requirements: &Requirements, previous: &NodeSet) -> Result<Choice, Obstacle> {

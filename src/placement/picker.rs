@@ -86,8 +86,8 @@ impl<'a> Picker<'a> {
         choice
     }
 
-    pub fn commit(&mut self, Choice { pick, likely }: &Choice, seniority: Seniority) {
-        if pick.reserved.is_empty() && likely.is_empty() {
+    pub fn commit(&mut self, choice @ Choice { pick, likely }: &Choice, seniority: Seniority) {
+        if choice.is_free() {
             return;
         }
         self.choices.clear();

@@ -128,8 +128,15 @@ impl<'a> Queue<'a> {
             (Err(reason), ..) => Verdict::Never(reason),
             (Ok(()), Some(early), _) => early,
             (Ok(()), None, Readiness::Held | Readiness::Dependent) => Verdict::Ineligible,
-            (Ok(()), None, Readiness::Eligible) => self.take_turn(job),
+            (Ok(()), None, Readiness::Stopped) if self.would_hold_anything(job) => Verdict::Ineligible,
+            (Ok(()), None, Readiness::Eligible | Readiness::Stopped) => self.take_turn(job),
         }
+    }
+
+    /// Whether to let it go would cost other jobs a turn, space or nodes.
+    fn would_hold_anything(&mut self, job: &'a Candidate) -> bool {
+        job.spec.volumes().next().is_some()
+            || self.picker.choose(&self.inputs.demand(job), None).is_ok_and(|choice| !choice.is_free())
     }
 
     /// Refuses what can never run without making it wait its turn first: on arrival, and again while

@@ -176,9 +176,11 @@ impl<'a> VolumeQueue<'a> {
             }
             let cutoff = match (&entry.job.queue_state, entry.job.bindings.cutoff) {
                 _ if entry.is_refused() => Cutoff::Open,
-                (QueueState::Queued(Readiness::Held | Readiness::Dependent) | QueueState::Leaving, _) => {
-                    Cutoff::Open
-                }
+                (
+                    QueueState::Queued(Readiness::Held | Readiness::Dependent | Readiness::Stopped)
+                    | QueueState::Leaving,
+                    _,
+                ) => Cutoff::Open,
                 (_, Cutoff::Unseen) => Cutoff::ClosedAfter(spec.seniority),
                 (_, Cutoff::Open) => Cutoff::ClosedAfter(newest),
                 (_, closed @ Cutoff::ClosedAfter(_)) => closed,

@@ -94,6 +94,26 @@ fn our_declarations_match_fluxs_headers() {
     output(compiler().arg("-isystem").arg(include).args(check));
 }
 
+#[test]
+fn a_flux_that_is_too_old_is_refused_by_version() {
+    if which::which("flux").is_err() {
+        return skip("flux is not on PATH");
+    }
+    let scratch = tempfile::tempdir().unwrap();
+    let (source, older) = (scratch.path().join("older.c"), scratch.path().join("older.so"));
+    let version = "int flux_core_version(int *a, int *b, int *c) { *a = 0; *b = 73; *c = 1; return 0; }";
+    std::fs::write(&source, version).unwrap();
+    output(compiler().args(["-shared", "-fPIC", "-o"]).args([&older, &source]));
+    let script = r#"flux jobtap load "$0" 2>&1; flux jobtap list; flux run echo jobs run"#;
+    let said = output(
+        Command::new("flux").args(["start", "sh", "-c", script]).arg(library()).env("LD_PRELOAD", older),
+    );
+    assert!(
+        said.ends_with("works with flux-core 0.74 and later 0.x releases, and this is 0.73.1\njobs run\n"),
+        "{said}"
+    );
+}
+
 fn play_slurm(lua: &str) {
     if which::which(lua).is_err() {
         assert!(std::env::var_os("CI").is_none(), "{lua} is not installed");

@@ -16,7 +16,7 @@ pub struct Draft<'a> {
 }
 
 pub struct Job<'a> {
-    sandbox: &'a Sandbox,
+    pub sandbox: &'a Sandbox,
     pub id: String,
 }
 

@@ -37,6 +37,8 @@ mod busy_machine;
 mod commands;
 mod faults;
 mod flux;
+mod flux_jobs;
+mod flux_site;
 mod job;
 mod long_queue;
 mod recovery;

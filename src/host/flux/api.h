@@ -38,6 +38,8 @@ typedef void (*flux_watcher_f)(flux_reactor_t *, flux_watcher_t *, int, void *);
     F(json_t *, json_loads, const char *, size_t, json_error_t *) \
     F(char *, json_dumps, const json_t *, size_t) \
     F(json_t *, json_object_get, const json_t *, const char *) \
+    F(int, json_object_set_new, json_t *, const char *, json_t *) \
+    F(json_t *, json_array_get, const json_t *, size_t) \
     F(const char *, json_string_value, const json_t *) \
     F(int, flux_plugin_add_handler, flux_plugin_t *, const char *, flux_plugin_f, void *) \
     F(int, flux_plugin_set_name, flux_plugin_t *, const char *) \
@@ -46,6 +48,7 @@ typedef void (*flux_watcher_f)(flux_reactor_t *, flux_watcher_t *, int, void *);
     F(int, flux_plugin_arg_unpack, flux_plugin_arg_t *, int, const char *, ...) \
     F(int, flux_plugin_arg_set, flux_plugin_arg_t *, int, const char *) \
     F(void, flux_plugin_arg_destroy, flux_plugin_arg_t *) \
+    F(int, flux_core_version, int *, int *, int *) \
     F(flux_t *, flux_open, const char *, int) \
     F(void, flux_close, flux_t *) \
     F(const char *, flux_attr_get, flux_t *, const char *) \
@@ -57,6 +60,7 @@ typedef void (*flux_watcher_f)(flux_reactor_t *, flux_watcher_t *, int, void *);
     F(void, flux_watcher_destroy, flux_watcher_t *) \
     F(flux_future_t *, flux_rpc, flux_t *, const char *, const char *, uint32_t, int) \
     F(int, flux_rpc_get, flux_future_t *, const char **) \
+    F(int, flux_rpc_get_unpack, flux_future_t *, const char *, ...) \
     F(uint32_t, flux_rpc_get_matchtag, flux_future_t *) \
     F(int, flux_future_then, flux_future_t *, double, flux_continuation_f, void *) \
     F(int, flux_future_get, flux_future_t *, const void **) \
@@ -88,11 +92,13 @@ typedef void (*flux_watcher_f)(flux_reactor_t *, flux_watcher_t *, int, void *);
     F(int, flux_jobtap_event_post_pack, flux_plugin_t *, flux_jobid_t, const char *, const char *, ...) \
     F(int, flux_jobtap_jobspec_update_id_pack, flux_plugin_t *, flux_jobid_t, const char *, ...) \
     F(int, flux_jobtap_reprioritize_job, flux_plugin_t *, flux_jobid_t, unsigned int) \
+    F(int, flux_jobtap_reprioritize_all, flux_plugin_t *) \
     F(flux_shell_t *, flux_plugin_get_shell, flux_plugin_t *) \
     F(flux_t *, flux_shell_get_flux, flux_shell_t *) \
     F(int, flux_shell_info_unpack, flux_shell_t *, const char *, ...) \
     F(const char *, flux_shell_getenv, flux_shell_t *, const char *) \
     F(int, flux_shell_setenvf, flux_shell_t *, int, const char *, const char *, ...) \
+    F(int, flux_shell_unsetenv, flux_shell_t *, const char *) \
     F(void, flux_shell_log, const char *, int, const char *, int, const char *, ...) \
     F(void, flux_shell_raise, const char *, int, const char *, ...)
 

@@ -2,28 +2,47 @@
 //!
 //! Every job comes through here, so for one without directives they read a few keys and no more.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CStr;
+use std::io;
 use std::sync::Arc;
 
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+use super::attributes::{self, AttributeError, parents, system};
 use super::ffi::{Args, Json, job_label};
-use super::history::{DEPENDENCY, EPILOG, History, PROLOG};
+use super::history::{DEPENDENCY, EPILOG, History, PROLOG, copy_out_dependency};
 use super::jobspec;
+use super::jobtap::{STATE_DEPEND, STATE_NEW, STATE_SCHED};
 use super::operations::Flags;
 use super::reactor::Reactor;
 use super::resources::Execution;
-use super::tracked::{Recall, Tracked};
-
-use crate::config::Config;
-use crate::directive::Source;
+use super::tracked::{Replay, Tracked};
+use crate::config::{Config, ConfigError};
 use crate::engine::Submission;
+use crate::model::Filter;
 use crate::placement::Seniority;
+use crate::runtime::admission::Rejection;
 use crate::runtime::{OutageCause, Request};
 
-/// An error is shown to whoever caused the call.
-pub(super) type Callback = fn(&Reactor, Args) -> Result<(), String>;
+/// Shown to whoever caused the call.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum CallbackError {
+    #[error(transparent)]
+    Attribute(#[from] AttributeError),
+    #[error("{}", .0.brief())]
+    Rejected(Box<Rejection>),
+    #[error("warren: {0}")]
+    Config(Arc<ConfigError>),
+    #[error("warren: needs {0}")]
+    Needs(OutageCause),
+    #[error(transparent)]
+    Flux(#[from] io::Error),
+}
+
+type Outcome = Result<(), CallbackError>;
+type Callback = fn(&Reactor, Args) -> Outcome;
 
 /// By name: a handler on `job.*` would also approve users' updates to their constraints.
 pub(super) const CALLBACKS: [(&CStr, Callback); 11] = [
@@ -36,45 +55,20 @@ pub(super) const CALLBACKS: [(&CStr, Callback); 11] = [
     (c"job.priority.get", prioritize),
     (c"job.state.run", run),
     (c"job.state.cleanup", clean_up),
-    (c"job.event.*", hear),
+    (c"job.event.*", apply_event),
     (c"job.destroy", destroy),
 ];
 
-const STATE_NEW: i64 = 1;
-const STATE_SCHED: i64 = 8;
-
-fn system(jobspec: Json<'_>) -> Json<'_> {
-    jobspec.get(c"attributes").get(c"system")
-}
-
-pub(super) fn script(jobspec: Json<'_>) -> Option<std::borrow::Cow<'_, str>> {
-    system(jobspec).get(c"files").get(c"script").get(c"data").text()
-}
-
-/// `None` for a job that is none of Warren's business.
-pub(super) fn source(jobspec: Json) -> Result<Option<Source>, String> {
-    let attribute = jobspec::attribute(system(jobspec).get(c"dw").value())?;
-    Ok(Source::of_job(script(jobspec).as_deref(), &attribute))
-}
-
-/// What a job's `dependencies` name, as written.
-pub(super) fn parents(jobspec: Json) -> Vec<String> {
-    let dependencies: Vec<Value> = system(jobspec).get(c"dependencies").read().unwrap_or_default();
-    let on_a_job =
-        |dependency: &&Value| dependency["scheme"].as_str().is_some_and(|scheme| scheme.starts_with("after"));
-    dependencies
-        .iter()
-        .filter(on_a_job)
-        .filter_map(|dependency| Some(dependency["value"].as_str()?.into()))
-        .collect()
-}
-
-fn read_job(args: Args) -> Result<Option<Tracked>, String> {
+fn read_job(args: Args) -> Result<Option<Tracked>, AttributeError> {
     let jobspec = args.get(c"jobspec");
-    let Some(source) = source(jobspec)? else { return Ok(None) };
-    let (id, state) = (args.job(), args.integer(c"state"));
-    let (resources, constraints) =
-        (jobspec.get(c"resources").value(), system(jobspec).get(c"constraints").value());
+    let Some(source) = attributes::source(jobspec)? else { return Ok(None) };
+    let (id, state, resources) = (args.job(), args.integer(c"state"), attributes::resources(jobspec)?);
+    let constraints = match state {
+        STATE_NEW => attributes::constraints(jobspec, Filter::MOST_LEVELS)?,
+        // Warren may have added a level. A job that got in with more may run nowhere, and so is failed if it is queued.
+        _ => attributes::constraints(jobspec, Filter::MOST_LEVELS + 1)
+            .unwrap_or_else(|_| json!({ "not": [{}] })),
+    };
     let submitted = args.get(c"t_submit").read::<f64>().unwrap_or_default();
     let submission = Submission {
         id,
@@ -85,7 +79,7 @@ fn read_job(args: Args) -> Result<Option<Tracked>, String> {
         source,
         request: jobspec::request(&resources, &constraints),
         upstream: BTreeSet::new(),
-        tolerance: jobspec::tolerance(&system(jobspec).get(c"dw_failure_tolerance").value())?,
+        tolerance: attributes::tolerance(jobspec)?,
     };
     let mut history = History::default();
     history.held = args.integer(c"urgency") == 0;
@@ -93,26 +87,28 @@ fn read_job(args: Args) -> Result<Option<Tracked>, String> {
         submission: Arc::new(submission),
         resources: resources.to_string().into(),
         constraints,
+        queue: system(jobspec).get(c"queue").read(),
         nodes: Vec::new(),
         history,
-        recall: if state == STATE_NEW { Recall::Whole } else { Recall::Fetching(Vec::new()) },
+        replay: if state == STATE_NEW { Replay::Complete } else { Replay::Fetching(Vec::new()) },
         // Loading asks for every priority again, and a parked job must not slip out meanwhile.
         flags: Flags { parked: state == STATE_SCHED && args.integer(c"priority") == 0, ..Flags::default() },
         decision: None,
         reported: None,
         refusal: None,
-        has_parents: !parents(jobspec).is_empty(),
+        has_parents: !parents(jobspec, "after").is_empty(),
     };
     if state == STATE_SCHED && !job.flags.parked {
-        job.presume();
+        job.infer_history();
     }
     Ok(Some(job))
 }
 
 /// A bad table is refused only if there is a good one to keep. Refusing the first would stop the instance.
-fn configure(reactor: &Reactor, args: Args) -> Result<(), String> {
-    let config = match args.get(c"conf").get(c"rabbit").value() {
-        Value::Object(mut table) => {
+fn configure(reactor: &Reactor, args: Args) -> Outcome {
+    let conf = args.get(c"conf");
+    let config = match conf.get(c"rabbit").read() {
+        Some(Value::Object(mut table)) => {
             table.extend(
                 reactor
                     .jobtap
@@ -125,10 +121,16 @@ fn configure(reactor: &Reactor, args: Args) -> Result<(), String> {
         _ => Err(OutageCause::NoTable),
     };
     let mut tracker = reactor.tracker.borrow_mut();
-    tracker.site_problem = fluxion_problem(args.get(c"conf"));
+    tracker.site_problem = fluxion_problem(conf);
+    tracker.name_queues(
+        conf.get(c"queues").read::<BTreeMap<String, IgnoredAny>>().unwrap_or_default().into_keys(),
+    );
+    reactor
+        .max_start_delay
+        .set(conf.get(c"exec").get(c"max-start-delay-percent").read().unwrap_or(25.0) / 100.0);
     match (&config, &tracker.config) {
-        (Err(OutageCause::Config(error)), Some(_)) => return Err(format!("warren: {error}")),
-        (Err(cause), Some(_)) => return Err(format!("warren: needs {cause}")),
+        (Err(OutageCause::Config(error)), Some(_)) => return Err(CallbackError::Config(error.clone())),
+        (Err(cause), Some(_)) => return Err(CallbackError::Needs(cause.clone())),
         (Ok(config), None) => {
             // So that the very first job is checked, before the engine has read any file.
             let needs_no_file = config.ruleset.is_none();
@@ -143,9 +145,8 @@ fn configure(reactor: &Reactor, args: Args) -> Result<(), String> {
 
 /// Under its `fcfs` policy, Fluxion takes nodes that a job with no time limit holds to be gone for good.
 fn fluxion_problem(conf: Json) -> Option<String> {
-    let (queues, graph) =
-        (conf.get(c"sched-fluxion-qmanager").value(), conf.get(c"sched-fluxion-resource").value());
-    let policy = conf.get(c"policy").value();
+    let tables = [c"sched-fluxion-qmanager", c"sched-fluxion-resource", c"policy"];
+    let [queues, graph, policy] = tables.map(|table| conf.get(table).read::<Value>().unwrap_or_default());
     let backfills = queues["queue-policy"].as_str().is_some_and(|policy| policy != "fcfs")
         || queues["queue-policy-per-queue"].is_string();
     let has_limits = !policy["jobspec"]["defaults"]["system"]["duration"].is_null()
@@ -158,7 +159,7 @@ fn fluxion_problem(conf: Json) -> Option<String> {
     })
 }
 
-fn describe(reactor: &Reactor, args: Args) -> Result<(), String> {
+fn describe(reactor: &Reactor, args: Args) -> Outcome {
     let description = {
         let tracker = reactor.tracker.borrow();
         let recovering = tracker.jobs.values().filter(|job| job.decision.is_none()).count();
@@ -168,35 +169,31 @@ fn describe(reactor: &Reactor, args: Args) -> Result<(), String> {
             "jobs": tracker.jobs.len(),
             "jobs_without_ruling": recovering,
             "waiting_for": waiting_for,
-            "call_microseconds": reactor.stopwatch.borrow().summary(),
+            "call_microseconds": reactor.latencies.borrow().summary(),
         })
     };
     args.reply(&description);
     Ok(())
 }
 
-/// Also called for an update, which is no time to judge a job again by what has changed since.
-fn validate(reactor: &Reactor, args: Args) -> Result<(), String> {
+/// Also called for an update, for which a job is not checked again.
+fn validate(reactor: &Reactor, args: Args) -> Outcome {
     if args.integer(c"state") != STATE_NEW {
         return Ok(());
     }
-    let tracker = reactor.tracker.borrow();
-    match tracker.jobs.get(&args.job()) {
-        Some(job) => job.refusal.clone().map_or(Ok(()), Err),
-        None => {
-            drop(tracker);
-            read_job(args).map(drop)
-        }
+    match reactor.tracker.borrow_mut().change(args.job(), |job| job.refusal.take()) {
+        Some(refusal) => refusal.map_or(Ok(()), |refusal| Err(CallbackError::Rejected(refusal))),
+        None => Ok(read_job(args).map(drop)?),
     }
 }
 
-fn create(reactor: &Reactor, args: Args) -> Result<(), String> {
+fn create(reactor: &Reactor, args: Args) -> Outcome {
     // A malformed attribute is for `validate` to refuse.
     if let Ok(Some(mut job)) = read_job(args) {
         reactor.jobtap.subscribe(args.job());
         let mut tracker = reactor.tracker.borrow_mut();
-        job.refusal = if job.recall == Recall::Whole {
-            tracker.admit(&job.submission).err().map(|rejection| rejection.brief())
+        job.refusal = if job.replay == Replay::Complete {
+            tracker.admit(&job.submission).err().map(Box::new)
         } else {
             None
         };
@@ -204,41 +201,65 @@ fn create(reactor: &Reactor, args: Args) -> Result<(), String> {
         reactor.waker.wake();
     }
     note_resources(reactor, args);
+    await_copy_outs(reactor, args)
+}
+
+/// Flux meets an `afterok` once the parent's epilog is over, even if its copy-out has failed or is still to come.
+fn await_copy_outs(reactor: &Reactor, args: Args) -> Outcome {
+    let (child, state) = (args.job(), args.integer(c"state"));
+    if ![STATE_NEW, STATE_DEPEND].contains(&state) {
+        return Ok(());
+    }
+    for parent in parents(args.get(c"jobspec"), "afterok") {
+        let source =
+            reactor.jobtap.look_up(parent, |args| attributes::source(args.get(c"jobspec")).ok().flatten());
+        // A parent may have been purged since its child was submitted.
+        let copies_out =
+            |source: Option<_>| source.is_some_and(|source| reactor.tracker.borrow().copies_out(source));
+        if source.map_or(state == STATE_DEPEND, copies_out) {
+            reactor.tracker.borrow_mut().add_dependent(parent, child);
+            reactor.waker.wake();
+            if state == STATE_NEW {
+                reactor.jobtap.add_dependency(child, &copy_out_dependency(&job_label(parent)))?;
+            }
+        }
+    }
     Ok(())
 }
 
-fn depend(reactor: &Reactor, args: Args) -> Result<(), String> {
+fn depend(reactor: &Reactor, args: Args) -> Outcome {
     let is_new =
-        reactor.tracker.borrow().jobs.get(&args.job()).is_some_and(|job| job.recall == Recall::Whole);
+        reactor.tracker.borrow().jobs.get(&args.job()).is_some_and(|job| job.replay == Replay::Complete);
     if is_new {
-        reactor.jobtap.add_dependency(args.job(), DEPENDENCY).map_err(|error| error.to_string())?;
+        reactor.jobtap.add_dependency(args.job(), DEPENDENCY)?;
     }
     Ok(())
 }
 
 /// "Priority unavailable" would be simpler, but takes the scheduler down if it races with an allocation.
-fn prioritize(reactor: &Reactor, args: Args) -> Result<(), String> {
+fn prioritize(reactor: &Reactor, args: Args) -> Outcome {
     if reactor.tracker.borrow().jobs.get(&args.job()).is_some_and(|job| job.flags.parked) {
         args.reply(&json!({ "priority": 0 }));
+        // A later plugin overrides that answer, but gives the same one for a job that is held.
+        // SAFETY: nothing has been read from the urgency.
+        unsafe { args.amend(&json!({ "urgency": 0 })) };
     }
     Ok(())
 }
 
-fn run(reactor: &Reactor, args: Args) -> Result<(), String> {
+fn run(reactor: &Reactor, args: Args) -> Outcome {
     note_resources(reactor, args);
     if reactor.is_tracking(args.job()) {
-        reactor.jobtap.start_prolog(PROLOG).map_err(|error| error.to_string())
-    } else {
-        Ok(())
+        reactor.jobtap.start_prolog(PROLOG)?;
     }
+    Ok(())
 }
 
-fn clean_up(reactor: &Reactor, args: Args) -> Result<(), String> {
+fn clean_up(reactor: &Reactor, args: Args) -> Outcome {
     if reactor.is_tracking(args.job()) {
-        reactor.jobtap.start_epilog(EPILOG).map_err(|error| error.to_string())
-    } else {
-        Ok(())
+        reactor.jobtap.start_epilog(EPILOG)?;
     }
+    Ok(())
 }
 
 fn note_resources(reactor: &Reactor, args: Args) {
@@ -247,19 +268,19 @@ fn note_resources(reactor: &Reactor, args: Args) {
     tracker.occupancy.enter(id, execution.ranks());
     if let Some(job) = tracker.jobs.get_mut(&id) {
         job.nodes = execution.nodes();
-        tracker.move_up();
+        tracker.advance_queue();
     }
     if tracker.follows_idle_nodes {
         reactor.waker.wake();
     }
 }
 
-fn hear(reactor: &Reactor, args: Args) -> Result<(), String> {
-    let (id, event) = (args.job(), args.get(c"entry").read());
+fn apply_event(reactor: &Reactor, args: Args) -> Outcome {
+    let (id, event) = (args.job(), attributes::event(args.get(c"entry")));
     let mut tracker = reactor.tracker.borrow_mut();
-    tracker.stop_presuming(id);
+    tracker.stop_inferring(id);
     if let Some((job, event)) = tracker.jobs.get_mut(&id).zip(event) {
-        job.hear(event);
+        job.apply(event);
         if tracker.dirty.insert(id) {
             reactor.waker.wake();
         }
@@ -267,7 +288,7 @@ fn hear(reactor: &Reactor, args: Args) -> Result<(), String> {
     Ok(())
 }
 
-fn destroy(reactor: &Reactor, args: Args) -> Result<(), String> {
+fn destroy(reactor: &Reactor, args: Args) -> Outcome {
     let (id, mut tracker) = (args.job(), reactor.tracker.borrow_mut());
     tracker.occupancy.leave(id);
     if tracker.jobs.contains_key(&id) || tracker.follows_idle_nodes {

@@ -5,16 +5,27 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
-use super::QUERY_TOPIC;
-use super::ffi::Broker;
-use super::table::{self, call};
+use super::ffi::{Broker, QUERY_TOPIC};
+use super::table::{self, Unsupported, call};
 use crate::engine::Query;
 use crate::host::c_text::{c_string, text};
 use crate::runtime::Response;
 
 const LIBRARY: &str = "libflux-core.so.2";
 
-fn load_library() -> Result<(), String> {
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error("cannot load Flux's library: {0}")]
+    Library(String),
+    #[error(transparent)]
+    Unsupported(#[from] Unsupported),
+    #[error("Flux does not answer: {0}")]
+    Unreachable(io::Error),
+    #[error("Warren is not loaded in this Flux instance")]
+    NotLoaded,
+}
+
+fn load_library() -> Result<(), ClientError> {
     let flux = which::which("flux").ok().and_then(|flux| flux.canonicalize().ok());
     let prefix = flux.as_deref().and_then(|flux| flux.parent()?.parent());
     let installed =
@@ -25,9 +36,9 @@ fn load_library() -> Result<(), String> {
         .is_null()
     {
         // SAFETY: after a failure, dlerror gives a C string, which is copied at once.
-        return Err(format!("cannot load Flux's library: {}", unsafe { text(libc::dlerror()) }));
+        return Err(ClientError::Library(unsafe { text(libc::dlerror()) }.into()));
     }
-    table::load().map(drop)
+    Ok(table::check()?)
 }
 
 struct Connection(Broker);
@@ -41,12 +52,6 @@ impl Connection {
             unsafe { call!(flux_open(uri.as_ref().map_or(std::ptr::null(), |uri| uri.as_ptr()), 0)) };
         if handle.is_null() { Err(io::Error::last_os_error()) } else { Ok(Self(Broker(handle))) }
     }
-
-    fn parent(&self) -> Option<String> {
-        // SAFETY: the handle is live, and the value is copied while it is.
-        let uri = unsafe { text(call!(flux_attr_get(self.0.0, c"parent-uri".as_ptr()))) };
-        (!uri.is_empty()).then(|| uri.into_owned())
-    }
 }
 
 impl Drop for Connection {
@@ -57,18 +62,17 @@ impl Drop for Connection {
 }
 
 /// Inside a batch job or an allocation, the plugin is in an enclosing instance.
-pub fn ask(query: &Query) -> Result<Response, String> {
+pub fn ask(query: &Query) -> Result<Response, ClientError> {
     load_library()?;
-    let unreachable = |error| format!("Flux does not answer: {error}");
-    let mut connection = Connection::open(None).map_err(unreachable)?;
+    let mut connection = Connection::open(None).map_err(ClientError::Unreachable)?;
     loop {
         let payload = connection.0.rpc(QUERY_TOPIC, &json!(query), 0).and_then(|future| future.payload());
         match payload.and_then(|payload| Ok(serde_json::from_str(&payload)?)) {
             Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => {
-                let parent = connection.parent().ok_or("Warren is not loaded in this Flux instance")?;
-                connection = Connection::open(Some(&parent)).map_err(unreachable)?;
+                let parent = connection.0.attribute(c"parent-uri").ok_or(ClientError::NotLoaded)?;
+                connection = Connection::open(Some(&parent)).map_err(ClientError::Unreachable)?;
             }
-            response => return response.map_err(unreachable),
+            response => return response.map_err(ClientError::Unreachable),
         }
     }
 }

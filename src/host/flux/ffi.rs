@@ -14,6 +14,8 @@ use super::table::{call, flux_future_t, flux_plugin_arg_t, flux_t, json_t};
 use crate::host::c_text::{c_string, text};
 use crate::model::JobId;
 
+/// Where the job manager answers queries.
+pub(super) const QUERY_TOPIC: &CStr = c"job-manager.warren.query";
 const ARG_IN: c_int = 0;
 const ARG_OUT: c_int = 1;
 const ANY_NODE: u32 = u32::MAX;
@@ -51,22 +53,36 @@ impl<'a> Json<'a> {
         }
     }
 
-    /// `Null` if it is absent.
-    pub fn value(self) -> Value {
-        self.read().unwrap_or_default()
+    pub fn items(self) -> impl Iterator<Item = Self> {
+        // SAFETY: the function accepts NULL and any type, and an item lives as long as its array.
+        let items = (0..).map(move |index| unsafe { call!(json_array_get(self.0, index)) });
+        items.take_while(|item| !item.is_null()).map(|item| Self(item, PhantomData))
     }
 
+    /// `None` if it is absent, and also if it cannot be read. Only [`Self::parse`] tells the two apart.
     pub fn read<T: DeserializeOwned>(self) -> Option<T> {
+        self.parse().ok()?
+    }
+
+    /// What is absent reads as null. Flux accepts far deeper nesting than this does.
+    pub fn parse<T: DeserializeOwned>(self) -> serde_json::Result<T> {
         if self.0.is_null() {
-            return None;
+            return T::deserialize(Value::Null);
         }
         // SAFETY: the value is live, and the dump is ours to free once it has been parsed.
         unsafe {
             let dump = call!(json_dumps(self.0, JSON_COMPACT_ANY));
-            let parsed = serde_json::from_str(&text(dump)).ok();
+            let parsed = serde_json::from_str(&text(dump));
             libc::free(dump.cast());
             parsed
         }
+    }
+
+    /// # Safety
+    /// Nothing, in Flux or here, is borrowing the value that this replaces.
+    pub unsafe fn set(self, key: &CStr, value: &Value) -> io::Result<()> {
+        // SAFETY: the function accepts NULL and any type, and takes over the new value.
+        checked(unsafe { call!(json_object_set_new(self.0.cast_mut(), key.as_ptr(), owned_json(value))) })
     }
 }
 
@@ -115,6 +131,15 @@ impl<'a> Args<'a> {
         // SAFETY: the arguments are live, and the text is a C string.
         unsafe { call!(flux_plugin_arg_set(self.0, ARG_OUT, c_string(&keys.to_string()).as_ptr())) };
     }
+
+    /// Changes these keys for the plugins that are called after this one.
+    ///
+    /// # Safety
+    /// No [`Json`] of their old values is in use.
+    pub unsafe fn amend(self, keys: &Value) {
+        // SAFETY: the arguments are live, and the text is a C string.
+        unsafe { call!(flux_plugin_arg_set(self.0, ARG_IN, c_string(&keys.to_string()).as_ptr())) };
+    }
 }
 
 /// A connection to the broker, which Flux keeps open for longer than any plugin.
@@ -129,6 +154,12 @@ impl Broker {
         let payload = c_string(&payload.to_string());
         // SAFETY: the handle is live, and the texts are C strings that Flux copies.
         Future::new(unsafe { call!(flux_rpc(self.0, topic.as_ptr(), payload.as_ptr(), ANY_NODE, flags)) })
+    }
+
+    pub fn attribute(self, name: &CStr) -> Option<String> {
+        // SAFETY: the handle is live, and the value is copied while it is.
+        let value = unsafe { text(call!(flux_attr_get(self.0, name.as_ptr()))) };
+        (!value.is_empty()).then(|| value.into_owned())
     }
 
     pub fn log(self, level: c_int, line: &str) {
@@ -200,8 +231,18 @@ impl Future {
         unsafe { checked(call!(flux_rpc_get(self.0, &raw mut payload))).map(|()| text(payload).into_owned()) }
     }
 
+    /// The same, to be read a part at a time.
+    pub fn json(&self) -> io::Result<Json<'_>> {
+        let mut json: *const json_t = ptr::null();
+        // SAFETY: "o" stores one borrowed pointer, which lives as long as the response.
+        unsafe {
+            checked(call!(flux_rpc_get_unpack(self.0, c"o".as_ptr(), &raw mut json)))
+                .map(|()| Json::borrowed(json))
+        }
+    }
+
     /// Readies a streaming RPC for its next response.
-    pub fn reset(&self) {
+    pub fn reset(&mut self) {
         // SAFETY: the future is live.
         unsafe { call!(flux_future_reset(self.0)) }
     }

@@ -8,29 +8,19 @@ use super::marks::PROPERTY;
 use crate::model::{Filter, NodeSet, Request, Size};
 
 pub(super) const CONSTRAINTS: &str = "attributes.system.constraints";
+pub(super) const QUEUE: &str = "attributes.system.queue";
 
-/// The `dw` attribute: absent, a string, or a list of strings.
-pub(super) fn attribute(dw: Value) -> Result<Vec<String>, String> {
-    match dw {
-        Value::Null => Ok(Vec::new()),
-        Value::String(text) => Ok(vec![text]),
-        list => serde_json::from_value(list).map_err(|_| {
-            "the dw attribute must be a string of #DW directives, or a list of such strings".into()
-        }),
+/// Whether a constraint's operators are nested no deeper than this. Each is an object that holds an array.
+pub(super) fn is_within(constraint: &Value, levels: usize) -> bool {
+    fn depth(value: &Value) -> usize {
+        let items = value.as_array().into_iter().flatten();
+        let children = items.chain(value.as_object().into_iter().flat_map(serde_json::Map::values));
+        children.map(depth).max().map_or(0, |deepest| deepest + 1)
     }
+    depth(constraint) <= 2 * levels
 }
 
-pub(super) fn tolerance(attribute: &Value) -> Result<u32, String> {
-    match attribute {
-        Value::Null => Ok(0),
-        value => value
-            .as_u64()
-            .map(saturated)
-            .ok_or_else(|| "dw_failure_tolerance must be a whole number of nodes, 0 or more".into()),
-    }
-}
-
-fn saturated(count: u64) -> u32 {
+pub(super) fn saturated(count: u64) -> u32 {
     count.try_into().unwrap_or(u32::MAX)
 }
 
@@ -236,8 +226,13 @@ mod tests {
     }
 
     #[test]
-    fn attributes_of_the_wrong_type_are_refused() {
-        assert!(attribute(json!(7)).unwrap_err().contains("dw attribute"));
-        assert!(tolerance(&json!(-1)).unwrap_err().contains("dw_failure_tolerance"));
+    fn a_constraint_at_the_limit_can_be_narrowed_and_read_back_from_an_event() {
+        let nested =
+            |levels| (1..levels).fold(json!({ "ranks": ["3"] }), |inner, _| json!({ "and": [inner] }));
+        let (deepest, ranks) = (nested(Filter::MOST_LEVELS), Ranks::Unmarked("2".parse().unwrap()));
+        assert!(is_within(&deepest, Filter::MOST_LEVELS) && !is_within(&nested(33), Filter::MOST_LEVELS));
+        let event: Value = json!({ "context": narrowing(&deepest, &ranks) }).to_string().parse().unwrap();
+        assert!(is_within(&event["context"][CONSTRAINTS], Filter::MOST_LEVELS + 1));
+        assert_eq!(narrowed(&event["context"]), Some((deepest, ranks)));
     }
 }

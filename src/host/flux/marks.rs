@@ -71,12 +71,12 @@ impl Marks {
         self.state == State::Failed
     }
 
-    /// Whether to aim at `closed` would mark a node that may not be marked yet.
+    /// Whether a target of `closed` would mark a node that may not be marked yet.
     pub fn would_close(&self, closed: &NodeSet) -> bool {
         !closed.is_subset(self.target.as_ref().unwrap_or(&NodeSet::default()))
     }
 
-    pub fn aim_at(&mut self, closed: &NodeSet, cluster: &Arc<Cluster>) {
+    pub fn set_target(&mut self, closed: &NodeSet, cluster: &Arc<Cluster>) {
         if self.timing != Timing::InFlight && self.target.as_ref() != Some(closed) {
             (self.target, self.timing) = (Some(closed.clone()), Timing::Due);
             (self.calls, self.cluster) = ([Call::Find].into(), cluster.clone());
@@ -94,7 +94,7 @@ impl Marks {
         self.timing == Timing::Due && !self.calls.is_empty()
     }
 
-    /// The request to send now. Its response must come to [`Self::hear`].
+    /// The request to send now. Its response must come to [`Self::handle_response`].
     pub fn next_request(&mut self) -> Option<(&'static CStr, Value)> {
         let request = match self.calls.front().filter(|_| self.timing == Timing::Due)? {
             Call::Find => {
@@ -120,7 +120,7 @@ impl Marks {
         Some(request)
     }
 
-    pub fn hear(&mut self, response: io::Result<String>) {
+    pub fn handle_response(&mut self, response: io::Result<String>) {
         self.timing = Timing::AtNextTick;
         let Err(error) = response.and_then(|response| self.advance(&response)) else { return };
         match error.raw_os_error() {
@@ -244,7 +244,7 @@ pub(super) mod tests {
         let nodes: Vec<_> = nodes.chain([vertex("cluster", -1, "/top".into())]).collect();
         let answer = || {
             let (topic, payload) = marks.next_request()?;
-            marks.hear(match payload.to_string().contains("/cluster0") {
+            marks.handle_response(match payload.to_string().contains("/cluster0") {
                 true => Err(io::Error::from_raw_os_error(libc::ENOENT)),
                 false => Ok(json!({ "R": { "graph": { "nodes": nodes } } }).to_string()),
             });
@@ -253,15 +253,15 @@ pub(super) mod tests {
         std::iter::from_fn(answer).collect()
     }
 
-    fn aimed_at(closed: &str) -> (Marks, NodeSet) {
+    fn with_target(closed: &str) -> (Marks, NodeSet) {
         let (mut marks, closed) = (Marks::default(), closed.parse().unwrap());
-        marks.aim_at(&closed, &cluster(8));
+        marks.set_target(&closed, &cluster(8));
         (marks, closed)
     }
 
     #[test]
     fn stale_marks_go_and_fresh_ones_are_renewed() {
-        let (mut marks, closed) = aimed_at("2-3");
+        let (mut marks, closed) = with_target("2-3");
         let requests = serve(&mut marks, "2-3,7");
         let methods: Vec<_> = requests.iter().map(|(method, _)| method).collect();
         assert_eq!(methods, ["find", "remove_property", "set_status", "set_property"]);
@@ -274,11 +274,11 @@ pub(super) mod tests {
 
     #[test]
     fn marks_fail_while_fluxion_is_away_and_come_back_with_it() {
-        let (mut marks, closed) = aimed_at("2");
+        let (mut marks, closed) = with_target("2");
         serve(&mut marks, "2");
         marks.tick();
         marks.next_request().unwrap();
-        marks.hear(Err(io::Error::from_raw_os_error(libc::ENOSYS)));
+        marks.handle_response(Err(io::Error::from_raw_os_error(libc::ENOSYS)));
         assert!(marks.have_failed() && marks.next_request().is_none());
         marks.tick();
         assert_eq!(serve(&mut marks, "")[0].0, "set_property");
@@ -287,7 +287,7 @@ pub(super) mod tests {
 
     #[test]
     fn names_are_searched_for_only_when_a_path_proves_wrong_and_must_then_be_found() {
-        let (mut marks, _) = aimed_at("2-3");
+        let (mut marks, _) = with_target("2-3");
         let payloads: Vec<_> = serve(&mut marks, "2").into_iter().map(|(_, payload)| payload).collect();
         let [first, guess, second] = payloads.try_into().unwrap();
         assert_eq!(first["criteria"], "property=warren-closed");

@@ -4,19 +4,22 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
 
-use super::history::{BANNER, DEPENDENCY, ENVIRONMENT_EVENT, EPILOG_TIMEOUT, History, Hold, MEMOS};
+use super::history::{
+    DEPENDENCY, ENVIRONMENT_EVENT, EPILOG, EPILOG_TIMEOUT, History, Hold, MEMOS, NODE_EPILOG, NODE_PROLOG,
+    NodeHook, PROLOG, REASON_PREFIX,
+};
 use super::jobspec::Ranks;
 use crate::directive::printable;
 use crate::lifecycle::{Cause, Decision, Desired, Note, Reason, State};
 use crate::model::{NodeSet, WorkflowName};
 
-/// Flux cuts an exception's note at 1,024 bytes, and a cut note would never be seen to have been told.
+/// Flux cuts an exception's note at 1,024 bytes, and a cut note would never be seen to have been raised.
 const LONGEST_NOTE: usize = 1000;
-const LONGEST_BANNER: usize = 200;
+const LONGEST_REASON: usize = 200;
 /// Each new reason lengthens the eventlog. Past this many, only `warren why` has the latest.
-const MOST_BANNERS: usize = 100;
+const MOST_REASONS: usize = 100;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) enum Operation {
     Raise {
         kind: &'static str,
@@ -33,11 +36,12 @@ pub(super) enum Operation {
     Park,
     /// Also unparks it.
     Narrow(Ranks),
-    FinishProlog {
-        status: i32,
-    },
-    Keep(BTreeMap<String, Value>),
-    FinishEpilog,
+    /// With its name and status.
+    FinishProlog(&'static str, i32),
+    /// Count its time limit from this time of launch.
+    MoveTimeLimit(f64),
+    WriteArtifacts(BTreeMap<String, Value>),
+    FinishEpilog(&'static str, i32),
 }
 
 /// What the eventlog does not show.
@@ -47,19 +51,22 @@ pub(super) struct Flags {
     pub artifacts: Hold,
 }
 
-/// `steer` gives the ranks for a job that may have these nodes.
+/// `ranks_for` gives the ranks for a job that may have these nodes.
 pub(super) fn next(
     history: &History,
     flags: Flags,
     decision: &Decision,
     workflow: &WorkflowName,
-    steer: impl FnOnce(Option<&NodeSet>) -> Ranks,
+    ranks_for: impl FnOnce(Option<&NodeSet>) -> Ranks,
 ) -> Option<Operation> {
-    exception(history, decision).or_else(|| memo(history, decision, workflow)).or_else(|| match () {
-        () if history.is_ending() => wind_up(history, flags, decision),
-        () if history.allocated => start(history, decision),
-        () => queue(history, flags, decision, steer),
-    })
+    exception(history, decision)
+        .or_else(|| stranded_hook(history))
+        .or_else(|| memo(history, decision, workflow))
+        .or_else(|| match () {
+            () if history.is_ending() => clean_up(history, flags, decision),
+            () if history.allocated => start(history, decision),
+            () => queue(history, flags, decision, ranks_for),
+        })
 }
 
 fn clipped(text: impl ToString, most: usize) -> String {
@@ -79,10 +86,32 @@ fn exception(history: &History, decision: &Decision) -> Option<Operation> {
         Note::LostNodes(hosts) => ("dws-node-failure", 1, hosts.clone()),
         _ => ("dws", 1, note.to_string()),
     });
-    failure.chain(misplaced).chain(notes).find_map(|(kind, severity, note)| {
+    let stranded = [
+        (
+            history.node_prolog,
+            ("prolog", 0, "Flux's leader restarted during the nodes' prolog; submit the job again"),
+        ),
+        (
+            history.node_epilog,
+            ("epilog", 2, "Flux's leader restarted during the nodes' epilog, which may not have finished"),
+        ),
+    ];
+    let stranded = stranded.into_iter().filter(|(hook, _)| *hook == NodeHook::Stranded);
+    let stranded = stranded.map(|(_, (kind, severity, note))| (kind, severity, note.into()));
+    failure.chain(misplaced).chain(notes).chain(stranded).find_map(|(kind, severity, note)| {
         let note = clipped(note, LONGEST_NOTE);
-        (!history.told.contains(&note)).then_some(Operation::Raise { kind, severity, note })
+        (!history.exception_notes.contains(&note)).then_some(Operation::Raise { kind, severity, note })
     })
+}
+
+/// Warren's node hooks last as long as a copy, so a crash of the leader is likely to find one running. It is not
+/// known to have done its work, so a job is failed rather than started without it.
+fn stranded_hook(history: &History) -> Option<Operation> {
+    match (history.node_prolog, history.node_epilog) {
+        (NodeHook::Stranded, _) if history.is_ending() => Some(Operation::FinishProlog(NODE_PROLOG, 1)),
+        (_, NodeHook::Stranded) => Some(Operation::FinishEpilog(NODE_EPILOG, 1)),
+        _ => None,
+    }
 }
 
 /// flux-coral2's.
@@ -100,7 +129,7 @@ fn exception_type(cause: Cause) -> &'static str {
 }
 
 fn memo(history: &History, decision: &Decision, workflow: &WorkflowName) -> Option<Operation> {
-    // While a dependency holds the job, its banner says why.
+    // While a dependency holds the job, a second one gives the reason.
     let reason = decision
         .waiting
         .as_ref()
@@ -120,15 +149,15 @@ fn queue(
     history: &History,
     flags: Flags,
     decision: &Decision,
-    steer: impl FnOnce(Option<&NodeSet>) -> Ranks,
+    ranks_for: impl FnOnce(Option<&NodeSet>) -> Ranks,
 ) -> Option<Operation> {
     if let Desired::Schedule(nodes) = &decision.desired {
-        let ranks = steer(nodes.as_ref());
+        let ranks = ranks_for(nodes.as_ref());
         if flags.parked || history.ranks != ranks {
             return Some(Operation::Narrow(ranks));
         }
         let ours = history
-            .banners
+            .reasons
             .first()
             .cloned()
             .or_else(|| (history.dependency == Hold::Open).then(|| DEPENDENCY.into()));
@@ -136,28 +165,28 @@ fn queue(
     }
     match history.dependency {
         Hold::Unopened if !history.left_depend => Some(Operation::AddDependency(DEPENDENCY.into())),
-        Hold::Open => banner(history, decision.waiting.as_ref()),
+        Hold::Open => reason_dependency(history, decision.waiting.as_ref()),
         Hold::Unopened | Hold::Closed => (!flags.parked).then_some(Operation::Park),
     }
 }
 
-fn banner(history: &History, reason: Option<&Reason>) -> Option<Operation> {
-    let wanted = reason.map(|reason| format!("{BANNER}{}", clipped(reason, LONGEST_BANNER)));
+fn reason_dependency(history: &History, reason: Option<&Reason>) -> Option<Operation> {
+    let wanted = reason.map(|reason| format!("{REASON_PREFIX}{}", clipped(reason, LONGEST_REASON)));
     // Trailing spaces make a name new without changing how it reads.
     let is_wanted =
-        |banner: &String| wanted.as_deref().is_some_and(|wanted| banner.trim_end() == wanted.trim_end());
-    match history.banners.first() {
+        |name: &String| wanted.as_deref().is_some_and(|wanted| name.trim_end() == wanted.trim_end());
+    match history.reasons.first() {
         Some(shown) => (!is_wanted(shown)).then(|| Operation::RemoveDependency(shown.clone())),
-        None => wanted.filter(|_| history.banners_used < MOST_BANNERS).map(|banner| {
-            Operation::AddDependency(banner.trim_end().to_owned() + &" ".repeat(history.banners_used))
+        None => wanted.filter(|_| history.reasons_used < MOST_REASONS).map(|name| {
+            Operation::AddDependency(name.trim_end().to_owned() + &" ".repeat(history.reasons_used))
         }),
     }
 }
 
 fn start(history: &History, decision: &Decision) -> Option<Operation> {
     match &decision.desired {
-        _ if history.prolog != Hold::Open => None,
-        Desired::Run(_) if history.environment_posted => Some(Operation::FinishProlog { status: 0 }),
+        _ if history.prolog != Hold::Open => history.late_launch().map(Operation::MoveTimeLimit),
+        Desired::Run(_) if history.environment_posted => Some(Operation::FinishProlog(PROLOG, 0)),
         Desired::Run(variables) => {
             Some(Operation::Post { event: ENVIRONMENT_EVENT, context: json!({ "variables": variables }) })
         }
@@ -165,16 +194,16 @@ fn start(history: &History, decision: &Decision) -> Option<Operation> {
     }
 }
 
-fn wind_up(history: &History, flags: Flags, decision: &Decision) -> Option<Operation> {
+fn clean_up(history: &History, flags: Flags, decision: &Decision) -> Option<Operation> {
     match (&decision.desired, history.prolog, history.epilog) {
         // The two share one counter, so the prolog holds the nodes only if there is no epilog to.
         (Desired::Release(_), Hold::Open, _) | (_, Hold::Open, Hold::Open) => {
-            Some(Operation::FinishProlog { status: 1 })
+            Some(Operation::FinishProlog(PROLOG, 1))
         }
         (Desired::Release(artifacts), _, Hold::Open) => match flags.artifacts {
-            Hold::Unopened if !artifacts.is_empty() => Some(Operation::Keep(artifacts.clone())),
+            Hold::Unopened if !artifacts.is_empty() => Some(Operation::WriteArtifacts(artifacts.clone())),
             Hold::Open => None,
-            Hold::Unopened | Hold::Closed => Some(Operation::FinishEpilog),
+            Hold::Unopened | Hold::Closed => Some(Operation::FinishEpilog(EPILOG, 0)),
         },
         _ => None,
     }
@@ -247,10 +276,10 @@ pub(super) mod tests {
     fn a_prolog_and_an_epilog_are_each_finished_once() {
         let release = || Desired::Release(BTreeMap::new());
         let mut events = [&IN_PROLOG[..], &[CANCEL, "epilog-start dws-epilog"]].concat();
-        assert_eq!(next_after(&events, false, Desired::Occupy), Some(Operation::FinishProlog { status: 1 }));
+        assert_eq!(next_after(&events, false, Desired::Occupy), Some(Operation::FinishProlog(PROLOG, 1)));
         events.push("prolog-finish dws-setup");
         assert_eq!(next_after(&events, false, Desired::Occupy), None);
-        assert_eq!(next_after(&events, false, release()), Some(Operation::FinishEpilog));
+        assert_eq!(next_after(&events, false, release()), Some(Operation::FinishEpilog(EPILOG, 0)));
         events.push("epilog-finish dws-epilog");
         assert_eq!(next_after(&events, false, release()), None);
     }

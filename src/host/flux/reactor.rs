@@ -10,15 +10,15 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
-use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::callbacks::parents;
-use super::ffi::{Broker, Future, parse_job_id};
-use super::history::{EPILOG, Event, Hold, PROLOG};
-use super::jobtap::{Jobtap, Message, Watcher, await_response};
+use super::attributes::{event, parents, system};
+use super::ffi::{Args, Broker, Future, Json, job_label};
+use super::history::{CONSTRAINTS_EVENT, Hold, copy_out_dependency};
+use super::jobspec::Ranks;
+use super::jobtap::{Jobtap, Message, STATE_SCHED, Watcher};
+use super::latency::Latencies;
 use super::operations::Operation;
-use super::stopwatch::Stopwatch;
 use super::tracker::Tracker;
 use super::waker::Waker;
 use super::{jobspec, resources};
@@ -30,10 +30,11 @@ use crate::runtime::{Notice, Request, Response, Worker, now};
 const SLICE: Duration = Duration::from_micros(300);
 /// How many requests may be in flight before eventlogs wait their turn.
 const MOST_REQUESTS: usize = 64;
+const EXPEDITE: i64 = 31;
 
 /// What a request to Flux was for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Purpose {
+#[derive(Clone, PartialEq, Eq)]
+enum Rpc {
     Eventlog(JobId),
     Artifacts(JobId),
     /// A stream that says only that the nodes have changed.
@@ -41,12 +42,13 @@ enum Purpose {
     Status,
     NodeOrder,
     Marks,
+    QueueStatus(String),
 }
 
 /// Fields are dropped in order: whatever can call back goes before what it would use.
 pub(super) struct Reactor {
     pub watchers: RefCell<Vec<Watcher>>,
-    requests: RefCell<HashMap<usize, (Future, Purpose)>>,
+    requests: RefCell<HashMap<usize, (Future, Rpc)>>,
     questions: RefCell<HashMap<u64, Message>>,
     last_ticket: Cell<u64>,
     status_is_stale: Cell<bool>,
@@ -55,7 +57,9 @@ pub(super) struct Reactor {
     notices: Receiver<Notice>,
     pub waker: Arc<Waker>,
     pub tracker: RefCell<Tracker>,
-    pub stopwatch: RefCell<Stopwatch>,
+    pub latencies: RefCell<Latencies>,
+    /// `exec.max-start-delay-percent`, as a fraction.
+    pub max_start_delay: Cell<f64>,
     pub jobtap: Jobtap,
 }
 
@@ -68,6 +72,9 @@ impl Reactor {
             let _ = sender.send(notice);
             woken.wake();
         })?;
+        let mut tracker = Tracker::default();
+        let broker_start = jobtap.broker.attribute(c"broker.starttime").and_then(|time| time.parse().ok());
+        tracker.broker_start = broker_start.ok_or(io::Error::other("cannot read broker.starttime"))?;
         Ok(Self {
             watchers: RefCell::default(),
             requests: RefCell::default(),
@@ -78,8 +85,9 @@ impl Reactor {
             worker,
             notices,
             waker,
-            tracker: RefCell::default(),
-            stopwatch: RefCell::default(),
+            tracker: tracker.into(),
+            max_start_delay: Cell::default(),
+            latencies: RefCell::default(),
             jobtap,
         })
     }
@@ -97,7 +105,7 @@ impl Reactor {
         if has_more {
             self.waker.wake();
         }
-        self.tend_marks(has_more);
+        self.update_marks(has_more);
         let inputs = self.tracker.borrow_mut().take_inputs();
         if !inputs.is_empty() {
             self.worker.send(Request::Report(inputs));
@@ -106,7 +114,7 @@ impl Reactor {
 
     fn do_one_thing(&self) -> bool {
         if let Ok(notice) = self.notices.try_recv() {
-            self.hear_notice(notice);
+            self.handle_notice(notice);
             return true;
         }
         let has_room = self.requests.borrow().len() < MOST_REQUESTS;
@@ -116,24 +124,42 @@ impl Reactor {
                 c"job-manager.getattr",
                 &json!({ "id": id, "attrs": ["eventlog"] }),
                 0,
-                Purpose::Eventlog(id),
+                Rpc::Eventlog(id),
             );
             return true;
         }
-        if self.tracker.borrow_mut().deliver_a_decision() {
+        let mut tracker = self.tracker.borrow_mut();
+        if tracker.deliver_a_decision() || tracker.check_a_parent() {
+            return true;
+        }
+        let resolved = tracker.resolved.pop();
+        drop(tracker);
+        if let Some((parent, child, is_copied_out)) = resolved {
+            self.resolve_dependent(child, &job_label(parent), is_copied_out);
             return true;
         }
         let dirty = self.tracker.borrow_mut().dirty.pop_first();
-        dirty.inspect(|&id| self.attend(id)).is_some()
+        dirty.inspect(|&id| self.reconcile(id)).is_some()
     }
 
-    fn tend_marks(&self, has_more: bool) {
-        let is_reading = |(_, purpose): &(Future, Purpose)| matches!(purpose, Purpose::Eventlog(_));
+    /// Flux refuses either call if the job has moved on, as it has if it was cancelled.
+    fn resolve_dependent(&self, job: JobId, parent: &str, is_copied_out: bool) {
+        let _ = if is_copied_out {
+            self.jobtap.remove_dependency(job, &copy_out_dependency(parent))
+        } else {
+            let note =
+                format!("the results of job {parent} were not copied out; `warren why {parent}` says why");
+            self.jobtap.raise(job, "dependency", 0, &note)
+        };
+    }
+
+    fn update_marks(&self, has_more: bool) {
+        let is_reading = |(_, rpc): &(Future, Rpc)| matches!(rpc, Rpc::Eventlog(_));
         let is_busy = has_more || self.requests.borrow().values().any(is_reading);
-        self.tracker.borrow_mut().aim_marks(is_busy);
-        let request = self.tracker.borrow_mut().steering.marks.next_request();
+        self.tracker.borrow_mut().plan_marks(is_busy);
+        let request = self.tracker.borrow_mut().constraints.marks.next_request();
         if let Some((topic, payload)) = request {
-            self.ask(topic, &payload, 0, Purpose::Marks);
+            self.ask(topic, &payload, 0, Rpc::Marks);
         }
     }
 
@@ -143,10 +169,15 @@ impl Reactor {
             self.jobtap.broker.log(log::priority(level), &line);
         }
         // The resource module may load after this plugin, and may be reloaded.
-        if !self.is_asking(Purpose::Journal) {
-            self.ask(c"resource.journal", &json!({}), Broker::STREAMING, Purpose::Journal);
+        if !self.is_in_flight(Rpc::Journal) {
+            self.ask(c"resource.journal", &json!({}), Broker::STREAMING, Rpc::Journal);
         }
         self.refresh_status();
+        // Flux announces neither the start nor the stop of a queue.
+        let queues: Vec<_> = self.tracker.borrow().queues.keys().cloned().collect();
+        for name in queues.into_iter().filter(|name| !self.is_in_flight(Rpc::QueueStatus(name.clone()))) {
+            self.ask(c"job-manager.queue-status", &json!({ "name": name }), 0, Rpc::QueueStatus(name));
+        }
         for order in self.node_orders.take() {
             let (topic, payload) = match order {
                 NodeOrder::Drain { nodes, reason } => (
@@ -157,23 +188,20 @@ impl Reactor {
                     (c"resource.undrain", json!({ "targets": hostlist::encode(nodes) }))
                 }
             };
-            self.ask(topic, &payload, 0, Purpose::NodeOrder);
+            self.ask(topic, &payload, 0, Rpc::NodeOrder);
         }
-        let mut tracker = self.tracker.borrow_mut();
-        tracker.mark_overdue_dirty(now());
-        if tracker.steering.marks.tick() || !tracker.dirty.is_empty() {
+        if self.tracker.borrow_mut().tick(now()) {
             self.waker.wake();
         }
     }
 
-    fn hear_notice(&self, notice: Notice) {
+    fn handle_notice(&self, notice: Notice) {
         let mut tracker = self.tracker.borrow_mut();
         match notice {
-            Notice::Outage(outage) => tracker.lose_engine(outage),
+            Notice::Outage(outage) => tracker.begin_outage(outage),
             Notice::Started(recorded) => tracker.restart(recorded),
             Notice::Rules(rules) => tracker.rules = rules,
             Notice::Cluster(cluster) => tracker.take_cluster(cluster),
-
             Notice::Turn(output, _) => {
                 let Output { decisions, nodes, snapshot, follows_idle_nodes, closed, .. } = *output;
                 closed.into_iter().for_each(|closed| tracker.take_closed(closed));
@@ -191,45 +219,90 @@ impl Reactor {
         }
     }
 
-    /// Reports a job, and makes the next move that its decision calls for. The move's event marks dirty it again.
-    fn attend(&self, id: JobId) {
+    /// Reports a job, and performs the next operation that its decision calls for, whose event makes it dirty again.
+    fn reconcile(&self, id: JobId) {
         self.trace_upstream(id);
         let next = {
             let mut tracker = self.tracker.borrow_mut();
             tracker.report(id);
             tracker.next_operation(id, now())
         };
-        if let Some(Err(error)) = next.as_ref().map(|next| self.make(id, next)) {
+        if let Some(Err(error)) = next.as_ref().map(|next| self.perform(id, next)) {
             tracing::error!("job {id}: Flux refused {next:?}: {error}");
         }
     }
 
-    fn make(&self, id: JobId, next: &Operation) -> io::Result<()> {
+    fn perform(&self, id: JobId, next: &Operation) -> io::Result<()> {
         let jobtap = &self.jobtap;
         match next {
             Operation::Raise { kind, severity, note } => jobtap.raise(id, kind, *severity, note),
             Operation::Post { event, context } => jobtap.post(id, event, context),
             Operation::AddDependency(name) => jobtap.add_dependency(id, name),
             Operation::RemoveDependency(name) => jobtap.remove_dependency(id, name),
-            Operation::FinishProlog { status } => jobtap.finish_prolog(id, PROLOG, *status),
-            Operation::FinishEpilog => jobtap.finish_epilog(id, EPILOG, 0),
+            Operation::FinishProlog(name, status) => jobtap.finish_prolog(id, name, *status),
+            Operation::FinishEpilog(name, status) => jobtap.finish_epilog(id, name, *status),
+            Operation::MoveTimeLimit(launched) => self.move_time_limit(id, *launched),
             Operation::Park => {
                 self.tracker.borrow_mut().change(id, |job| job.flags.parked = true);
                 jobtap.set_priority(id, 0)
             }
-            Operation::Narrow(ranks) => {
-                let update = self.tracker.borrow_mut().change(id, |job| {
-                    job.flags.parked = false;
-                    jobspec::narrowing(&job.constraints, ranks)
-                });
-                update.map_or(Ok(()), |update| jobtap.update_jobspec(id, &update))
-            }
-            Operation::Keep(artifacts) => {
+            Operation::Narrow(ranks) => self.narrow(id, ranks),
+            Operation::WriteArtifacts(artifacts) => {
                 self.tracker.borrow_mut().change(id, |job| job.flags.artifacts = Hold::Open);
-                self.keep(jobtap.broker.commit(id, artifacts.iter()), Purpose::Artifacts(id));
+                self.await_response(jobtap.broker.commit(id, artifacts.iter()), Rpc::Artifacts(id));
                 Ok(())
             }
         }
+    }
+
+    /// An update takes a job out of SCHED and back, and flux-accounting counts it against its bank each time that it
+    /// enters. So such a job's request is withdrawn by its priority, changed in place, and made again.
+    fn narrow(&self, id: JobId, ranks: &Ranks) -> io::Result<()> {
+        let jobtap = &self.jobtap;
+        let changed = self.tracker.borrow_mut().change(id, |job| {
+            job.flags.parked = false;
+            (jobspec::narrowing(&job.constraints, ranks), job.history.priority)
+        });
+        let Some((update, priority)) = changed else { return Ok(()) };
+        let is_counted = |args: Args| {
+            let has_a_bank = system(args.get(c"jobspec")).get(c"bank").text().is_some();
+            has_a_bank && args.integer(c"state") == STATE_SCHED && args.integer(c"urgency") != EXPEDITE
+        };
+        if jobtap.look_up(id, is_counted) != Some(true) {
+            return jobtap.update_jobspec(id, &update);
+        }
+        jobtap.set_priority(id, 0)?;
+        jobtap.replace_constraints(id, &update[jobspec::CONSTRAINTS])?;
+        jobtap.post(id, CONSTRAINTS_EVENT, &update)?;
+        priority.map_or_else(|| jobtap.reprioritize_all(), |priority| jobtap.set_priority(id, priority))
+    }
+
+    /// Flux counts a time limit from the allocation, and so would charge a job for its set-up and its copy-in.
+    fn move_time_limit(&self, id: JobId, launched: f64) -> io::Result<()> {
+        let times = |args: Args| {
+            // A job with no limit of its own ends with its instance.
+            system(args.get(c"jobspec")).get(c"duration").read::<f64>().filter(|duration| *duration > 0.0)?;
+            let execution = args.get(c"R").get(c"execution");
+            let time = |key| execution.get(key).read::<f64>().filter(|time| *time > 0.0);
+            time(c"starttime").zip(time(c"expiration"))
+        };
+        let Some((start, end)) = self.jobtap.look_up(id, times).flatten() else { return Ok(()) };
+        let (delay, broker) = (launched - start, self.jobtap.broker);
+        self.jobtap.post(id, "resource-update", &json!({ "expiration": end + delay }))?;
+        broker.rpc(
+            c"sched.expiration",
+            &json!({ "id": id, "expiration": end + delay }),
+            Broker::NO_RESPONSE,
+        )?;
+        // job-exec adds so long a delay to whatever end it is told, and must not add it twice.
+        if delay > (end + delay - start) * self.max_start_delay.get() {
+            broker.rpc(
+                c"job-exec.expiration",
+                &json!({ "id": id, "expiration": end }),
+                Broker::NO_RESPONSE,
+            )?;
+        }
+        Ok(())
     }
 
     /// Notes which destroy jobs a job depends on, through any chain of other jobs.
@@ -242,13 +315,8 @@ impl Reactor {
         let ancestors = reachable(id, |job| {
             let traced = self.tracker.borrow().upstream_of(job).filter(|_| job != id);
             traced.unwrap_or_else(|| {
-                let named =
-                    self.jobtap.look_up(job, |args| parents(args.get(c"jobspec"))).unwrap_or_default();
-                named
-                    .iter()
-                    .filter_map(|name| parse_job_id(name))
-                    .filter(|parent| *parent >= oldest)
-                    .collect()
+                let named = self.jobtap.look_up(job, |args| parents(args.get(c"jobspec"), "after"));
+                named.into_iter().flatten().filter(|parent| *parent >= oldest).collect()
             })
         });
         let mut tracker = self.tracker.borrow_mut();
@@ -256,55 +324,60 @@ impl Reactor {
         tracker.change(id, |job| Arc::make_mut(&mut job.submission).upstream = upstream);
     }
 
-    fn is_asking(&self, purpose: Purpose) -> bool {
-        self.requests.borrow().values().any(|(_, asked)| *asked == purpose)
+    fn is_in_flight(&self, rpc: Rpc) -> bool {
+        self.requests.borrow().values().any(|(_, asked)| *asked == rpc)
     }
 
     fn refresh_status(&self) {
-        if !self.is_asking(Purpose::Status) && self.status_is_stale.replace(false) {
-            self.ask(c"resource.status", &json!({}), 0, Purpose::Status);
+        if !self.is_in_flight(Rpc::Status) && self.status_is_stale.replace(false) {
+            self.ask(c"resource.status", &json!({}), 0, Rpc::Status);
         }
     }
 
-    fn ask(&self, topic: &CStr, payload: &Value, flags: i32, purpose: Purpose) {
-        self.keep(self.jobtap.broker.rpc(topic, payload, flags), purpose);
+    fn ask(&self, topic: &CStr, payload: &Value, flags: i32, rpc: Rpc) {
+        self.await_response(self.jobtap.broker.rpc(topic, payload, flags), rpc);
     }
 
-    fn keep(&self, future: io::Result<Future>, purpose: Purpose) {
-        match future.and_then(|future| await_response(self, &future).map(|()| future)) {
-            Ok(future) => drop(self.requests.borrow_mut().insert(future.address(), (future, purpose))),
-            Err(error) => self.conclude(purpose, Err(error)),
+    fn await_response(&self, future: io::Result<Future>, rpc: Rpc) {
+        match future.and_then(|future| self.jobtap.await_response(&future).map(|()| future)) {
+            Ok(future) => drop(self.requests.borrow_mut().insert(future.address(), (future, rpc))),
+            Err(error) => self.handle_result(rpc, Err(error)),
         }
     }
 
-    pub fn hear_response(&self, address: usize) {
-        let Some((future, purpose)) = self.requests.borrow_mut().remove(&address) else { return };
-        let response = match purpose {
-            Purpose::Eventlog(_) | Purpose::Status | Purpose::Marks => future.payload(),
-            Purpose::Artifacts(_) | Purpose::Journal | Purpose::NodeOrder => {
-                future.outcome().map(|()| String::new())
-            }
-        };
-        if purpose == Purpose::Journal && response.is_ok() {
+    pub fn handle_response(&self, address: usize) {
+        let Some((mut future, rpc)) = self.requests.borrow_mut().remove(&address) else { return };
+        self.handle_result(rpc.clone(), Ok(&future));
+        if rpc == Rpc::Journal && future.outcome().is_ok() {
             future.reset();
-            self.requests.borrow_mut().insert(address, (future, purpose));
+            self.requests.borrow_mut().insert(address, (future, rpc));
         }
-        self.conclude(purpose, response);
         self.waker.wake();
     }
 
-    fn conclude(&self, purpose: Purpose, response: io::Result<String>) {
-        #[derive(Default, Deserialize)]
-        struct Attributes {
-            eventlog: Vec<Event>,
-        }
-        match (purpose, response) {
-            (Purpose::Eventlog(id), response) => {
-                let attributes: Attributes =
-                    serde_json::from_str(&response.unwrap_or_default()).unwrap_or_default();
-                self.tracker.borrow_mut().recover(id, attributes.eventlog);
+    fn handle_result(&self, rpc: Rpc, future: io::Result<&Future>) {
+        match (rpc, future.and_then(|future| future.outcome().map(|()| future))) {
+            (Rpc::Eventlog(id), response) => {
+                let events = |json: Json| {
+                    let events: Option<Vec<_>> = json.get(c"eventlog").items().map(event).collect();
+                    events.filter(|events| !events.is_empty()).ok_or(io::ErrorKind::InvalidData.into())
+                };
+                self.tracker.borrow_mut().recover(id, response.and_then(Future::json).and_then(events));
             }
-            (Purpose::Artifacts(id), response) => {
+            (Rpc::QueueStatus(name), response) => {
+                let status = response.and_then(Future::json).ok().and_then(|json| json.get(c"start").read());
+                let is_last =
+                    !self.requests.borrow().values().any(|(_, rpc)| matches!(rpc, Rpc::QueueStatus(_)));
+                let mut tracker = self.tracker.borrow_mut();
+                tracker
+                    .queues
+                    .entry(name)
+                    .and_modify(|is_started| *is_started = status.unwrap_or(*is_started));
+                if is_last {
+                    tracker.update_stopped_queues();
+                }
+            }
+            (Rpc::Artifacts(id), response) => {
                 response
                     .err()
                     .inspect(|error| tracing::warn!("job {id}: cannot write its rabbit_* keys: {error}"));
@@ -312,12 +385,15 @@ impl Reactor {
                 tracker.change(id, |job| job.flags.artifacts = Hold::Closed);
                 tracker.dirty.insert(id);
             }
-            (Purpose::Marks, response) => self.tracker.borrow_mut().hear_of_marks(response),
-            (Purpose::Journal, Ok(_)) => {
+            (Rpc::Marks, response) => {
+                self.tracker.borrow_mut().handle_marks_response(response.and_then(Future::payload))
+            }
+            (Rpc::Journal, Ok(_)) => {
                 self.status_is_stale.set(true);
                 self.refresh_status();
             }
-            (Purpose::Status, Ok(status)) => {
+            (Rpc::Status, Ok(future)) => {
+                let status = future.payload().unwrap_or_default();
                 self.worker.send(Request::Parse(Box::new(move || {
                     let cluster = resources::cluster(&status);
                     let cluster =
@@ -326,19 +402,19 @@ impl Reactor {
                 })));
                 self.refresh_status();
             }
-            (Purpose::Status, Err(_)) => self.status_is_stale.set(true),
-            (Purpose::NodeOrder, Err(error)) => {
+            (Rpc::Status, Err(_)) => self.status_is_stale.set(true),
+            (Rpc::NodeOrder, Err(error)) => {
                 tracing::warn!("Flux refused to drain or undrain nodes: {error}")
             }
-            (Purpose::Journal, Err(_)) | (Purpose::NodeOrder, Ok(_)) => {}
+            (Rpc::Journal, Err(_)) | (Rpc::NodeOrder, Ok(_)) => {}
         }
     }
 
-    pub fn hear_request(&self, message: Message) {
+    pub fn handle_request(&self, message: Message) {
         let parse = |(caller, payload): (u32, String)| Ok((caller, serde_json::from_str::<Query>(&payload)?));
         match message.read().and_then(parse) {
             Ok((caller, query)) => {
-                // The question may be about a job that the engine has yet to hear of.
+                // The question may be about a job that the engine has yet to be told of.
                 self.work();
                 let ticket = self.last_ticket.replace(self.last_ticket.get() + 1);
                 self.questions.borrow_mut().insert(ticket, message);
@@ -364,8 +440,7 @@ impl Drop for Reactor {
         for (_, message) in self.questions.take() {
             self.respond(message, &Response::Unready("Warren is being unloaded".into()));
         }
-        for (journal, _) in self.requests.take().values().filter(|(_, purpose)| *purpose == Purpose::Journal)
-        {
+        for (journal, _) in self.requests.take().values().filter(|(_, rpc)| *rpc == Rpc::Journal) {
             let cancel = json!({ "matchtag": journal.matchtag() });
             let _ = self.jobtap.broker.rpc(c"resource.journal-cancel", &cancel, Broker::NO_RESPONSE);
         }

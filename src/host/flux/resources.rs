@@ -102,22 +102,23 @@ pub(super) fn cluster(status: &str) -> serde_json::Result<Cluster> {
 #[derive(Default)]
 pub(super) struct Occupancy {
     jobs: HashMap<JobId, NodeSet>,
-    tenants: HashMap<usize, u32>,
+    job_counts: HashMap<usize, u32>,
     pub busy: NodeSet,
 }
 
 impl Occupancy {
     pub fn enter(&mut self, job: JobId, ranks: NodeSet) {
         self.leave(job);
-        ranks.iter().for_each(|rank| *self.tenants.entry(rank).or_default() += 1);
+        ranks.iter().for_each(|rank| *self.job_counts.entry(rank).or_default() += 1);
         self.busy = &self.busy | &ranks;
         self.jobs.insert(job, ranks);
     }
 
     pub fn leave(&mut self, job: JobId) {
         let Some(ranks) = self.jobs.remove(&job) else { return };
-        let is_last_out =
-            |rank: &usize| *self.tenants.entry(*rank).and_modify(|tenants| *tenants -= 1).or_default() == 0;
+        let is_last_out = |rank: &usize| {
+            *self.job_counts.entry(*rank).and_modify(|job_counts| *job_counts -= 1).or_default() == 0
+        };
         self.busy = &self.busy - &ranks.iter().filter(is_last_out).collect();
     }
 }

@@ -2,32 +2,60 @@
 //!
 //! It asks the job manager for them, so the workflow token is never written to the KVS or the eventlog.
 
+use std::cell::LazyCell;
 use std::ffi::{c_char, c_int, c_void};
 use std::os::unix::process::parent_id;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{env, fs, io, ptr};
 
+use backon::{BlockingRetryable, ExponentialBuilder};
 use serde_json::json;
 
-use super::QUERY_TOPIC;
-use super::callbacks::{script, source};
-use super::ffi::{Broker, Json, checked};
+use super::attributes::{AttributeError, script, source};
+use super::ffi::{Broker, Json, QUERY_TOPIC, checked};
 use super::history::PROLOG;
 use super::resources::Execution;
 use super::table::{call, flux_plugin_arg_t, flux_plugin_t, flux_shell_t, json_t};
 use crate::directive::script_warnings;
 use crate::engine::Query;
 use crate::engine::report::TaskEnvironment;
-use crate::host::c_text::c_string;
-use crate::lifecycle::NODE_PLACEHOLDER;
-use crate::runtime::Response;
-use crate::runtime::guard;
+use crate::host::c_text::{c_string, text};
+use crate::lifecycle::{NODE_PLACEHOLDER, Variables};
+use crate::runtime::{Response, guard};
 
-/// Names the variables that differ by node, for the shells of an instance that runs inside the job.
-const PER_NODE: &str = "WARREN_PER_NODE";
-/// How long the job manager may be without the plugin before a starting job gives up.
-const PATIENCE: Duration = Duration::from_secs(300);
+/// Names the variables that Warren has set. The second is the first release's, which a running job may have.
+const LISTS: [&str; 2] = ["WARREN_VARIABLES", "WARREN_PER_NODE"];
+/// A starting job waits this long in all for a job manager that is without the plugin.
+const RETRIES: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(50))
+    .with_max_delay(Duration::from_secs(5))
+    .with_total_delay(Some(Duration::from_secs(300)))
+    .without_max_times();
 const WARNING: c_int = 4;
+
+#[derive(Debug, thiserror::Error)]
+enum ShellError {
+    #[error(transparent)]
+    Attribute(#[from] AttributeError),
+    #[error(
+        "this job has #DW directives, but its Flux instance has not loaded Warren. \
+         Inside a batch job or an allocation, put them on the outermost job"
+    )]
+    NotLoaded,
+    #[error("the job manager's Warren does not answer: {0}")]
+    NoAnswer(io::Error),
+    /// This and the next are in the job manager's words.
+    #[error("{0}")]
+    Unready(String),
+    #[error("{0}")]
+    Refused(String),
+    #[error("the job manager's Warren gave an answer that this one cannot read: {0}")]
+    Unreadable(#[from] serde_json::Error),
+    #[error("the job's resource set does not name this node")]
+    UnknownNode,
+    #[error("cannot set {0}: {1}")]
+    Variable(String, io::Error),
+}
 
 /// # Safety
 /// `plugin` is a live job shell plugin that is being loaded.
@@ -53,87 +81,81 @@ unsafe extern "C" fn on_init(
     let outcome = guard(|| {
         // SAFETY: Flux passes a live plugin, whose shell outlives it.
         let shell = Shell(unsafe { call!(flux_plugin_get_shell(plugin)) });
-        shell.prepare().inspect_err(|message| shell.fail(message))
+        shell.prepare().inspect_err(|error| shell.fail(&error.to_string()))
     });
     if matches!(outcome, Ok(Ok(()))) { 0 } else { -1 }
+}
+
+/// Empty unless this instance runs inside a job with storage. Then the broker that started this shell is a task of
+/// that job, and has this node's values, where this shell has those of the instance's first node.
+fn enclosing_jobs_variables() -> Variables {
+    let Some(names) = LISTS.into_iter().find_map(|list| env::var(list).ok()) else { return Variables::new() };
+    let brokers = fs::read(format!("/proc/{}/environ", parent_id())).unwrap_or_default();
+    let brokers = String::from_utf8_lossy(&brokers);
+    let value = |name: &str| {
+        let on_this_node = brokers.split('\0').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
+        Some((name.into(), on_this_node.map(String::from).or_else(|| env::var(name).ok())?))
+    };
+    names.split(' ').filter_map(value).collect()
 }
 
 struct Shell(*mut flux_shell_t);
 
 impl Shell {
-    fn prepare(&self) -> Result<(), String> {
+    fn prepare(&self) -> Result<(), ShellError> {
         let info = self.info();
         let (jobspec, rank) = (info.get(c"jobspec"), info.get(c"rank").read::<usize>().unwrap_or_default());
         let warn = |lines: Vec<String>| lines.iter().filter(|_| rank == 0).for_each(|line| self.warn(line));
         warn(script(jobspec).map(|script| script_warnings(&script)).unwrap_or_default());
-        self.inherit_this_nodes_values()?;
-        if source(jobspec)?.is_none() {
-            return Ok(());
+        self.remove_submitters_variables();
+        let mut variables = enclosing_jobs_variables();
+        if source(jobspec)?.is_some() {
+            let job = info.get(c"jobid").read().unwrap_or_default();
+            let may_pass = |error: &_| matches!(error, ShellError::NoAnswer(_) | ShellError::Unready(_));
+            let own = (|| self.fetch(job)).retry(RETRIES).when(may_pass).call()?;
+            warn(own.notices);
+            variables.extend(own.variables);
         }
-        let TaskEnvironment { variables, notices } =
-            self.fetch(info.get(c"jobid").read().unwrap_or_default())?;
-        warn(notices);
-        let per_node: Vec<_> =
-            variables.iter().filter(|(_, value)| value.contains(NODE_PLACEHOLDER)).collect();
-        variables.iter().try_for_each(|(name, value)| self.set(name, value))?;
-        if !per_node.is_empty() {
-            let nodes = info.get(c"R").get(c"execution").read::<Execution>().unwrap_or_default().nodes();
-            let node = nodes.get(rank).ok_or("the job's resource set does not name this node")?;
-            per_node
-                .iter()
-                .try_for_each(|(name, value)| self.set(name, &value.replace(NODE_PLACEHOLDER, node)))?;
-            self.set(
-                PER_NODE,
-                &per_node.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(" "),
-            )?;
+        let nodes = LazyCell::new(|| {
+            info.get(c"R").get(c"execution").read::<Execution>().unwrap_or_default().nodes()
+        });
+        for value in variables.values_mut().filter(|value| value.contains(NODE_PLACEHOLDER)) {
+            *value = value.replace(NODE_PLACEHOLDER, nodes.get(rank).ok_or(ShellError::UnknownNode)?);
         }
-        Ok(())
+        if !variables.is_empty() {
+            self.set(LISTS[0], &Vec::from_iter(variables.keys().map(String::as_str)).join(" "))?;
+        }
+        variables.iter().try_for_each(|(name, value)| self.set(name, value))
     }
 
-    /// An inner job, like this shell, brings the values of the instance's first node. The broker that
-    /// started this shell was a task of the outer job, and has this node's.
-    fn inherit_this_nodes_values(&self) -> Result<(), String> {
-        let Ok(names) = env::var(PER_NODE) else { return Ok(()) };
-        let environment = fs::read(format!("/proc/{}/environ", parent_id())).unwrap_or_default();
-        let environment = String::from_utf8_lossy(&environment);
-        let variables = environment.split('\0').filter_map(|variable| variable.split_once('='));
-        let mut per_node =
-            variables.filter(|(name, _)| names.split(' ').any(|listed| listed == *name) && self.has(name));
-        per_node.try_for_each(|(name, value)| self.set(name, value))
+    /// A job that was submitted from inside another brings that one's paths, which lead nowhere once it ends.
+    fn remove_submitters_variables(&self) {
+        for list in LISTS {
+            // SAFETY: the shell is live, the name is a C string, and the value is copied at once.
+            let names =
+                unsafe { text(call!(flux_shell_getenv(self.0, c_string(list).as_ptr()))).into_owned() };
+            for name in names.split_whitespace().chain([list]) {
+                // SAFETY: the shell is live, and the name is a C string.
+                unsafe { call!(flux_shell_unsetenv(self.0, c_string(name).as_ptr())) };
+            }
+        }
     }
 
-    fn fetch(&self, job: u64) -> Result<TaskEnvironment, String> {
+    fn fetch(&self, job: u64) -> Result<TaskEnvironment, ShellError> {
         // SAFETY: the shell is live, and owns the handle.
         let broker = Broker(unsafe { call!(flux_shell_get_flux(self.0)) });
         let request = |topic, payload| broker.rpc(topic, &payload, 0).and_then(|future| future.payload());
-        let began = Instant::now();
-        loop {
-            let response = request(QUERY_TOPIC, json!(Query::Environment { job: job.to_string() }));
-            let reason = match response.and_then(|payload| Ok(serde_json::from_str(&payload)?)) {
-                Ok(Response::Answer(answer)) => {
-                    return serde_json::from_value(answer).map_err(|error| error.to_string());
+        let response =
+            request(QUERY_TOPIC, json!(Query::Environment { job: job.to_string() })).map_err(|error| {
+                match request(c"job-info.lookup", json!({ "id": job, "keys": ["eventlog"], "flags": 0 })) {
+                    Ok(eventlog) if !eventlog.contains(PROLOG) => ShellError::NotLoaded,
+                    _ => ShellError::NoAnswer(error),
                 }
-                Ok(Response::Error(message)) => return Err(message),
-                Ok(Response::Unready(reason)) => reason,
-                Err(error) => {
-                    let eventlog =
-                        request(c"job-info.lookup", json!({ "id": job, "keys": ["eventlog"], "flags": 0 }));
-                    if eventlog.is_ok_and(|eventlog| !eventlog.contains(PROLOG)) {
-                        return Err(
-                            "this job has #DW directives, but its Flux instance has not loaded Warren. \
-                                    Inside a batch job or an allocation, put them on the outermost job"
-                                .into(),
-                        );
-                    }
-                    format!("the job manager's Warren does not answer: {error}")
-                }
-            };
-            if began.elapsed() > PATIENCE {
-                return Err(reason);
-            }
-            std::thread::sleep(
-                (began.elapsed() / 4).clamp(Duration::from_millis(50), Duration::from_secs(5)),
-            );
+            })?;
+        match serde_json::from_str(&response)? {
+            Response::Answer(answer) => Ok(serde_json::from_value(answer)?),
+            Response::Error(message) => Err(ShellError::Refused(message)),
+            Response::Unready(reason) => Err(ShellError::Unready(reason)),
         }
     }
 
@@ -147,12 +169,7 @@ impl Shell {
         }
     }
 
-    fn has(&self, name: &str) -> bool {
-        // SAFETY: the shell is live, and the name is a C string.
-        !unsafe { call!(flux_shell_getenv(self.0, c_string(name).as_ptr())) }.is_null()
-    }
-
-    fn set(&self, name: &str, value: &str) -> Result<(), String> {
+    fn set(&self, name: &str, value: &str) -> Result<(), ShellError> {
         // SAFETY: the shell is live, and the format takes one C string.
         let set = unsafe {
             call!(flux_shell_setenvf(
@@ -163,7 +180,7 @@ impl Shell {
                 c_string(value).as_ptr()
             ))
         };
-        checked(set).map_err(|error| format!("cannot set {name}: {error}"))
+        checked(set).map_err(|error| ShellError::Variable(name.into(), error))
     }
 
     fn warn(&self, line: &str) {

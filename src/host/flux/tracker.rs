@@ -2,20 +2,20 @@
 //! is never borrowed while Flux calls back.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque, btree_map};
-use std::io;
 use std::sync::Arc;
+use std::{io, mem};
 
+use super::constraints::{Constraints, Schedulable};
 use super::history::{Event, History, Hold};
 use super::operations::{self, Operation};
 use super::resources::Occupancy;
-use super::steering::{Course, Steering};
-use super::tracked::{Recall, Tracked};
+use super::tracked::{Replay, Tracked};
 use crate::config::Config;
-use crate::directive::{Rules, Source};
+use crate::directive::{Directive, Rules, Source};
 use crate::engine::{Input, Submission};
-use crate::lifecycle::{Decision, Ending, Stage};
+use crate::lifecycle::{CopyOut, Decision, Ending, Stage};
 use crate::model::{Cluster, JobId, Moment, NodeSet, Request, Scheduler, VolumeName};
-use crate::placement::Snapshot;
+use crate::placement::{Readiness, Snapshot};
 use crate::runtime::admission::{self, Rejection};
 use crate::runtime::{JobProgress, Outage};
 
@@ -27,21 +27,35 @@ pub(super) struct Tracker {
     pub dirty: BTreeSet<JobId>,
     /// Jobs whose eventlog has yet to be asked for.
     pub unread: BTreeSet<JobId>,
-    /// Jobs on the engine's records that ended while the plugin was away. `Some` while a census is due.
-    pub departed: Option<BTreeSet<JobId>>,
+    /// Those whose eventlog could not be had, until the next tick.
+    unreadable: BTreeSet<JobId>,
+    /// Jobs on the engine's records that ended while the plugin was away. `Some` until the engine has been
+    /// given the list of all jobs.
+    pub ended_unseen: Option<BTreeSet<JobId>>,
     /// From each turn, not yet given to their jobs.
     pub decisions: VecDeque<btree_map::IntoIter<JobId, Decision>>,
     pub inputs: Vec<Input>,
+    /// For each job that owes a copy-out, the jobs that wait for it.
+    dependents: HashMap<JobId, BTreeSet<JobId>>,
+    /// The keys of `dependents` whose decisions have yet to be looked at or asked for.
+    new_parents: BTreeSet<JobId>,
+    /// Parents and their dependents whose wait is over, and whether the results were copied out.
+    pub resolved: Vec<(JobId, JobId, bool)>,
+    /// Each named queue, and whether it is started.
+    pub queues: BTreeMap<String, bool>,
+    /// The stopped queues, as long as another is started.
+    stopped_queues: BTreeSet<String>,
+    /// When this broker started, on the clock of the eventlogs.
+    pub broker_start: f64,
     pub occupancy: Occupancy,
     pub busy_sent: NodeSet,
     pub follows_idle_nodes: bool,
-    pub steering: Steering,
+    pub constraints: Constraints,
     pub config: Option<Arc<Config>>,
     pub rules: Option<Arc<Rules>>,
-
     pub snapshot: Option<Arc<Snapshot>>,
-    /// Volumes that a job is to create or destroy, until the engine has ruled on that job.
-    unsure: BTreeMap<VolumeName, JobId>,
+    /// Volumes that a job is to create or destroy, until the engine has decided on that job.
+    changing_volumes: BTreeMap<VolumeName, JobId>,
     pub outage: Option<Outage>,
     /// For `warren doctor`: a fault in Flux's own configuration.
     pub site_problem: Option<String>,
@@ -50,7 +64,7 @@ pub(super) struct Tracker {
 impl Tracker {
     pub fn admit(&self, job: &Submission) -> Result<(), Rejection> {
         let Some(rules) = &self.rules else { return Ok(()) };
-        let may_have_changed = |name: &VolumeName| self.unsure.contains_key(name);
+        let may_have_changed = |name: &VolumeName| self.changing_volumes.contains_key(name);
         admission::admit(job, Scheduler::Flux, rules, self.snapshot.as_deref(), may_have_changed).map(drop)
     }
 
@@ -59,23 +73,72 @@ impl Tracker {
         let spec = admission::outline(&job.submission, Scheduler::Flux, self.rules.as_deref());
         self.destroyers.extend(spec.destroys().map(|_| id));
         if let Some(name) = spec.creates().or(spec.destroys()).filter(|_| job.refusal.is_none()) {
-            self.unsure.insert(name.clone(), id);
+            self.changing_volumes.insert(name.clone(), id);
         }
         self.unread.extend(job.is_fetching().then_some(id));
         self.dirty.insert(id);
         self.jobs.insert(id, Box::new(job));
     }
 
+    pub fn copies_out(&self, source: Source) -> bool {
+        let draft = Submission::draft(0, source, Request::nodes(1));
+        admission::outline(&draft, Scheduler::Flux, self.rules.as_deref())
+            .directives
+            .iter()
+            .any(Directive::copies_out)
+    }
+
+    pub fn add_dependent(&mut self, parent: JobId, child: JobId) {
+        self.dependents.entry(parent).or_default().insert(child);
+        self.new_parents.insert(parent);
+    }
+
+    fn resolve_dependents(&mut self, parent: JobId, copy_out: CopyOut) {
+        if copy_out != CopyOut::Pending {
+            let children = self.dependents.remove(&parent).into_iter().flatten();
+            self.resolved.extend(children.map(|child| (parent, child, copy_out == CopyOut::Done)));
+        }
+    }
+
+    /// Looks at one new parent. False if none is left.
+    pub fn check_a_parent(&mut self) -> bool {
+        let Some(parent) = self.new_parents.pop_first() else { return false };
+        match self.jobs.get(&parent).map(|job| job.decision.as_ref()) {
+            Some(Some(decision)) => self.resolve_dependents(parent, decision.copy_out),
+            Some(None) => {}
+            None => self.inputs.push(Input::Repeat(parent)),
+        }
+        true
+    }
+
+    /// With one queue, no job can be in another's way by being stopped.
+    pub fn name_queues(&mut self, names: impl ExactSizeIterator<Item = String>) {
+        let are_several = names.len() > 1;
+        let was_started = |name: &String| self.queues.get(name) != Some(&false);
+        self.queues = names.filter(|_| are_several).map(|name| (name.clone(), was_started(&name))).collect();
+        self.update_stopped_queues();
+    }
+
+    pub fn update_stopped_queues(&mut self) {
+        let any_is_started = self.queues.values().any(|is_started| *is_started);
+        let stopped = self.queues.iter().filter(|(_, is_started)| any_is_started && !**is_started);
+        if mem::replace(&mut self.stopped_queues, stopped.map(|(name, _)| name.clone()).collect())
+            != self.stopped_queues
+        {
+            self.mark_all_dirty();
+        }
+    }
+
     pub fn change<T>(&mut self, id: JobId, change: impl FnOnce(&mut Tracked) -> T) -> Option<T> {
         self.jobs.get_mut(&id).map(|job| change(job))
     }
 
-    /// Sends for the eventlog of a job whose history is only presumed. True if it was.
-    pub fn stop_presuming(&mut self, id: JobId) -> bool {
-        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.recall == Recall::Presumed) else {
+    /// Asks for the eventlog of a job whose history is only inferred. True if it was.
+    pub fn stop_inferring(&mut self, id: JobId) -> bool {
+        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.replay == Replay::Inferred) else {
             return false;
         };
-        job.recall = Recall::Fetching(Vec::new());
+        job.replay = Replay::Fetching(Vec::new());
         self.unread.insert(id);
         true
     }
@@ -91,7 +154,8 @@ impl Tracker {
         let Some(decisions) = self.decisions.front_mut() else { return false };
         match decisions.next() {
             Some((id, decision)) => {
-                self.unsure.retain(|_, job| *job != id);
+                self.changing_volumes.retain(|_, job| *job != id);
+                self.resolve_dependents(id, decision.copy_out);
                 self.change(id, |job| job.decision = Some(decision)).map(|()| self.dirty.insert(id));
             }
             None => drop(self.decisions.pop_front()),
@@ -102,13 +166,13 @@ impl Tracker {
     /// The job has left the job manager.
     pub fn forget(&mut self, id: JobId) {
         self.destroyers.remove(&id);
-        if !self.steering.lagging.remove(&id) {
-            self.move_up();
+        if !self.constraints.lagging.remove(&id) {
+            self.advance_queue();
         }
-        self.unsure.retain(|_, job| *job != id);
+        self.changing_volumes.retain(|_, job| *job != id);
         match self.jobs.get(&id) {
             Some(job) if job.is_fetching() => {
-                self.departed.get_or_insert_default().insert(id);
+                self.ended_unseen.get_or_insert_default().insert(id);
                 self.unread.insert(id);
             }
             Some(job) if job.reported.is_some() => self.report(id),
@@ -120,7 +184,11 @@ impl Tracker {
     /// Tells the engine of any change in a job's stage.
     pub fn report(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id).filter(|job| !job.is_fetching()) else { return };
-        let stage = job.history.stage(&job.nodes);
+        let is_stopped = job.queue.as_ref().is_some_and(|queue| self.stopped_queues.contains(queue));
+        let stage = match job.history.stage(&job.nodes) {
+            Stage::Queued(Readiness::Eligible) if is_stopped => Stage::Queued(Readiness::Stopped),
+            stage => stage,
+        };
         if job.reported.as_ref() != Some(&stage) {
             self.inputs.push(Input::Job(job.submission.clone(), job.reported.insert(stage).clone()));
         }
@@ -129,14 +197,25 @@ impl Tracker {
         }
     }
 
-    /// Takes in a job's eventlog, which is empty if Flux has purged the job.
-    pub fn recover(&mut self, id: JobId, eventlog: Vec<Event>) {
+    /// Takes in a job's eventlog. Nothing is said of the job, or done to it, until that has been read.
+    pub fn recover(&mut self, id: JobId, eventlog: io::Result<Vec<Event>>) {
+        let eventlog = match eventlog {
+            Ok(eventlog) => eventlog,
+            // Flux's answer for a job that it has purged.
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) && !self.jobs.contains_key(&id) => {
+                Vec::new()
+            }
+            Err(error) => {
+                tracing::warn!("job {id}: cannot read its eventlog yet: {error}");
+                self.unreadable.insert(id);
+                return;
+            }
+        };
         if let Some(job) = self.jobs.get_mut(&id) {
-            job.recover(eventlog);
+            job.recover(eventlog, self.broker_start);
             self.dirty.insert(id);
-        } else if self.departed.as_mut().is_some_and(|departed| departed.remove(&id)) {
-            let mut history = History::default();
-            eventlog.iter().for_each(|event| history.hear(event));
+        } else if self.ended_unseen.as_mut().is_some_and(|ended_unseen| ended_unseen.remove(&id)) {
+            let history = History::replay(&eventlog, self.broker_start);
             let ending =
                 if let Stage::Ended(ending) = history.stage(&[]) { ending } else { Ending::Otherwise };
             let submission = Submission { id, ..Submission::draft(0, Source::default(), Request::nodes(0)) };
@@ -146,30 +225,32 @@ impl Tracker {
 
     /// A constraint that lists the ranks to avoid means something else on a machine of another size.
     pub fn take_cluster(&mut self, cluster: Arc<Cluster>) {
-        if self.steering.take_cluster(cluster) {
+        if self.constraints.take_cluster(cluster) {
             self.mark_all_dirty();
         }
     }
 
     pub fn take_closed(&mut self, closed: NodeSet) {
-        if self.steering.take_closed(closed) {
+        if self.constraints.take_closed(closed) {
             self.mark_all_dirty();
         }
     }
 
     /// `is_busy` says that there is more to do, or that an eventlog is on its way.
-    pub fn aim_marks(&mut self, is_busy: bool) {
+    pub fn plan_marks(&mut self, is_busy: bool) {
         let awaits_a_decision =
             || self.jobs.values().any(|job| job.history.left_depend && job.decision.is_none());
-        let is_behind =
-            is_busy || !self.unread.is_empty() || (self.steering.is_closing() && awaits_a_decision());
-        self.steering.aim_marks(self.jobs.len(), !is_behind);
+        let is_behind = is_busy
+            || !self.unread.is_empty()
+            || !self.unreadable.is_empty()
+            || (self.constraints.is_closing() && awaits_a_decision());
+        self.constraints.plan_marks(self.jobs.len(), !is_behind);
     }
 
-    pub fn hear_of_marks(&mut self, response: io::Result<String>) {
-        let had_failed = self.steering.marks.have_failed();
-        self.steering.marks.hear(response);
-        if self.steering.marks.have_failed() != had_failed {
+    pub fn handle_marks_response(&mut self, response: io::Result<String>) {
+        let had_failed = self.constraints.marks.have_failed();
+        self.constraints.marks.handle_response(response);
+        if self.constraints.marks.have_failed() != had_failed {
             self.mark_all_dirty();
         }
     }
@@ -188,50 +269,55 @@ impl Tracker {
             (job.history.dependency != Hold::Open && !job.flags.parked).then_some(&job.history.ranks);
         let next =
             operations::next(&job.history, job.flags, decision, &Scheduler::Flux.workflow(id), |allowed| {
-                self.steering
-                    .ranks(Course { id, in_force, allowed, leeway: decision.spare_nodes }, self.jobs.len())
+                self.constraints.ranks(
+                    Schedulable { id, in_force, allowed, spare_nodes: decision.spare_nodes },
+                    self.jobs.len(),
+                )
             });
-        next.filter(|_| !self.stop_presuming(id))
+        next.filter(|_| !self.stop_inferring(id))
     }
 
     /// A job has got nodes or gone, so the oldest one whose constraint lags takes its place at the front.
-    pub fn move_up(&mut self) {
-        self.dirty.extend(self.steering.lagging.pop_first());
+    pub fn advance_queue(&mut self) {
+        self.dirty.extend(self.constraints.lagging.pop_first());
     }
 
-    pub fn lose_engine(&mut self, outage: Outage) {
+    pub fn begin_outage(&mut self, outage: Outage) {
         (self.outage, self.snapshot) = (Some(outage), None);
         self.mark_all_dirty();
     }
 
-    /// Marks dirty the jobs that hold nodes through an outage that has gone on too long.
-    pub fn mark_overdue_dirty(&mut self, now: Moment) {
+    /// True if time alone has brought something to do: a request to repeat, or an outage that has gone on too long.
+    pub fn tick(&mut self, now: Moment) -> bool {
+        self.unread.append(&mut self.unreadable);
         if self.outage.as_ref().is_some_and(|outage| now >= outage.deadline()) {
             self.dirty.extend(self.jobs.iter().filter(|(_, job)| job.history.allocated).map(|(id, _)| id));
         }
+        self.constraints.marks.tick() || !self.dirty.is_empty() || !self.unread.is_empty()
     }
 
-    /// A new engine must hear of everything, and of how the `recorded` jobs that are gone ended.
+    /// A new engine must apply of everything, and of how the `recorded` jobs that are gone ended.
     pub fn restart(&mut self, recorded: Vec<JobId>) {
         let gone: BTreeSet<_> = recorded.into_iter().filter(|id| !self.jobs.contains_key(id)).collect();
         self.unread.extend(&gone);
-        self.departed.get_or_insert_default().extend(gone);
+        self.ended_unseen.get_or_insert_default().extend(gone);
         self.jobs.values_mut().for_each(|job| (job.reported, job.decision) = (None, None));
         self.decisions.clear();
+        self.new_parents.extend(self.dependents.keys());
         self.mark_all_dirty();
         (self.outage, self.snapshot, self.busy_sent) = (None, None, NodeSet::default());
     }
 
     /// What has to go to the engine now.
     pub fn take_inputs(&mut self) -> Vec<Input> {
-        if self.departed.take_if(|departed| departed.is_empty()).is_some() {
+        if self.ended_unseen.take_if(|ended_unseen| ended_unseen.is_empty()).is_some() {
             self.inputs.push(Input::Census(self.jobs.keys().copied().collect()));
         }
         if (self.follows_idle_nodes || !self.inputs.is_empty()) && self.busy_sent != self.occupancy.busy {
             self.busy_sent.clone_from(&self.occupancy.busy);
             self.inputs.push(Input::Busy(self.busy_sent.clone()));
         }
-        std::mem::take(&mut self.inputs)
+        mem::take(&mut self.inputs)
     }
 }
 
@@ -241,5 +327,28 @@ fn progress(history: &History) -> JobProgress {
         (true, true) => JobProgress::Running,
         (true, false) => JobProgress::Starting,
         (false, _) => JobProgress::Queued,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::tracked::tests::inferred;
+    use super::*;
+
+    #[test]
+    fn a_failed_fetch_of_an_eventlog_is_repeated_and_tells_the_engine_nothing() {
+        let (mut tracker, present, gone) = (Tracker::default(), JobId(0), JobId(1));
+        tracker.track(Tracked { replay: Replay::Fetching(Vec::new()), ..inferred(&serde_json::Value::Null) });
+        tracker.restart(vec![present, gone]);
+        for errors in [[libc::ENOMEM; 2], [libc::EINVAL, libc::EPROTO]] {
+            assert_eq!(mem::take(&mut tracker.unread), [present, gone].into());
+            for (id, error) in [present, gone].into_iter().zip(errors) {
+                tracker.recover(id, Err(io::Error::from_raw_os_error(error)));
+                tracker.report(id);
+            }
+            assert!(tracker.take_inputs().is_empty() && tracker.tick(Moment(0)));
+        }
+        tracker.recover(gone, Err(io::Error::from_raw_os_error(libc::EINVAL)));
+        assert!(matches!(tracker.take_inputs()[..], [Input::Job(_, Stage::Ended(Ending::Otherwise)), _]));
     }
 }

@@ -7,24 +7,24 @@ use serde_json::{Value, json};
 const BUCKET: Duration = Duration::from_micros(50);
 const BUCKETS: usize = 200;
 
-pub(super) struct Stopwatch {
+pub(super) struct Latencies {
     /// The last bucket takes everything longer.
     counts: [u64; BUCKETS],
     longest: Duration,
     total: Duration,
 }
 
-impl Default for Stopwatch {
+impl Default for Latencies {
     fn default() -> Self {
         Self { counts: [0; BUCKETS], longest: Duration::ZERO, total: Duration::ZERO }
     }
 }
 
-impl Stopwatch {
-    pub fn record(&mut self, took: Duration) {
-        self.counts[((took.as_micros() / BUCKET.as_micros()) as usize).min(BUCKETS - 1)] += 1;
-        self.longest = self.longest.max(took);
-        self.total += took;
+impl Latencies {
+    pub fn record(&mut self, elapsed: Duration) {
+        self.counts[((elapsed.as_micros() / BUCKET.as_micros()) as usize).min(BUCKETS - 1)] += 1;
+        self.longest = self.longest.max(elapsed);
+        self.total += elapsed;
     }
 
     /// The percentile is rounded up to its bucket's end.

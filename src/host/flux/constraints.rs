@@ -1,7 +1,7 @@
 //! Which ranks to write into a job, so that no one event rewrites a long queue. Pure.
 //!
 //! Flux keeps a constraint in each job, and a rewrite costs the broker milliseconds. So in a long queue, jobs
-//! that roam are kept off closed nodes by [`Marks`], and most are told of extra nodes only as the queue moves.
+//! that may run on any rabbit are kept off closed nodes by [`Marks`], and most are told of extra nodes only as the queue moves.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -14,10 +14,10 @@ use crate::model::{Cluster, JobId, NodeSet};
 pub(super) const LONG_QUEUE: usize = 100;
 
 #[derive(Default)]
-pub(super) struct Steering {
+pub(super) struct Constraints {
     cluster: Arc<Cluster>,
     all: NodeSet,
-    /// The nodes that no roaming job may have. `None` until the engine has planned.
+    /// The nodes that such jobs must be kept off. `None` until the engine has planned.
     closed: Option<NodeSet>,
     pub marks: Marks,
     /// Whether there has been a job that the marks could serve.
@@ -30,17 +30,17 @@ pub(super) struct Steering {
 
 /// A job that may be given nodes.
 #[derive(Clone, Copy)]
-pub(super) struct Course<'a> {
+pub(super) struct Schedulable<'a> {
     pub id: JobId,
     /// What the scheduler is going by, if it is being asked about the job.
     pub in_force: Option<&'a Ranks>,
     /// `None` is any.
     pub allowed: Option<&'a NodeSet>,
     /// As in its [`Pick`](crate::placement::Pick).
-    pub leeway: Option<u32>,
+    pub spare_nodes: Option<u32>,
 }
 
-impl Steering {
+impl Constraints {
     /// This and the next say whether every job must be looked at again.
     pub fn take_cluster(&mut self, cluster: Arc<Cluster>) -> bool {
         let is_resized = cluster.nodes().len() != self.cluster.nodes().len();
@@ -57,29 +57,30 @@ impl Steering {
         self.closed.as_ref().is_some_and(|closed| self.marks.would_close(closed))
     }
 
-    /// `is_calm` says that every decision has been carried out. Nodes are marked only then, since Fluxion
+    /// `is_idle` says that every decision has been carried out. Nodes are marked only then, since Fluxion
     /// would deny a job that cannot do without them and has yet to be parked.
-    pub fn aim_marks(&mut self, jobs: usize, is_calm: bool) {
+    pub fn plan_marks(&mut self, jobs: usize, is_idle: bool) {
         self.wants_marks |= jobs >= LONG_QUEUE;
-        if is_calm {
+        if is_idle {
             self.widened.clear();
         }
         if let Some(closed) =
-            self.closed.as_ref().filter(|_| self.wants_marks && (is_calm || !self.is_closing()))
+            self.closed.as_ref().filter(|_| self.wants_marks && (is_idle || !self.is_closing()))
         {
-            self.marks.aim_at(closed, &self.cluster);
+            self.marks.set_target(closed, &self.cluster);
         }
     }
 
     /// What the job's constraint should say, in a queue of so many `jobs`.
-    pub fn ranks(&mut self, course: Course, jobs: usize) -> Ranks {
-        self.lagging.remove(&course.id);
-        let exact = course.allowed.map(|nodes| Ranks::of(nodes, &self.all)).unwrap_or_default();
-        let Some(leeway) = course.leeway else { return exact };
-        let allowed = course.allowed.unwrap_or(&self.all).clone();
-        let can_stand =
-            |written: &&Ranks| **written == exact || self.can_stand(course.id, written, &allowed, leeway);
-        if let Some(written) = course.in_force.filter(can_stand) {
+    pub fn ranks(&mut self, job: Schedulable, jobs: usize) -> Ranks {
+        self.lagging.remove(&job.id);
+        let exact = job.allowed.map(|nodes| Ranks::of(nodes, &self.all)).unwrap_or_default();
+        let Some(spare_nodes) = job.spare_nodes else { return exact };
+        let allowed = job.allowed.unwrap_or(&self.all).clone();
+        let is_still_valid = |written: &&Ranks| {
+            **written == exact || self.is_still_valid(job.id, written, &allowed, spare_nodes)
+        };
+        if let Some(written) = job.in_force.filter(is_still_valid) {
             return written.clone();
         }
         match self.closed.as_ref().filter(|closed| jobs >= LONG_QUEUE && self.marks.are_on(closed)) {
@@ -88,7 +89,7 @@ impl Steering {
         }
     }
 
-    fn can_stand(&mut self, id: JobId, written: &Ranks, allowed: &NodeSet, leeway: u32) -> bool {
+    fn is_still_valid(&mut self, id: JobId, written: &Ranks, allowed: &NodeSet, spare_nodes: u32) -> bool {
         self.wants_marks |= matches!(written, Ranks::Unmarked(_));
         let Some(closed) = &self.closed else { return true };
         let (has, could_have) = match written {
@@ -101,7 +102,7 @@ impl Steering {
         let is_at_the_front = self.widened.len() < LONG_QUEUE || self.widened.contains(&id);
         match has.is_subset(&could_have).then(|| could_have.len() - has.len()) {
             Some(0) => true,
-            Some(withheld) if withheld <= leeway.into() && !is_at_the_front => {
+            Some(withheld) if withheld <= spare_nodes.into() && !is_at_the_front => {
                 self.lagging.insert(id);
                 true
             }
@@ -126,54 +127,65 @@ mod tests {
     }
 
     /// On 16 nodes, with these marked.
-    fn steering(closed: &str) -> Steering {
-        let mut steering = Steering::default();
-        steering.take_cluster(cluster(16));
-        steering.take_closed(set(closed));
-        steering.aim_marks(JOBS, true);
-        serve(&mut steering.marks, closed);
-        steering
+    fn constraints(closed: &str) -> Constraints {
+        let mut constraints = Constraints::default();
+        constraints.take_cluster(cluster(16));
+        constraints.take_closed(set(closed));
+        constraints.plan_marks(JOBS, true);
+        serve(&mut constraints.marks, closed);
+        constraints
     }
 
     /// How many of a long queue of like jobs are rewritten.
-    fn rewritten(steering: &mut Steering, written: &Ranks, allowed: &str, leeway: Option<u32>) -> usize {
+    fn rewritten(
+        constraints: &mut Constraints,
+        written: &Ranks,
+        allowed: &str,
+        spare_nodes: Option<u32>,
+    ) -> usize {
         let allowed = set(allowed);
-        let course = |id| Course { id: JobId(id), in_force: Some(written), allowed: Some(&allowed), leeway };
-        (0..JOBS as u64).filter(|&id| steering.ranks(course(id), JOBS) != *written).count()
+        let job =
+            |id| Schedulable { id: JobId(id), in_force: Some(written), allowed: Some(&allowed), spare_nodes };
+        (0..JOBS as u64).filter(|&id| constraints.ranks(job(id), JOBS) != *written).count()
     }
 
     #[test]
-    fn only_a_roaming_job_in_a_long_queue_relies_on_marks() {
+    fn only_a_job_that_may_run_anywhere_in_a_long_queue_relies_on_marks() {
         let allowed = set("4-14");
-        let new = |leeway| Course { id: JobId(1), in_force: None, allowed: Some(&allowed), leeway };
-        let (mut steering, exact) = (steering("0-3"), Ranks::AllBut(set("0-3,15")));
-        assert_eq!(steering.ranks(new(Some(0)), JOBS), Ranks::Unmarked(set("15")));
-        assert_eq!(steering.ranks(new(Some(0)), LONG_QUEUE - 1), exact);
-        assert_eq!(steering.ranks(new(None), JOBS), exact);
-        steering.take_closed(set("0"));
-        assert_eq!(steering.ranks(new(Some(0)), JOBS), exact, "stale marks could leave it too few nodes");
+        let new =
+            |spare_nodes| Schedulable { id: JobId(1), in_force: None, allowed: Some(&allowed), spare_nodes };
+        let (mut constraints, exact) = (constraints("0-3"), Ranks::AllBut(set("0-3,15")));
+        assert_eq!(constraints.ranks(new(Some(0)), JOBS), Ranks::Unmarked(set("15")));
+        assert_eq!(constraints.ranks(new(Some(0)), LONG_QUEUE - 1), exact);
+        assert_eq!(constraints.ranks(new(None), JOBS), exact);
+        constraints.take_closed(set("0"));
+        assert_eq!(constraints.ranks(new(Some(0)), JOBS), exact, "stale marks could leave it too few nodes");
     }
 
     #[test]
     fn closing_nodes_rewrites_jobs_only_if_marking_fails() {
-        let (mut steering, written) = (steering(""), Ranks::Unmarked(set("")));
-        steering.take_closed(set("0-3"));
-        steering.aim_marks(JOBS, false);
-        assert!(steering.marks.next_request().is_none(), "jobs may have yet to be parked");
-        assert_eq!(rewritten(&mut steering, &written, "4-15", Some(8)), 0);
-        steering.aim_marks(JOBS, true);
-        serve(&mut steering.marks, "");
-        assert_eq!(rewritten(&mut steering, &written, "4-15", Some(8)), JOBS);
+        let (mut constraints, written) = (constraints(""), Ranks::Unmarked(set("")));
+        constraints.take_closed(set("0-3"));
+        constraints.plan_marks(JOBS, false);
+        assert!(constraints.marks.next_request().is_none(), "jobs may have yet to be parked");
+        assert_eq!(rewritten(&mut constraints, &written, "4-15", Some(8)), 0);
+        constraints.plan_marks(JOBS, true);
+        serve(&mut constraints.marks, "");
+        assert_eq!(rewritten(&mut constraints, &written, "4-15", Some(8)), JOBS);
     }
 
     #[test]
     fn extra_nodes_go_to_the_front_and_to_jobs_that_may_need_them() {
         for written in [Ranks::Unmarked(set("0-3")), Ranks::AllBut(set("0-3")), Ranks::Only(set("4-15"))] {
-            let mut steering = steering("");
-            assert_eq!(rewritten(&mut steering, &written, "0-15", Some(4)), LONG_QUEUE);
-            assert_eq!(steering.lagging.first(), Some(&JobId(LONG_QUEUE as u64)));
-            assert_eq!(rewritten(&mut steering, &written, "0-15", Some(3)), JOBS);
-            assert_eq!(rewritten(&mut steering, &written, "0-14", Some(8)), JOBS, "a lost node cannot wait");
+            let mut constraints = constraints("");
+            assert_eq!(rewritten(&mut constraints, &written, "0-15", Some(4)), LONG_QUEUE);
+            assert_eq!(constraints.lagging.first(), Some(&JobId(LONG_QUEUE as u64)));
+            assert_eq!(rewritten(&mut constraints, &written, "0-15", Some(3)), JOBS);
+            assert_eq!(
+                rewritten(&mut constraints, &written, "0-14", Some(8)),
+                JOBS,
+                "a lost node cannot wait"
+            );
         }
     }
 }

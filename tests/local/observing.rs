@@ -115,6 +115,30 @@ fn a_database_of_format_1_still_opens() {
 }
 
 #[test]
+fn the_database_that_the_first_release_wrote_opens_whole() {
+    let site = site_with_database(include_str!("released.sql"));
+    let host = site.host();
+    let machine = host.machine();
+    let slices = [("rabbit0".into(), 1), ("rabbit1".into(), 1)].into();
+    assert_eq!(
+        (&machine.volumes["data"].slices, machine.volumes["data"].state),
+        (&slices, VolumeState::Active)
+    );
+    assert_eq!(machine.allocations.len(), 3);
+    assert_eq!(machine.topology.rabbits()[1].health.to_string(), "disabled (fan)");
+    assert!(host.failure("fluxjob-137824829440").message.contains("/home/blocked"));
+    assert_eq!(
+        host.blockers("fluxjob-165859557376").nodes.len(),
+        1,
+        "its node is known, and has no mount here"
+    );
+    let states = ["165859557376", "176462757888", "184029282304", "191780356096"]
+        .map(|job| host.workflow(&format!("fluxjob-{job}")).map(|seen| (seen.state, seen.status)));
+    let ready = |state| Some((state, Status::Ready));
+    assert_eq!(states, [State::PreRun, State::Proposal, State::Proposal, State::Proposal].map(ready));
+}
+
+#[test]
 fn a_newer_format_is_refused_by_name() {
     let site = site_with_database("PRAGMA user_version = 99");
     assert!(awaited(&site.host()).contains("state.db has format 99, and this Warren reads up to format 1"));

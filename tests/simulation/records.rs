@@ -97,6 +97,26 @@ fn a_store_in_format_1_opens_whole() {
 }
 
 #[test]
+fn the_store_that_the_first_release_wrote_opens_whole() {
+    let state_dir = tempfile::tempdir().unwrap();
+    let fixture = write_store(state_dir.path(), include_str!("released.sql"));
+    let records = "SELECT json_group_array(record ORDER BY id) FROM jobs";
+    let records: String = fixture.query_row(records, [], |row| row.get(0)).unwrap();
+    let jobs =
+        serde_json::from_str::<Vec<String>>(&records).unwrap().into_iter().map(|record| upgraded(&record));
+    drop(fixture);
+
+    let engine =
+        Engine::open(World::settings(Scheduler::Flux, ""), Store::open(state_dir.path()).unwrap()).unwrap();
+    let opened = jobs.inspect(|job| assert_eq!(engine.job(job.spec().id).as_ref(), Some(job)));
+    let states: Vec<_> = opened.map(|job| job.state()).collect();
+    assert_eq!(states, ["Done", "Done", "Kept", "Running", "Waiting", "Waiting", "Waiting"]);
+    let reasons: Vec<_> = engine.jobs().map(|job| job.reason().to_string()).collect();
+    assert_says!(reasons[0], "The data is kept", "copy-out retry f4cz7H3m");
+    assert_eq!(reasons.len(), 5);
+}
+
+#[test]
 fn a_store_in_a_newer_format_is_refused_by_name_and_left_alone() {
     let state_dir = tempfile::tempdir().unwrap();
     drop(write_store(state_dir.path(), "PRAGMA user_version = 99; CREATE TABLE future (thing TEXT);"));

@@ -22,7 +22,7 @@ mod worker;
 use std::io;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Arc, Mutex};
 
 pub use copier::copy_as_user;
 pub use layout::{FIRST_NODE, variables};
@@ -39,7 +39,6 @@ use crate::lifecycle::Reply;
 pub struct Local {
     controller: Arc<Controller>,
     view: Mutex<View>,
-    first_look: Once,
     watcher: io::Result<Watcher>,
 }
 
@@ -54,7 +53,7 @@ impl Local {
     pub fn open_with(opening: Opening, program: PathBuf) -> Self {
         let controller = Arc::new(Controller::new(opening, program));
         let watcher = Watcher::start(Arc::clone(&controller));
-        Self { controller, view: Mutex::default(), first_look: Once::new(), watcher }
+        Self { controller, view: Mutex::default(), watcher }
     }
 }
 
@@ -64,7 +63,6 @@ impl Backend for Local {
         self.watcher.as_ref().map_err(|error| {
             NotReady::Unavailable(format!("a restart, since the local back end got no thread: {error}"))
         })?;
-        self.first_look.call_once(|| controller.restart_workers());
         let topology = locked(&controller.mapping).topology();
         let topology = topology.map_err(|error| NotReady::Unavailable(error.to_string()))?;
         controller.read(|tables| locked(&self.view).catch_up(tables, &controller.opening, topology)).map_err(

@@ -42,11 +42,11 @@ impl Drop for Watcher {
 
 fn watch(controller: &Controller, stop: &OwnedFd) {
     let Ok(timeout) = Timespec::try_from(POLL_INTERVAL) else { return };
-    let (mut commits, mut announced, mut last_poll) = (None, None, Instant::now());
+    let (mut commits, mut announced, mut last_poll) = (None, None, None::<Instant>);
     let revision = || controller.read(|tables| tables.revisions()).ok();
     loop {
-        if last_poll.elapsed() >= POLL_INTERVAL {
-            last_poll = Instant::now();
+        if last_poll.is_none_or(|last| last.elapsed() >= POLL_INTERVAL) {
+            last_poll = Some(Instant::now());
             controller.restart_workers();
         }
         // The first read makes the file. Another must follow, for what changed before the watch began.

@@ -83,6 +83,20 @@ fn the_last_space_is_reserved_for_the_earlier_job_and_the_later_blocks_nobody() 
 }
 
 #[test]
+fn a_job_in_a_stopped_queue_gives_up_reserved_space_and_is_otherwise_left_to_the_scheduler() {
+    let mut site = Site::new(1, 4, 100);
+    for (id, gib) in [(1, 60), (2, 60), (3, 10)] {
+        site.submit(id, 1, &jobdw("xfs", gib));
+    }
+    site.expect(1, "go n[0-3] reserved");
+    [1, 3].into_iter().for_each(|id| site.set(id, Readiness::Stopped));
+    site.expect(2, "go n[0-3] reserved");
+    site.expect(3, "go anywhere");
+    site.set(1, Readiness::Eligible);
+    site.expect(1, "go n[0-3] reserved");
+}
+
+#[test]
 fn a_job_that_loses_the_race_waits_on_its_nodes_with_a_deadline_only_if_the_space_may_never_clear() {
     let mut site = Site::new(1, 4, 100);
     for (id, node) in [(1, "n0"), (2, "n1")] {

@@ -32,6 +32,17 @@ fn a_stopped_queue_keeps_no_turn_and_a_job_with_a_bank_enters_sched_once(setup: 
     let job = repick(&sandbox, "-S bank=science");
     let entries = job.events("jobspec-update").into_iter().map(|event| event["timestamp"].as_f64());
     assert_eq!(entries.filter(|when| *when > job.events("depend")[0]["timestamp"].as_f64()).count(), 0);
+
+    // After a change of urgency, its old priority will not do.
+    sandbox.admin("flux queue stop --all");
+    let job = user().option("-S bank=science", "").submit();
+    sandbox.sh(&format!("flux job wait-event {} priority", job.id));
+    job.hold(true);
+    sandbox.until("Warren knows", || job.why()["reason"] == "held in the scheduler");
+    sandbox.sh(&format!("flux job urgency {} 7", job.id));
+    sandbox.until("it has its new priority", || job.listed("priority") == "7");
+    sandbox.admin("flux queue start --all");
+    job.succeeds();
     sandbox.finish();
 }
 
@@ -118,7 +129,7 @@ fn a_leader_that_crashes_during_copies_strands_no_job_in_perilog(setup: Setup) {
         sed 's|/state"|/state/own"|; /^\[\[job-manager.plugins\]\]/i [[job-manager.plugins]]\nload = "perilog.so"' "$root/flux/conf.d/sandbox.toml" | cat - hooks.toml >own.toml
         unset FLUX_URI; flux start --test-size=1 --test-hosts=compute0 -c own.toml -Sstatedir="$PWD/kvs" -Sconf.shell_initrc="$root/flux/shell/initrc.lua""#;
     let crashed = sandbox.try_as(None, &format!("{start} sh -e before.sh >before.log 2>&1"));
-    assert!(!crashed.ok && sandbox.read("starting") != "", "{}", sandbox.read("before.log"));
+    assert!(!crashed.ok && !sandbox.read("starting").is_empty(), "{}", sandbox.read("before.log"));
     sandbox.open("crashed");
     let after = "flux queue drain -t 60 || { flux jobs; for id in $(cat starting ending); do flux job eventlog $id; done; kill -KILL $(flux getattr broker.pid); }; flux jobs -no '{result} {exception.note}' $(cat starting ending)
         flux run true; warren destroy data; warren why --watch destroy-1";

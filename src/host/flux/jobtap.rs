@@ -85,11 +85,8 @@ impl Jobtap {
     /// `plugin` is a job manager plugin that outlives this.
     pub unsafe fn new(plugin: *mut flux_plugin_t) -> Self {
         // SAFETY: as the caller promises.
-        Self {
-            plugin,
-            broker: Broker(unsafe { call!(flux_jobtap_get_flux(plugin)) }),
-            on_response: Cell::new(None),
-        }
+        let broker = Broker(unsafe { call!(flux_jobtap_get_flux(plugin)) });
+        Self { plugin, broker, on_response: Cell::new(None) }
     }
 
     /// # Safety

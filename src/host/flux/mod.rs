@@ -40,9 +40,10 @@ unsafe extern "C" fn flux_plugin_init(plugin: *mut flux_plugin_t) -> c_int {
     let loaded = guard(|| match table::load() {
         // SAFETY: the plugin is live, and belongs to the program that the table was filled from.
         Program::JobManager => unsafe { plugin::install(plugin) },
-        // SAFETY: likewise.
         Program::Shell => {
-            table::check().map_err(io::Error::other).and_then(|()| unsafe { shell::install(plugin) })
+            table::check().map_err(io::Error::other)?;
+            // SAFETY: likewise.
+            unsafe { shell::install(plugin) }
         }
         Program::Client => {
             Err(io::Error::other("Warren is a plugin for the job manager and the job shell only"))

@@ -205,6 +205,14 @@ fn staged_scripts_and_units_find_warren_once_they_are_moved_to_their_prefix() {
         assert!(!text.contains("/usr/"), "{text}");
     }
 
+    if !lacks("systemd-analyze") {
+        let units = fs::read_dir(prefix.join("lib/systemd/system")).unwrap().map(|unit| unit.unwrap().path());
+        // It exits 0 after a key or a value that it does not know.
+        let verdict = Command::new("systemd-analyze").arg("verify").args(units).output().unwrap();
+        let complaints = String::from_utf8_lossy(&verdict.stderr);
+        assert!(verdict.status.success() && !complaints.contains("warren"), "{complaints}");
+    }
+
     // With echo in the command's place, a hook prints what it asks for.
     fs::remove_file(&warren).unwrap();
     symlink(which::which("echo").unwrap(), &warren).unwrap();

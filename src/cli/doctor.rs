@@ -7,17 +7,23 @@ use super::output::{BAD, Format, GOOD, PENDING, yes_or_no};
 use crate::directive::printable;
 use crate::engine::Query;
 use crate::engine::report::Diagnosis;
+use crate::host::slurm;
+use crate::node::setup;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub fn run(format: Format) -> anyhow::Result<ExitCode> {
-    let diagnosis = client::ask(&Query::Doctor).map_or_else(
+    let mut diagnosis = client::ask(&Query::Doctor).map_or_else(
         |error| Diagnosis {
             version: String::new(),
             ..Diagnosis::of(vec![format!("{error:#}").replace('\n', "; ")])
         },
         compare_versions,
     );
+    let of_slurm = slurm::is_present().then(setup::slurm::mistakes).into_iter().flatten();
+    diagnosis
+        .problems
+        .extend(setup::flux::mistakes().into_iter().chain(of_slurm).map(|mistake| mistake.to_string()));
     format.print(&diagnosis, |Diagnosis { version, problems, advice }| {
         let line = |style, label, text: &str| format!("{style}{label}{style:#}: {}\n", printable(text));
         let ok = problems

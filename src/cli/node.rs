@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::config::Timeout;
 use crate::model::parse_duration;
-use crate::node::{Answer, Controller, Devices, Healer, Problem, flux, slurm};
+use crate::node::{Answer, Controller, Devices, Healer, Problem, flux, setup, slurm};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,6 +45,9 @@ enum Step {
     Prolog(Hook),
     /// Heal while a Flux job's storage is detached
     Epilog(Hook),
+    /// Print the mistakes in this Flux node's set-up, for `warren doctor` on the leader
+    #[command(hide = true)]
+    Setup,
     #[command(hide = true)]
     PauseMountDaemon(Hook),
 }
@@ -77,6 +80,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let devices = Devices { root: args.root, ignored: args.ignore };
     match (args.step, env::var("FLUX_JOB_ID"), slurm_prolog_job()) {
         (Step::Check { json }, ..) => return check(&devices.list()?, json),
+        (Step::Setup, ..) => {
+            setup::flux::node().iter().try_for_each(|mistake| writeln!(io::stdout(), "{mistake}"))?
+        }
         (Step::Heal { limit, drain }, ..) => heal(Healer::new(&devices, limit.timeout.0), drain)?,
         (Step::Prolog(_), _, Some(job)) => slurm::Node::this()?.prolog(&job)?,
         (Step::Prolog(hook), Ok(job), _) => hook.for_flux(&job, &devices).prolog()?,

@@ -7,10 +7,22 @@ use std::process::ExitCode;
 use clap::{ValueEnum, value_parser};
 
 use crate::model::{Bytes, Scheduler};
-use crate::sandbox::{self, Blueprint};
+use crate::sandbox::{self, Host, Options};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Make each node a host of its own, set up as the manual says; needs root
+    #[arg(long, group = "mode")]
+    hosts: bool,
+    /// Inside a sandbox with --hosts: run the command as root on this host
+    #[arg(long, value_name = "HOST", group = "mode")]
+    enter: Option<String>,
+    /// Inside a sandbox with --hosts: end every process of this host at once, and leave it down
+    #[arg(long, value_name = "HOST", group = "mode", conflicts_with = "command")]
+    crash: Option<String>,
+    /// Inside a sandbox with --hosts: start a host that is down
+    #[arg(long, value_name = "HOST", group = "mode", conflicts_with = "command")]
+    boot: Option<String>,
     /// The scheduler [default: flux if it is installed, otherwise slurm]
     #[arg(long)]
     wlm: Option<Wlm>,
@@ -41,13 +53,23 @@ enum Wlm {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    match (&args.enter, &args.crash, &args.boot) {
+        (Some(host), ..) => Host::find(host)?.enter(args.command)?,
+        (_, Some(host), _) => Host::find(host)?.crash()?,
+        (.., Some(host)) => Host::find(host)?.boot()?,
+        _ => return start(args),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn start(args: Args) -> anyhow::Result<ExitCode> {
     let scheduler = match args.wlm {
         Some(Wlm::Flux) => Scheduler::Flux,
         None if which::which("flux").is_ok() => Scheduler::Flux,
         Some(Wlm::Slurm) | None => Scheduler::Slurm,
     };
-    let Args { rabbits, nodes_per_rabbit, capacity, config, dir, command, .. } = args;
-    let blueprint =
-        Blueprint { scheduler, rabbits, nodes_per_rabbit, capacity: Bytes(capacity), config, dir };
-    sandbox::run(&blueprint, command).map(ExitCode::from)
+    let Args { hosts, rabbits, nodes_per_rabbit, capacity, config, dir, command, .. } = args;
+    let options =
+        Options { scheduler, hosts, rabbits, nodes_per_rabbit, capacity: Bytes(capacity), config, dir };
+    sandbox::run(&options, command).map(ExitCode::from)
 }

@@ -18,6 +18,8 @@ enum Part {
     State { state_dir: PathBuf, workflow: String },
     /// Run the copies listed on standard input, as their owner.
     Copy,
+    /// End every workflow of the local back end, as a sandbox does when it ends.
+    Quiesce { state_dir: PathBuf },
     /// Detach, and be the service of a Slurm site that has only the timer.
     Serve { config: PathBuf },
 }
@@ -25,6 +27,7 @@ enum Part {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     match args.part {
         Part::State { state_dir, workflow } => local::work(&state_dir, &workflow)?,
+        Part::Quiesce { state_dir } => local::quiesce(&state_dir)?,
         Part::Copy => local::copy_as_user()?,
         Part::Serve { config } => {
             crate::sys::daemon::detach()?;

@@ -1,4 +1,4 @@
-//! What runs on a compute node. It needs neither Kubernetes nor Warren's configuration.
+//! What runs on a compute node. It needs no Kubernetes, and only `setup` reads Warren's configuration.
 //!
 //! A kernel that misses a controller's "namespaces changed" event goes on showing the old devices.
 //! `devices` gathers both views, `compare` finds where they differ, and `heal` rescans until they do
@@ -12,6 +12,7 @@ mod heal;
 mod identify;
 mod mounts;
 mod program;
+pub mod setup;
 pub mod slurm;
 
 pub use compare::{Answer, Controller, Problem};

@@ -3,21 +3,21 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::Context;
 use toml::{Value, toml};
 
-use super::family::Family;
+use super::processes::{Processes, START_UP};
 use super::site::{CORES, Site};
 use crate::model::hostlist;
 
-const START_UP: Duration = Duration::from_secs(180);
-
-pub(super) fn start(site: &mut Site, family: &mut Family) -> anyhow::Result<()> {
+pub(super) fn start(site: &mut Site, processes: &mut Processes) -> anyhow::Result<()> {
     which::which("flux").context("Flux is not on PATH; install it, or use --wlm slurm")?;
     let (hosts, size) = (hostlist::encode(&site.nodes), site.nodes.len());
-    configure(site, &hosts)?;
+    site.write(
+        "flux/conf.d/sandbox.toml",
+        toml::to_string(&settings(site, &site.library.display().to_string()))?,
+    )?;
     let initrc = configure_shell(site)?;
     fs::create_dir(site.path("flux/run"))?;
 
@@ -28,16 +28,15 @@ pub(super) fn start(site: &mut Site, family: &mut Family) -> anyhow::Result<()> 
     flux.arg("--config-path").arg(site.path("flux/conf.d")).arg(format!("-Sconf.shell_initrc={initrc}"));
     flux.args(["sh", "-c", r#"echo "$FLUX_URI" >"$0.new" && mv "$0.new" "$0" && read -r _"#])
         .arg(site.path("flux/uri"));
-    family.start_daemon(&mut flux, &site.path("flux/log"))?;
-    family.wait_until(Some(START_UP), || site.path("flux/uri").exists())?;
+    processes.start_daemon(&mut flux, &site.path("flux/log"))?;
+    processes.wait_until(Some(START_UP), || site.path("flux/uri").exists())?;
     site.set("FLUX_URI", fs::read_to_string(site.path("flux/uri"))?.trim());
     Ok(())
 }
 
 /// Other tables of the `--config` file, such as queues, go to Flux as they are.
-fn configure(site: &Site, hosts: &str) -> anyhow::Result<()> {
-    let (library, hosts, cores) =
-        (site.library.display().to_string(), hosts.to_owned(), format!("0-{}", CORES - 1));
+pub(super) fn settings(site: &Site, library: &str) -> toml::Table {
+    let (hosts, cores) = (hostlist::encode(&site.nodes), format!("0-{}", CORES - 1));
     let mut settings = toml! {
         [job-manager]
         plugins = [{ load = library }]
@@ -51,11 +50,16 @@ fn configure(site: &Site, hosts: &str) -> anyhow::Result<()> {
         queue-policy = "easy"
     };
     merge(&mut settings, site.settings.clone());
-    site.write("flux/conf.d/sandbox.toml", toml::to_string(&settings)?)?;
-    Ok(())
+    settings
 }
 
-fn merge(ours: &mut toml::Table, theirs: toml::Table) {
+pub(super) fn is_up(site: &Site) -> bool {
+    let free =
+        site.output("flux", &["resource", "list", "--states=free", "--no-header", "--format={nnodes}"]);
+    free.is_ok_and(|free| free.lines().flat_map(str::parse::<usize>).sum::<usize>() == site.nodes.len())
+}
+
+pub(super) fn merge(ours: &mut toml::Table, theirs: toml::Table) {
     for (key, value) in theirs {
         match (ours.get_mut(&key), value) {
             (Some(Value::Table(ours)), Value::Table(theirs)) => merge(ours, theirs),
@@ -80,8 +84,11 @@ fn configure_shell(site: &mut Site) -> anyhow::Result<String> {
         format!("source({})\nsource({})\n", quoted(stock.as_ref()), quoted(&rc)),
     )?;
     symlink(Path::new(&stock).with_file_name("lua.d"), site.path("flux/shell/lua.d"))?;
-    let theirs = std::env::var("FLUX_SHELL_RC_PATH").map(|path| path + ":").unwrap_or_default();
-    site.set("FLUX_SHELL_RC_PATH", format!("{theirs}{}", site.path("flux/shell.d").display()));
+    // Unlike FLUX_SHELL_RC_PATH, this also reaches an inner job that is given no environment.
+    let script = "#!/bin/sh\nexec flux setattr conf.shell_initrc \"${0%/*}/../shell/initrc.lua\"\n";
+    site.write("flux/rc1.d/warren", script)?;
+    let theirs = std::env::var("FLUX_RC_EXTRA").map(|path| path + ":").unwrap_or_default();
+    site.set("FLUX_RC_EXTRA", format!("{theirs}{}", site.path("flux").display()));
     Ok(initrc.display().to_string())
 }
 

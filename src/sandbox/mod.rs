@@ -1,12 +1,13 @@
 //! A private, real Flux instance or Slurm cluster on this machine, with Warren loaded.
 
-mod family;
 mod flux;
+mod hosts;
+mod options;
+mod processes;
 mod site;
 mod slurm;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -14,50 +15,46 @@ use anyhow::Context;
 
 use crate::backend::local;
 use crate::engine::report::JobSummary;
-use crate::model::{Bytes, Scheduler, counted};
-use family::Family;
-use site::Site;
+use crate::model::{Scheduler, counted};
+pub use hosts::Host;
+pub use options::Options;
+use processes::Processes;
+use site::{Site, warn};
 
 /// How long clean-up may take once the command has ended, unless a copy-out is still running.
-const WIND_DOWN: Duration = Duration::from_secs(30);
-
-pub struct Blueprint {
-    pub scheduler: Scheduler,
-    pub rabbits: u32,
-    pub nodes_per_rabbit: u32,
-    pub capacity: Bytes,
-    pub config: Option<PathBuf>,
-    pub dir: Option<PathBuf>,
-}
-
-fn remark(text: &str) {
-    anstream::eprintln!("warren: {text}");
-}
+const CLEAN_UP: Duration = Duration::from_secs(30);
 
 /// The command's exit status, as a shell would give it.
-pub fn run(blueprint: &Blueprint, command: Vec<OsString>) -> anyhow::Result<u8> {
-    let mut family = Family::found()?;
-    let mut site = Site::build(blueprint)?;
+pub fn run(options: &Options, command: Vec<OsString>) -> anyhow::Result<u8> {
+    if options.hosts {
+        hosts::check_machine()?;
+    }
+    let mut processes = Processes::new()?;
+    let mut site = Site::build(options)?;
     // A sandbox that was killed may have left mounts in a kept directory.
-    local::quiesce(&site.state_dir)?;
-    let status = inhabit(blueprint.scheduler, &mut site, &mut family, command);
-    family.end_all();
-    if let Err(error) = local::quiesce(&site.state_dir) {
+    local::quiesce(&site.config.state_dir)?;
+    let status = start_and_run(options, &mut site, &mut processes, command);
+    if options.hosts {
+        processes.await_daemons();
+    }
+    processes.end_all();
+    if let Err(error) = local::quiesce(&site.config.state_dir) {
         // Removing the directory would reach into whatever is still mounted there.
         return Err(error).with_context(|| format!("cannot clean up {}", site.keep().display()));
     }
     status
 }
 
-fn inhabit(
-    scheduler: Scheduler,
+fn start_and_run(
+    &Options { scheduler, hosts, .. }: &Options,
     site: &mut Site,
-    family: &mut Family,
+    processes: &mut Processes,
     command: Vec<OsString>,
 ) -> anyhow::Result<u8> {
     match scheduler {
-        Scheduler::Flux => flux::start(site, family)?,
-        Scheduler::Slurm => slurm::start(site, family)?,
+        _ if hosts => hosts::start(scheduler, site, processes)?,
+        Scheduler::Flux => flux::start(site, processes)?,
+        Scheduler::Slurm => slurm::start(site, processes)?,
     }
     // So that the very first job is judged at submission.
     let ready = site
@@ -65,45 +62,46 @@ fn inhabit(
         .args(["plan", "-N1", "--dw", "#DW jobdw type=xfs capacity=1KiB name=ready"])
         .output()?;
     if ready.stdout.starts_with(b"wait") {
-        remark(String::from_utf8_lossy(&ready.stdout).lines().next().unwrap_or_default());
+        warn(String::from_utf8_lossy(&ready.stdout).lines().next().unwrap_or_default());
     }
 
+    let drops_privileges = scheduler == Scheduler::Slurm && !hosts;
     let mut words = command.into_iter();
     let program = words.next().unwrap_or_else(|| {
         let nodes = counted(site.nodes.len() as u64, "node");
-        remark(&format!("this shell is in a {} sandbox of {nodes}; `exit` ends it", scheduler.name()));
-        slurm::demotion(site).filter(|_| scheduler == Scheduler::Slurm).inspect(|text| remark(text));
+        warn(&format!("this shell is in a {} sandbox of {nodes}; `exit` ends it", scheduler.name()));
+        slurm::unprivileged_notice(site).filter(|_| drops_privileges).inspect(|text| warn(text));
         std::env::var_os("SHELL").unwrap_or_else(|| "sh".into())
     });
     let mut command: Command = site.command(&program);
     command.args(words);
-    if scheduler == Scheduler::Slurm {
+    if drops_privileges {
         slurm::drop_privileges(&mut command);
     }
-    let status = family.run(&mut command);
+    let status = processes.run(&mut command);
 
     match scheduler {
         Scheduler::Flux => flux::cancel_all(site)?,
         Scheduler::Slurm => slurm::cancel_all(site)?,
     }
-    wind_down(site, family);
+    await_clean_up(site, processes);
     status.with_context(|| format!("cannot run {}", program.display()))
 }
 
 /// Waits for the cancelled jobs' results to be copied out and their storage removed.
-fn wind_down(site: &Site, family: &mut Family) {
-    let (mut deadline, mut jobs) = (Instant::now() + WIND_DOWN, Vec::<JobSummary>::new());
-    let _ = family.wait_until(None, || {
+fn await_clean_up(site: &Site, processes: &mut Processes) {
+    let (mut deadline, mut jobs) = (Instant::now() + CLEAN_UP, Vec::<JobSummary>::new());
+    let _ = processes.wait_until(None, || {
         let listing = site.command("warren").args(["jobs", "--json"]).output();
         jobs =
             listing.ok().and_then(|listing| serde_json::from_slice(&listing.stdout).ok()).unwrap_or_default();
         if jobs.iter().any(|job| job.state == "DataOut") {
-            deadline = Instant::now() + WIND_DOWN;
+            deadline = Instant::now() + CLEAN_UP;
         }
         jobs.iter().all(|job| job.state == "Kept") || Instant::now() > deadline
     });
     for job in jobs {
-        remark(&match job.state.as_str() {
+        warn(&match job.state.as_str() {
             "Kept" => {
                 format!("the sandbox ends, and the data that job {} could not copy out goes with it", job.id)
             }

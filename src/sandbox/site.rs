@@ -12,38 +12,46 @@ use anyhow::Context;
 use tempfile::TempDir;
 use toml::{Table, toml};
 
-use super::{Blueprint, remark};
+use super::options::Options;
 use crate::backend::first_look;
 use crate::config::{self, BackendKind, Config, MappedRabbit, Mapping};
-use crate::model::{NodeName, RabbitName, hostlist};
+use crate::model::{NodeName, RabbitName, Scheduler, hostlist};
 
 pub(super) const CORES: u32 = 4;
+/// With separate hosts, the scheduler's.
+pub(super) const MANAGEMENT: &str = "management";
+
+pub(super) fn warn(text: &str) {
+    anstream::eprintln!("warren: {text}");
+}
 
 pub(super) struct Site {
     root: TempDir,
-    pub state_dir: PathBuf,
+    pub config: Config,
     pub library: PathBuf,
     /// The whole `--config` file, with the sandbox's `[rabbit]` keys filled in.
     pub settings: Table,
     pub nodes: Vec<NodeName>,
+    /// The words that come before those of every command.
+    pub launcher: Vec<OsString>,
     /// `None` removes a variable.
     environment: BTreeMap<OsString, Option<OsString>>,
     _lock: File,
 }
 
 impl Site {
-    pub fn build(blueprint: &Blueprint) -> anyhow::Result<Self> {
+    pub fn build(options: &Options) -> anyhow::Result<Self> {
         // Jobs may run as another user, who must be able to read all of this.
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
         let root = tempfile::Builder::new()
             .prefix("warren-")
             .permissions(Permissions::from_mode(0o755))
             .tempdir()?;
-        let mapping = invented_mapping(blueprint);
+        let mapping = default_mapping(options);
         fs::write(root.path().join("mapping.json"), serde_json::to_vec_pretty(&mapping)?)?;
-        let settings = settings(blueprint, root.path())?;
+        let settings = settings(options, root.path())?;
         let config = Config::from_table(settings["rabbit"].clone())?;
-        config.warnings.iter().for_each(|warning| remark(warning));
+        config.warnings.iter().for_each(|warning| warn(warning));
         fs::write(root.path().join("warren.toml"), toml::to_string(&settings)?)?;
 
         let state_dir = config.state_dir.clone();
@@ -52,38 +60,65 @@ impl Site {
         lock.try_lock().with_context(|| format!("another sandbox is using {}", state_dir.display()))?;
 
         let library = install(root.path())?;
-        let nodes = nodes(config, mapping);
-        let mut site =
-            Self { root, state_dir, library, settings, nodes, environment: BTreeMap::new(), _lock: lock };
-        site.isolate()?;
+        let nodes = nodes(config.clone(), mapping);
+        let mut site = Self {
+            root,
+            config,
+            library,
+            settings,
+            nodes,
+            launcher: Vec::new(),
+            environment: BTreeMap::new(),
+            _lock: lock,
+        };
+        site.isolate(options.hosts)?;
         Ok(site)
     }
 
-    /// Cuts the ties to any scheduler that the sandbox is itself running under.
-    fn isolate(&mut self) -> anyhow::Result<()> {
-        let is_a_tie = |name: &OsString| {
-            ["FLUX_URI", "FLUX_JOB_", "FLUX_KVS_", "FLUX_PMI_", "PMI_", "SLURM_"]
-                .iter()
-                .any(|tie| name.as_encoded_bytes().starts_with(tie.as_bytes()))
+    /// Hides any scheduler that the sandbox is itself running under, and any other Warren.
+    fn isolate(&mut self, hosts: bool) -> anyhow::Result<()> {
+        let is_inherited = |name: &OsString| {
+            [
+                "FLUX_URI",
+                "FLUX_JOB_",
+                "FLUX_KVS_",
+                "FLUX_PMI_",
+                "PMI_",
+                "SLURM_",
+                "WARREN_COMMAND",
+                "WARREN_CONFIG",
+            ]
+            .iter()
+            .any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
         };
         self.environment
-            .extend(env::vars_os().map(|(name, _)| name).filter(is_a_tie).map(|name| (name, None)));
+            .extend(env::vars_os().map(|(name, _)| name).filter(is_inherited).map(|name| (name, None)));
         let path = env::var_os("PATH").unwrap_or_default();
         self.set("PATH", env::join_paths([self.path("bin")].into_iter().chain(env::split_paths(&path)))?);
-        self.set("WARREN_COMMAND", self.path("bin/warren"));
-        self.set("WARREN_CONFIG", self.path("warren.toml"));
+        // Separate hosts have these in their usual places.
+        if !hosts {
+            self.set("WARREN_COMMAND", self.path("bin/warren"));
+            self.set("WARREN_CONFIG", self.path("warren.toml"));
+        }
         self.set("WARREN_LIBRARY", self.library.clone());
         Ok(())
+    }
+
+    pub fn root(&self) -> &Path {
+        self.root.path()
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.root.path().join(name)
     }
 
+    /// A script is made executable.
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> io::Result<PathBuf> {
-        let path = self.path(name);
+        let (path, mode) =
+            (self.path(name), if contents.as_ref().starts_with(b"#!") { 0o755 } else { 0o644 });
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        fs::write(&path, contents).map(|()| path)
+        fs::write(&path, contents)?;
+        fs::set_permissions(&path, Permissions::from_mode(mode)).map(|()| path)
     }
 
     pub fn set(&mut self, name: &str, value: impl Into<OsString>) {
@@ -91,7 +126,9 @@ impl Site {
     }
 
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new(program);
+        let words = Vec::from_iter(self.launcher.iter().map(OsString::as_os_str).chain([program.as_ref()]));
+        let mut command = Command::new(words[0]);
+        command.args(&words[1..]);
         for (name, value) in &self.environment {
             match value {
                 Some(value) => command.env(name, value),
@@ -122,7 +159,7 @@ impl Site {
     }
 }
 
-fn invented_mapping(Blueprint { rabbits, nodes_per_rabbit, capacity, .. }: &Blueprint) -> Mapping {
+fn default_mapping(Options { rabbits, nodes_per_rabbit, capacity, .. }: &Options) -> Mapping {
     let mut mapping = Mapping::default();
     for number in 0..*rabbits {
         let rabbit = RabbitName::from(format!("rabbit{number}"));
@@ -137,13 +174,12 @@ fn invented_mapping(Blueprint { rabbits, nodes_per_rabbit, capacity, .. }: &Blue
     mapping
 }
 
-fn settings(blueprint: &Blueprint, root: &Path) -> anyhow::Result<Table> {
-    let mut settings = blueprint.config.as_deref().map(config::read_file).transpose()?.unwrap_or_default();
+fn settings(options: &Options, root: &Path) -> anyhow::Result<Table> {
+    let mut settings = options.config.as_deref().map(config::read_file).transpose()?.unwrap_or_default();
     let given =
         settings.remove("rabbit").and_then(|table| table.try_into::<Table>().ok()).unwrap_or_default();
-    let state_dir = std::path::absolute(blueprint.dir.clone().unwrap_or_else(|| root.join("state")))?
-        .display()
-        .to_string();
+    let state_dir =
+        std::path::absolute(options.dir.clone().unwrap_or_else(|| root.join("state")))?.display().to_string();
     let backend = if given.contains_key("kubeconfig") { "dws" } else { "local" };
     let mut rabbit = toml! {
         backend = backend
@@ -151,6 +187,9 @@ fn settings(blueprint: &Blueprint, root: &Path) -> anyhow::Result<Table> {
     };
     if !given.contains_key("restrict_persistent") {
         rabbit.insert("restrict_persistent_creation".into(), false.into());
+    }
+    if options.hosts && options.scheduler == Scheduler::Slurm {
+        rabbit.insert("listen".into(), format!("{MANAGEMENT}:6820").into());
     }
     rabbit.extend(given);
     if rabbit["backend"].as_str() == Some("local") {
@@ -160,11 +199,11 @@ fn settings(blueprint: &Blueprint, root: &Path) -> anyhow::Result<Table> {
     Ok(settings)
 }
 
-fn nodes(config: Config, invented: Mapping) -> Vec<NodeName> {
+fn nodes(config: Config, default: Mapping) -> Vec<NodeName> {
     let listed = (config.backend == BackendKind::Dws).then(|| first_look(config));
     let mapping = match listed {
         Some(Ok(machine)) => Mapping::of(machine.topology.rabbits()),
-        Some(Err(_)) | None => invented,
+        Some(Err(_)) | None => default,
     };
     let mut nodes: Vec<_> = mapping.computes.into_keys().collect();
     nodes.sort_by(|a, b| hostlist::name_order(a, b));

@@ -11,14 +11,14 @@ mod manual;
 macro_rules! on {
     ($setups:tt: $($scenario:ident),+ $(,)?) => { on!($setups + []: $($scenario),+); };
     ($setups:tt + $extras:tt: $($scenario:ident),+ $(,)?) => { $(on!(@each $scenario $setups $extras);)+ };
-    (@each $scenario:ident [$($setup:ident),+] [$($extra:ident),*]) => {
+    (@each $scenario:ident [$($setup:ident),*] [$($extra:ident),*]) => {
         mod $scenario {
             $(
                 #[test]
                 fn $setup() {
                     super::$scenario(crate::sandbox::Setup::$setup());
                 }
-            )+
+            )*
             $(
                 #[test]
                 fn $extra() {
@@ -39,6 +39,10 @@ mod faults;
 mod flux;
 mod flux_jobs;
 mod flux_site;
+mod hosts;
+mod hosts_crashes;
+mod hosts_setup;
+mod hosts_users;
 mod job;
 mod long_queue;
 mod recovery;

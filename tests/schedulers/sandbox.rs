@@ -1,5 +1,6 @@
 //! A running `warren sandbox`, driven from outside as its user or as its administrator.
 
+use std::cell::Cell;
 use std::fs::{self, Permissions};
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
@@ -13,6 +14,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::cluster::{Size, TestCluster, skip};
+use crate::hosts::{MANAGEMENT, USERS};
 
 pub const WARREN: &str = env!("CARGO_BIN_EXE_warren");
 pub const NOBODY: u32 = 65534;
@@ -35,6 +37,7 @@ pub fn crowd() -> usize {
 pub struct Setup {
     pub flux: bool,
     pub dws: bool,
+    pub hosts: bool,
     /// Whether it changes the rabbits, and so needs a cluster to itself.
     faults: bool,
     keys: String,
@@ -86,11 +89,28 @@ impl Setup {
             skip("flux is not on PATH");
             return None;
         }
+        if let Some(obstacle) = self.hosts.then(|| self.obstacle_to_hosts()).flatten() {
+            skip(obstacle);
+            return None;
+        }
         let home = tempfile::Builder::new().permissions(Permissions::from_mode(0o777)).tempdir().unwrap();
         fs::set_permissions(home.path(), Permissions::from_mode(0o777)).unwrap();
-        let dws = if self.dws { Some(Dws::start(self.faults)?) } else { None };
-        let mut sandbox = Sandbox { setup: self, home, dws, process: None, environment: Vec::new() };
+        let dws = if self.dws {
+            Some(Dws::start(self.faults, Size::new(2, if self.hosts { 2 } else { 4 }))?)
+        } else {
+            None
+        };
+        let user = match is_root() {
+            true if self.hosts => USERS[0],
+            true if !self.flux => NOBODY,
+            _ => rustix::process::geteuid().as_raw(),
+        };
+        let mut sandbox =
+            Sandbox { setup: self, home, dws, process: None, environment: Vec::new(), user: user.into() };
         sandbox.launch();
+        if sandbox.setup.hosts && sandbox.dws.is_some() {
+            sandbox.mount_for_the_stand_in();
+        }
         Some(sandbox)
     }
 }
@@ -102,10 +122,9 @@ pub struct Dws {
 }
 
 impl Dws {
-    fn start(faults: bool) -> Option<Self> {
+    fn start(faults: bool, size: Size) -> Option<Self> {
         static SHARED: Mutex<Weak<TestCluster>> = Mutex::new(Weak::new());
         static TURN: Mutex<()> = Mutex::new(());
-        let size = Size::new(2, 4);
         if faults {
             return Some(Self { cluster: TestCluster::start_with_faults(size)?, _shared: None, _turn: None });
         }
@@ -127,13 +146,22 @@ pub struct Sandbox {
     home: TempDir,
     pub dws: Option<Dws>,
     process: Option<Child>,
-    environment: Vec<(String, String)>,
+    pub environment: Vec<(String, String)>,
+    user: Cell<u32>,
 }
 
 pub struct Outcome {
     pub ok: bool,
     /// Standard output and then standard error.
     pub text: String,
+}
+
+impl Outcome {
+    pub fn of(mut command: Command) -> Self {
+        let output = command.output().unwrap();
+        let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).trim().to_owned();
+        Self { ok: output.status.success(), text }
+    }
 }
 
 impl Sandbox {
@@ -190,10 +218,17 @@ impl Sandbox {
 
     /// The uid that jobs are submitted as.
     pub fn user(&self) -> u32 {
-        if is_root() && !self.setup.flux { NOBODY } else { rustix::process::geteuid().as_raw() }
+        self.user.get()
+    }
+
+    pub fn act_as(&self, uid: u32) {
+        self.user.set(uid);
     }
 
     pub fn command(&self, uid: Option<u32>, script: &str) -> Command {
+        if self.setup.hosts {
+            return self.command_on(MANAGEMENT, uid, script);
+        }
         let mut command = Command::new("sh");
         command
             .args(["-ec", script])
@@ -207,9 +242,7 @@ impl Sandbox {
     }
 
     pub fn try_as(&self, uid: Option<u32>, script: &str) -> Outcome {
-        let output = self.command(uid, script).output().unwrap();
-        let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).trim().to_owned();
-        Outcome { ok: output.status.success(), text }
+        Outcome::of(self.command(uid, script))
     }
 
     pub fn attempt(&self, script: &str) -> Outcome {
@@ -289,7 +322,7 @@ impl Sandbox {
         self.volumes().iter().for_each(|name| drop(self.admin(&format!("warren destroy {name}"))));
         self.drain();
         self.assert_nothing_is_left();
-        let root = PathBuf::from(self.variable("WARREN_CONFIG")).parent().unwrap().to_owned();
+        let root = PathBuf::from(self.variable("WARREN_LIBRARY")).parent().unwrap().to_owned();
         assert!(self.stop());
         assert!(!root.exists());
         let mentions_root = |process: &fs::DirEntry| {
@@ -309,7 +342,7 @@ impl Sandbox {
         if let Some(dws) = &self.dws {
             return self.until("DWS has nothing left", || dws.cluster.leftovers().is_empty());
         }
-        let mounts = "grep -hF \"$PWD/state\" /proc/self/mounts /sys/block/loop*/loop/backing_file 2>/dev/null || true";
+        let mounts = "grep -hF \"$PWD/state/\" /proc/self/mounts /sys/block/loop*/loop/backing_file 2>/dev/null || true";
         assert_eq!(self.admin(mounts), "");
         assert_eq!(
             self.admin("find state/local/jobs state/local/private/images -mindepth 1 2>/dev/null || true"),
@@ -323,7 +356,7 @@ impl Drop for Sandbox {
         if std::thread::panicking() && self.process.is_some() {
             let logs = self.either(
                 "flux jobs -a | head -30; flux dmesg | grep -E 'warren:|\\.err' | tail -40",
-                "squeue -t all -o '%i %T %r %N %k' | tail -30; cd \"$(dirname \"$SLURM_CONF\")\"; tail warren.log; grep -v _slurm_rpc slurmctld.log | tail -20",
+                "squeue -t all -o '%i %T %r %N %k' | tail -30; cd \"$(dirname \"${SLURM_CONF:-/var/log/.}\")\"; tail warren.log; grep -v _slurm_rpc slurmctld.log | tail -20",
             );
             eprintln!("{}", self.try_as(None, &format!("warren jobs --all | tail -30; {logs}")).text);
         }

@@ -6,10 +6,11 @@ use std::{fs, io};
 
 use super::layout::Layout;
 use super::record::{Outcome, WorkflowRecord};
-use super::slices::{Slices, is_root};
+use super::slices::Slices;
 use super::store::{Store, Stored};
 use super::{lease, transitions};
 use crate::sys::context::{Context, done_if};
+use crate::sys::credentials::is_privileged;
 use crate::sys::loop_device::detach_below;
 use crate::sys::mount::{mounts_below, unmount};
 
@@ -41,7 +42,7 @@ pub fn quiesce(state_dir: &Path) -> io::Result<()> {
     {
         return Err(io::Error::other(format!("the worker for {} was killed, but has not ended", stuck.name)));
     }
-    if is_root() {
+    if is_privileged() {
         mounts_below(&layout.root())?.iter().try_for_each(|point| unmount(point, true))?;
         detach_below(&layout.root())?;
     }

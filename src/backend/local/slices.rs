@@ -16,6 +16,7 @@ use super::layout::{Layout, make_directory, make_directory_for};
 use super::record::VolumeRecord;
 use crate::model::{Abilities, Bytes, FsType};
 use crate::sys::context::{Context, done_if};
+use crate::sys::credentials::is_privileged;
 use crate::sys::daemon::run_tool;
 use crate::sys::loop_device::{Loop, detach_below};
 use crate::sys::mount::{is_mounted, unmount};
@@ -39,7 +40,7 @@ enum Backing {
 
 impl Backing {
     fn of(kind: FsType) -> Self {
-        match (is_root(), kind) {
+        match (is_privileged(), kind) {
             (true, FsType::Raw) => Self::Device,
             (true, _) => Self::Xfs,
             (false, FsType::Raw) => Self::File,
@@ -48,12 +49,8 @@ impl Backing {
     }
 }
 
-pub fn is_root() -> bool {
-    rustix::process::geteuid().is_root()
-}
-
 pub fn abilities() -> Abilities {
-    let only_user = (!is_root()).then(|| rustix::process::geteuid().as_raw());
+    let only_user = (!is_privileged()).then(|| rustix::process::geteuid().as_raw());
     Abilities { only_user, ..Abilities::default() }
 }
 
@@ -240,7 +237,7 @@ pub fn is_published(view: &Path) -> bool {
 
 /// Takes a slice away from a node.
 pub fn unpublish(view: &Path, lazily: bool) -> io::Result<()> {
-    if is_root() {
+    if is_privileged() {
         unmount(view, lazily)?;
     }
     remove_entry(view)

@@ -199,6 +199,11 @@ impl TestCluster {
         self.inject_for(workflow, state, Fault::Hang, by);
     }
 
+    /// Has this called with a node, a path and whether to mount it, before the stand-in reports that as done.
+    pub fn on_mount(&self, mounter: impl Fn(&str, &str, bool) + Send + Sync + 'static) {
+        self.own().stand_in.on_mount(Box::new(mounter));
+    }
+
     /// Lifts this namespace's faults.
     pub fn heal(&self) {
         self.own().stand_in.heal(&self.namespace, None);

@@ -8,7 +8,7 @@ mod mover;
 mod storage;
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -55,6 +55,9 @@ pub struct Injection {
     pub lasts: Duration,
 }
 
+/// Takes a node, a path, and whether it is to be mounted.
+type Mounter = Box<dyn Fn(&str, &str, bool) + Send + Sync>;
+
 pub struct StandIn(Arc<World>);
 
 /// What all workflows share.
@@ -70,6 +73,7 @@ struct World {
     movers: Mutex<HashMap<String, Mover>>,
     running: Mutex<HashMap<String, Value>>,
     fenced: Mutex<BTreeSet<String>>,
+    mounter: OnceLock<Mounter>,
     agenda: Mutex<Agenda>,
     has_work: Condvar,
 }
@@ -91,6 +95,10 @@ struct Entry {
 }
 
 impl StandIn {
+    pub fn on_mount(&self, mounter: Mounter) {
+        assert!(self.0.mounter.set(mounter).is_ok());
+    }
+
     pub fn start(client: Client, size: Size) -> Self {
         let world = Arc::new(World {
             client,
@@ -99,6 +107,7 @@ impl StandIn {
             held: Mutex::default(),
             movers: Mutex::default(),
             fenced: Mutex::default(),
+            mounter: OnceLock::new(),
             running: Mutex::default(),
             locks: Mutex::default(),
             agenda: Mutex::default(),

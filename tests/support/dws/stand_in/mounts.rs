@@ -89,6 +89,7 @@ impl Step<'_> {
     /// Asks a node for a state, which it then reports unless it is hung.
     fn ask(&mut self, index: usize, node: &str, state: &'static str) -> Result<(), Error> {
         let (path, is_hung) = (self.client_mount(index, node), self.is_hung(node));
+        let mount_path = self.mount_path(index);
         let (desired, reported) = self.job.mounts.get_mut(&(index, node.into())).unwrap();
         if *desired != state {
             self.world.client.patch(&path, &json!({ "spec": { "desiredState": state } }))?;
@@ -96,6 +97,7 @@ impl Step<'_> {
         }
         let status = json!({ "allReady": true, "mounts": [{ "state": state, "ready": true }] });
         if *reported != status && !is_hung {
+            self.world.mounter.get().inspect(|mount| mount(node, &mount_path, state == "mounted"));
             self.world.client.patch(&format!("{path}/status"), &json!({ "status": status }))?;
             *reported = status;
         }

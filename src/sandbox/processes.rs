@@ -16,14 +16,16 @@ use rustix::process::{
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
+/// How long a scheduler may take to come up.
+pub(super) const START_UP: Duration = Duration::from_secs(180);
 const RESTART: Duration = Duration::from_millis(250);
 const POLL: Duration = Duration::from_millis(25);
 
-pub(super) struct Family {
+pub(super) struct Processes {
     signals: Receiver<c_int>,
     daemons: Vec<(Child, String)>,
-    /// The daemon that has exited, if one has.
-    casualty: Option<String>,
+    /// The log of the daemon that has exited, if one has.
+    exited_log: Option<String>,
     service: Option<Service>,
 }
 
@@ -34,13 +36,13 @@ struct Service {
     due: Instant,
 }
 
-impl Family {
-    pub fn found() -> io::Result<Self> {
+impl Processes {
+    pub fn new() -> io::Result<Self> {
         set_child_subreaper(Some(getpid()))?;
         let mut caught = Signals::new([SIGCHLD, SIGHUP, SIGINT, SIGTERM])?;
         let (sender, signals) = channel();
         std::thread::spawn(move || caught.forever().try_for_each(|signal| sender.send(signal)));
-        Ok(Self { signals, daemons: Vec::new(), casualty: None, service: None })
+        Ok(Self { signals, daemons: Vec::new(), exited_log: None, service: None })
     }
 
     /// Its standard input is a pipe that closes when the sandbox ends, even by SIGKILL.
@@ -61,7 +63,7 @@ impl Family {
     pub fn run(&mut self, command: &mut Command) -> io::Result<u8> {
         let child = Pid::from_child(&command.spawn()?);
         loop {
-            let (signal, exits) = self.tend(RESTART);
+            let (signal, exits) = self.poll(RESTART);
             if let Some((_, status)) = exits.into_iter().find(|(pid, _)| *pid == child) {
                 return Ok(status
                     .exit_status()
@@ -84,8 +86,8 @@ impl Family {
         while !condition() {
             // The condition's own children end, and each would cut the pause short.
             std::thread::sleep(POLL);
-            anyhow::ensure!(self.tend(Duration::ZERO).0.is_none(), "interrupted");
-            if let Some((log, _)) = self.casualty.take().zip(limit) {
+            anyhow::ensure!(self.poll(Duration::ZERO).0.is_none(), "interrupted");
+            if let Some((log, _)) = self.exited_log.take().zip(limit) {
                 let text = fs::read_to_string(&log).unwrap_or_default();
                 anyhow::bail!(
                     "a daemon exited, and {log} ends:\n{}",
@@ -101,13 +103,13 @@ impl Family {
     }
 
     /// Waits for a signal, collects whatever has exited, and restarts the service. The signal is a request to stop.
-    fn tend(&mut self, patience: Duration) -> (Option<Signal>, Vec<(Pid, WaitStatus)>) {
+    fn poll(&mut self, timeout: Duration) -> (Option<Signal>, Vec<(Pid, WaitStatus)>) {
         let signals: Vec<_> =
-            self.signals.recv_timeout(patience).into_iter().chain(self.signals.try_iter()).collect();
+            self.signals.recv_timeout(timeout).into_iter().chain(self.signals.try_iter()).collect();
         let exits: Vec<_> = std::iter::from_fn(|| wait(WaitOptions::NOHANG).ok().flatten()).collect();
         let has_exited = |pid: Pid| exits.iter().any(|(exited, _)| *exited == pid);
         let dead = self.daemons.iter().find(|(daemon, _)| has_exited(Pid::from_child(daemon)));
-        self.casualty = dead.map(|(_, log)| log.clone()).or(self.casualty.take());
+        self.exited_log = dead.map(|(_, log)| log.clone()).or(self.exited_log.take());
         if let Some(service) = &mut self.service {
             service.running.take_if(|pid| has_exited(*pid));
             if service.running.is_none() && Instant::now() >= service.due {
@@ -118,6 +120,11 @@ impl Family {
         (signals.into_iter().find(|signal| *signal != SIGCHLD).and_then(Signal::from_named_raw), exits)
     }
 
+    /// Closes each daemon's standard input, and waits until it has ended of its own accord.
+    pub fn await_daemons(&mut self) {
+        self.daemons.iter_mut().for_each(|(daemon, _)| _ = daemon.wait());
+    }
+
     /// Kills the children, adopts their children, and so on until there are none.
     pub fn end_all(&mut self) {
         self.service = None;
@@ -126,7 +133,7 @@ impl Family {
             wait(WaitOptions::empty()).is_ok()
         } {}
         self.daemons.clear();
-        self.casualty = None;
+        self.exited_log = None;
     }
 }
 

@@ -1,0 +1,108 @@
+//! The steps of a Flux system instance: on its leader, and on a node.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+
+use super::files;
+use super::mistake::Mistake;
+use crate::config::Config;
+use crate::model::hostlist;
+use crate::node::program::run;
+
+const CORAL2_HOOKS: [&str; 2] = ["prolog.d/zstop_nnf_clientmount.sh", "epilog.d/start_nnf_clientmount.sh"];
+
+/// On the leader, an administrator also gets those of every node that is up.
+pub fn mistakes() -> Vec<Mistake> {
+    let config =
+        run("flux", &["config", "get"]).ok().and_then(|text| serde_json::from_str::<Value>(&text).ok());
+    // An instance with one user has no node hooks.
+    let Some(config) = config.filter(|config| config["exec"]["imp"].is_string()) else { return Vec::new() };
+    match run("flux", &["getattr", "rank"]).as_deref() {
+        Ok("0") => leader(&config).into_iter().flatten().chain(on_every_node()).collect(),
+        _ => node(),
+    }
+}
+
+fn leader(config: &Value) -> [Option<Mistake>; 6] {
+    let lacks = |is_set: bool, setting, consequence| {
+        (!is_set).then_some(Mistake::Setting { setting, file: "Flux's configuration", consequence })
+    };
+    let (manager, few) = (&config["job-manager"], "the hook does not run on each node");
+    let has_perilog = run("flux", &["jobtap", "list"]).map_or(true, |plugins| plugins.contains("perilog"));
+    let is_unlimited =
+        ["0", "inf", "infinity"].contains(&manager["prolog"]["timeout"].as_str().unwrap_or_default());
+    let state_dir = config["rabbit"]["state_dir"].as_str().map_or(Config::default().state_dir, PathBuf::from);
+    let owner = run("flux", &["getattr", "security.owner"]).ok().and_then(|uid| uid.parse().ok());
+    [
+        lacks(
+            config["access"]["allow-root-owner"] == true,
+            "access.allow-root-owner = true",
+            "the node hooks check nothing",
+        ),
+        lacks(has_perilog, "{ load = \"perilog.so\" } in job-manager.plugins", "no node hook runs"),
+        lacks(manager["prolog"]["per-rank"] == true, "job-manager.prolog.per-rank = true", few),
+        lacks(manager["epilog"]["per-rank"] == true, "job-manager.epilog.per-rank = true", few),
+        lacks(is_unlimited, "job-manager.prolog.timeout = \"0\"", "a long copy_in drains the job's nodes"),
+        owner.and_then(|owner| files::state_dir(state_dir, owner)),
+    ]
+}
+
+pub fn node() -> Vec<Mistake> {
+    let Ok(confdir) = run("flux", &["config", "builtin", "confdir"]) else { return Vec::new() };
+    let (system, lua) = (Path::new(&confdir).join("system"), Path::new(&confdir).join("shell/lua.d"));
+    let hook = |directory, ours| {
+        let directory = system.join(directory);
+        files::hook(files::entries(&directory), format!("{}/*", directory.display()), ours)
+    };
+    let shell_script = files::entries(&lua).find(|script| files::calls_warren(script));
+    let ours = [
+        files::lua_script(shell_script.unwrap_or(lua.join("warren.lua")), "flux_shell.lua"),
+        hook("prolog.d", "flux/prolog.d/zz-warren"),
+        hook("epilog.d", "flux/epilog.d/zz-warren"),
+    ];
+    let theirs = CORAL2_HOOKS.map(|name| system.join(name)).into_iter().filter(|hook| hook.exists());
+    ours.into_iter().flatten().chain(theirs.map(Mistake::Coral2Hook)).collect()
+}
+
+/// A node that has stopped answering is left out after a while.
+fn on_every_node() -> Vec<Mistake> {
+    const CHECK: &str =
+        "warren node setup 2>/dev/null || echo 'this version of Warren is not installed; install it'";
+    let listing = run("flux", &["resource", "list", "-s", "free,allocated", "-no", "{ranks} {nodelist}"]);
+    let listing = listing.unwrap_or_default();
+    let sets = Vec::from_iter(listing.lines().filter_map(|line| line.split_once(' ')));
+    let expand = |list: &str| hostlist::expand(list).unwrap_or_default();
+    let names =
+        sets.iter().flat_map(|(ranks, nodes)| expand(&format!("r[{ranks}]")).into_iter().zip(expand(nodes)));
+    let names = BTreeMap::from_iter(names.map(|(rank, node)| (rank[1..].to_owned(), node)));
+    let mut ranks = Vec::from_iter(names.keys().map(String::as_str));
+    ranks.sort_by_key(|rank| (rank.len(), *rank));
+
+    let mut exec = Command::new("timeout");
+    exec.args([
+        "--signal=KILL",
+        "20",
+        "flux",
+        "exec",
+        "--label-io",
+        "--noinput",
+        "--dir=/",
+        "--rank",
+        &ranks.join(","),
+    ]);
+    let output = exec.args(["sh", "-c", CHECK]).stdin(Stdio::null()).output();
+    let output =
+        String::from_utf8_lossy(&output.map(|output| output.stdout).unwrap_or_default()).into_owned();
+    let mut findings = BTreeMap::<_, Vec<_>>::new();
+    for (rank, finding) in output.lines().filter_map(|line| line.split_once(": ")) {
+        findings.entry(finding).or_default().extend(names.get(rank));
+    }
+    let on_nodes = |(finding, nodes): (&str, _)| Mistake::OnNodes {
+        nodes: hostlist::encode(nodes),
+        finding: finding.into(),
+    };
+    findings.into_iter().map(on_nodes).collect()
+}

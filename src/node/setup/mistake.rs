@@ -1,0 +1,33 @@
+//! A step that was skipped or done wrong, and its remedy.
+
+use std::path::PathBuf;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Mistake {
+    #[error("{} is missing, or does not call Warren's {ours}; link it to that file in share/warren", path.display())]
+    Script { path: PathBuf, ours: &'static str },
+    #[error(
+        "nothing that {place} names runs Warren's {ours}; link that file of share/warren there, and keep it executable"
+    )]
+    Hook { place: String, ours: &'static str },
+    #[error("{} needs {}, which is missing; install Warren on this host", script.display(), library.display())]
+    Library { script: PathBuf, library: PathBuf },
+    #[error("{} does not belong to {user}; `install -d -o {user} {0}`", path.display())]
+    StateDir { path: PathBuf, user: String },
+    #[error("{setting} is not in {file}, so {consequence}; add it")]
+    Setting { setting: &'static str, file: &'static str, consequence: &'static str },
+    #[error("{0} is stopped, or will not start at boot; `systemctl enable --now {0}`")]
+    Unit(&'static str),
+    #[error(
+        "{unit} runs as {actual}, and SlurmUser is {wanted}; set User={wanted} with `systemctl edit {unit}`"
+    )]
+    UnitUser { unit: &'static str, actual: String, wanted: String },
+    #[error(
+        "nothing answers at rabbit.listen ({0}), so tasks ask through slurmctld; give it the controller's value, and open the port"
+    )]
+    Listen(String),
+    #[error("{} is flux-coral2's, and works against Warren's hook; remove it", .0.display())]
+    Coral2Hook(PathBuf),
+    #[error("{nodes}: {finding}")]
+    OnNodes { nodes: String, finding: String },
+}

@@ -55,6 +55,28 @@ impl Sandbox {
             .succeeds();
     }
 
+    /// A job on compute0 that writes `result`, for copying out to `out-NAME`, and runs until the gate NAME opens.
+    pub fn job_with_results(&self, name: &str) -> Draft<'_> {
+        let destination = self.path(&format!("out-{name}")).display().to_string();
+        let directives = format!(
+            "jobdw type=xfs capacity=1GiB name=work; copy_out source=$DW_JOB_work/ destination={destination}"
+        );
+        let script = format!(
+            r#"echo kept >"${{DW_JOB_work:?}}/result"; touch begun-{name}; until [ -e {name} ]; do sleep 0.2; done"#
+        );
+        self.job(&directives).on("compute0").script(&script)
+    }
+
+    #[track_caller]
+    pub fn until_exists(&self, name: &str) {
+        self.until(&format!("{name} exists"), || self.path(name).exists());
+    }
+
+    #[track_caller]
+    pub fn assert_results_were_copied(&self, name: &str) {
+        assert_eq!(self.read(&format!("out-{name}/rabbit0-0/result")), "kept\n");
+    }
+
     /// Lets the jobs that wait at the gate of this name finish.
     pub fn open(&self, gate: &str) {
         std::fs::write(self.path(gate), "").unwrap();

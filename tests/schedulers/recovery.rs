@@ -55,7 +55,7 @@ fn a_crowd_survives_reloads_restarts_and_cancels(setup: Setup) {
 }
 
 /// Cuts short the waits that Slurm itself imposes after a restart, as an administrator would.
-fn hurry_slurm_through_its_queue(sandbox: &Sandbox) {
+pub fn hurry_slurm_through_its_queue(sandbox: &Sandbox) {
     sandbox.until("the queue is empty", || {
         let queue = sandbox.try_as(None, "squeue -ho '%i %T %r %M %k'").text;
         for job in queue.lines() {
@@ -75,7 +75,7 @@ fn hurry_slurm_through_its_queue(sandbox: &Sandbox) {
 }
 
 /// Stops the controller that the sandbox or this test started, and starts another.
-fn restart_slurmctld(sandbox: &Sandbox, ours: Option<Child>) -> Child {
+pub fn restart_slurmctld(sandbox: &Sandbox, ours: Option<Child>) -> Child {
     sandbox.admin("pid=$(cat \"$(dirname \"$SLURM_CONF\")/slurmctld.pid\"); scontrol shutdown slurmctld || true; echo $pid >old-pid");
     ours.into_iter().for_each(|mut ours| _ = ours.wait());
     sandbox.until("slurmctld has stopped", || !sandbox.try_as(None, "kill -0 $(cat old-pid)").ok);
@@ -85,7 +85,7 @@ fn restart_slurmctld(sandbox: &Sandbox, ours: Option<Child>) -> Child {
     controller
 }
 
-fn stop(mut controller: Child) {
+pub fn stop(mut controller: Child) {
     rustix::process::kill_process(
         rustix::process::Pid::from_child(&controller),
         rustix::process::Signal::TERM,

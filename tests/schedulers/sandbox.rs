@@ -43,6 +43,8 @@ pub struct Setup {
     keys: String,
     tables: String,
     options: Vec<String>,
+    /// Where another build's `warren` and `libwarren.so` are.
+    pub programs: Option<PathBuf>,
 }
 
 impl Setup {
@@ -174,7 +176,8 @@ impl Sandbox {
                 &format!("kubeconfig = {:?}\nnamespace = {:?}\n", cluster.kubeconfig(), cluster.namespace());
         }
         fs::write(self.path("site.toml"), format!("[rabbit]\n{keys}{}", self.setup.tables)).unwrap();
-        let mut command = Command::new(WARREN);
+        let program = |name, own| self.setup.programs.as_ref().map_or(own, |programs| programs.join(name));
+        let mut command = Command::new(program("warren", WARREN.into()));
         command.args([
             "sandbox",
             "--wlm",
@@ -183,7 +186,10 @@ impl Sandbox {
             "--dir=state",
         ]);
         command.args(&self.setup.options).args(["--", "sh", "-c", "env -0; printf '\\0'; read -r _; true"]);
-        command.env("WARREN_LIBRARY", library()).env("WARREN_LOG", "debug").env("FLUX_F58_FORCE_ASCII", "1");
+        command
+            .env("WARREN_LIBRARY", program("libwarren.so", library()))
+            .env("WARREN_LOG", "debug")
+            .env("FLUX_F58_FORCE_ASCII", "1");
         let mut process =
             command.current_dir(self.path("")).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let variables = BufReader::new(process.stdout.take().unwrap())

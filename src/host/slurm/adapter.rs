@@ -362,3 +362,65 @@ impl Adapter {
         )
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::queue::tests::row;
+    use super::*;
+    use crate::lifecycle::Desired;
+
+    const JOB: JobId = JobId(7);
+    const NOW: Moment = Moment(1_000_000);
+
+    /// Gives the number of the batch in which the engine is told.
+    fn read(adapter: &mut Adapter, state: &str) -> u64 {
+        adapter.begin_read(None);
+        adapter.queue_read(vec![row(state)], NOW);
+        adapter.take_inputs();
+        adapter.batches
+    }
+
+    fn decide(adapter: &mut Adapter, desired: Desired, batch: u64) -> Option<Work> {
+        adapter.decided([(JOB, desired.into())].into(), batch);
+        adapter.reconcile(true, NOW)
+    }
+
+    #[test]
+    fn a_job_does_not_start_on_a_decision_about_an_earlier_reading() {
+        let mut adapter = Adapter::default();
+        let earlier = read(&mut adapter, "PENDING");
+        adapter.hook_called(1, Hook::PreRun, JOB, NOW);
+        let later = read(&mut adapter, "RUNNING");
+        decide(&mut adapter, Desired::Run(BTreeMap::new()), earlier);
+        assert_eq!(adapter.outcomes, []);
+        decide(&mut adapter, Desired::Run(BTreeMap::new()), later);
+        assert_eq!(adapter.outcomes, [(1, Outcome::Success)]);
+    }
+
+    #[test]
+    fn setup_returns_only_once_the_job_is_kept_to_its_nodes() {
+        let mut adapter = Adapter::default();
+        adapter.hook_called(1, Hook::Setup, JOB, NOW);
+        let batch = read(&mut adapter, "PENDING");
+        let Some(Work::Update(changes)) =
+            decide(&mut adapter, Desired::Schedule(Some(NodeSet::first(1))), batch)
+        else {
+            panic!("the job is not changed");
+        };
+        assert_eq!(adapter.outcomes, []);
+        adapter.updated(changes.into_iter().map(|(id, _, change)| (id, change, true)).collect(), NOW);
+        assert_eq!((adapter.reconcile(true, NOW), adapter.outcomes), (None, vec![(1, Outcome::Success)]));
+    }
+
+    #[test]
+    fn a_failed_read_ends_no_job_and_answers_no_hook() {
+        let mut adapter = Adapter::default();
+        read(&mut adapter, "RUNNING");
+        adapter.hook_called(1, Hook::PostRun, JOB, NOW);
+        adapter.begin_read(None);
+        adapter.read_failed(NOW);
+        adapter.reconcile(true, NOW);
+        assert!(adapter.take_inputs().is_none() && adapter.outcomes.is_empty());
+        assert_eq!(adapter.stale_jobs().count(), 1);
+    }
+}

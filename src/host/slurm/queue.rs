@@ -258,7 +258,13 @@ pub(super) mod tests {
     use super::*;
 
     pub fn row(state: &str) -> Row {
-        Row { id: 7, state: state.into(), exit_code: "0".into(), ..Row::default() }
+        Row {
+            id: 7,
+            state: state.into(),
+            exit_code: "0".into(),
+            marker: Some(Marker::default()),
+            ..Row::default()
+        }
     }
 
     #[test]

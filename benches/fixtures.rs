@@ -26,10 +26,11 @@ const ALLOCATION: u64 = 11_051_991_040;
 const IN_FLIGHT: usize = 16;
 
 /// A client with no scheduler and none of Warren's code, which asks for each state as soon as a watch shows
-/// that the one before is ready. Job `n` gets node `n`.
+/// that the one before is ready. The jobs take the nodes in turn.
 struct Floor {
     client: Client,
     prefix: String,
+    nodes: usize,
 }
 
 impl Floor {
@@ -52,10 +53,11 @@ impl Floor {
     fn leave(&self, job: usize, state: State) {
         let patch = |path: String, patch: Value| drop(self.client.patch(&path, &patch).unwrap());
         if state == State::Proposal {
-            let rabbit = json!({ "name": format!("rabbit{}", job / NODES_PER_RABBIT), "allocationCount": 1 });
+            let node = job % self.nodes;
+let rabbit = json!({ "name": format!("rabbit{}", node / NODES_PER_RABBIT), "allocationCount": 1 });
             let set = json!({ "label": "xfs", "allocationSize": ALLOCATION, "storage": [rabbit] });
             patch(self.path("servers", job) + "-0", json!({ "spec": { "allocationSets": [set] } }));
-            patch(self.path("computes", job), json!({ "data": [{ "name": format!("compute{job}") }] }));
+            patch(self.path("computes", job), json!({ "data": [{ "name": format!("compute{node}") }] }));
         }
         match state.next() {
             Some(next) => patch(self.path("workflows", job), json!({ "spec": { "desiredState": next } })),
@@ -99,18 +101,18 @@ impl Floor {
     }
 }
 
-fn serve(cluster: &TestCluster) {
+fn serve(cluster: &TestCluster, nodes: usize) {
     println!("{}", json!({ "kubeconfig": cluster.kubeconfig() }));
     let client = Client::new(cluster.kubeconfig());
     for (run, line) in std::io::stdin().lines().map(Result::unwrap).enumerate() {
         let answer = match line.split_whitespace().collect::<Vec<_>>()[..] {
             ["walk", jobs] => {
-                Floor { client: client.clone(), prefix: format!("floor-{run}-") }.walk(jobs.parse().unwrap())
+                Floor { client: client.clone(), prefix: format!("floor-{run}-"), nodes }.walk(jobs.parse().unwrap())
             }
             ["requests"] => cluster.all_requests().into_iter().map(|request| request.verb).collect(),
             ["empty"] => {
                 while cluster.admin().get(&cluster.path("workflows?limit=1")).unwrap()["items"] != json!([]) {
-                    std::thread::sleep(Duration::from_millis(200));
+                    std::thread::sleep(Duration::from_millis(100));
                 }
                 Value::Null
             }
@@ -125,8 +127,9 @@ fn main() {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["copy", source, destination] => drop(copy::once(source, destination).unwrap()),
         ["cluster", rabbits] => {
-            match TestCluster::try_start(Size::new(rabbits.parse().unwrap(), NODES_PER_RABBIT)) {
-                Ok(cluster) => serve(&cluster),
+            let rabbits = rabbits.parse().unwrap();
+match TestCluster::try_start(Size::new(rabbits, NODES_PER_RABBIT)) {
+                Ok(cluster) => serve(&cluster, rabbits * NODES_PER_RABBIT),
                 Err(why) => println!("{}", json!({ "missing": why })),
             }
         }

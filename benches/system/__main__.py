@@ -28,7 +28,8 @@ ROWS = {
     "copies": local.copies,
     "slurm": slurm.start,
     "slurm-submit": slurm.submission,
-    "slurm-rabbits": slurm.on_controllers,
+    "slurm-one": slurm.one_job,
+    "slurm-fifty": slurm.fifty_jobs,
     "slurm-burst": slurm.burst,
     "slurm-queue": slurm_queue.long_queue,
 }

@@ -1,48 +1,17 @@
 """What Warren costs slurmctld, and the jobs without directives, against a Slurm that does not load it."""
 
-import os
 import re
-import subprocess
+import statistics
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from bench import XFS, Bench, megabytes, timed, wait_until
-from slurm import Slurm, started
-from table import Figure
+from slurm import NOBODY, Plugin, Slurm, started
+from table import Figure, at_least_times, at_most, at_most_times
 
-WARRENS_KEYS = re.compile(r"^(BurstBufferType|JobSubmitPlugins|TaskProlog)=.*\n", re.MULTILINE)
-
-
-class Survey(NamedTuple):
-    """slurmctld's size, and the rate of jobs without directives, before and after the storage jobs are queued."""
-
-    idle_size: float
-    idle_rate: float
-    queued_size: float
-    queued_rate: float
-    reconcile_seconds: float
-
-
-@contextmanager
-def restarted(bench: Bench, bare: bool) -> Iterator[Slurm]:
-    """The sandbox, under a new slurmctld that has room for a long queue."""
-    with ExitStack() as afterwards, started(bench) as slurm:
-        conf, old, quiet = Path(slurm.environment["SLURM_CONF"]), slurm.controller(), subprocess.DEVNULL
-        subprocess.run(["scontrol", "shutdown", "slurmctld"], env=slurm.environment, check=True)
-        wait_until("slurmctld to stop", lambda: not old.exists())
-        conf.write_text("MaxJobCount=50000\n" + (WARRENS_KEYS.sub("", conf.read_text()) if bare else conf.read_text()))
-        if bare:
-            # The sandbox's timer would go on reading the queue.
-            command = Path(slurm.environment["WARREN_COMMAND"])
-            command.unlink()
-            command.symlink_to("/bin/true")
-        environment = slurm.environment | {"PATH": slurm.environment["PATH"] + os.pathsep + "/usr/sbin"}
-        controller = afterwards.enter_context(subprocess.Popen(["slurmctld", "-D"], env=environment, stderr=quiet))
-        afterwards.callback(controller.terminate)
-        wait_until("the nodes", lambda: slurm.run("sinfo", "--noheader", "--format=%T").split() == ["idle"])
-        yield slurm
+CALLERS = 50
 
 
 def plain_rate(slurm: Slurm, jobs: int) -> float:
@@ -54,32 +23,73 @@ def plain_rate(slurm: Slurm, jobs: int) -> float:
     return jobs / timed(run_all)
 
 
-def survey(bench: Bench, queued: int, bare: bool) -> Survey:
-    with restarted(bench, bare) as slurm:
+def enqueue(slurm: Slurm, jobs: int) -> None:
+    def is_every_job_placed() -> bool:
+        return slurm.run("squeue", "--noheader", "--format=%k").count("warren:") == jobs
 
-        def is_every_job_placed() -> bool:
-            return slurm.run("squeue", "--noheader", "--format=%k").count("warren:") == queued
+    # `sh` starts them more cheaply than Python does.
+    submit = f"sbatch -N1 --exclusive --nice=1000000 <<'END'\n#!/bin/sh\n{XFS}\ntrue\nEND\n"
+    slurm.run("sh", "-ec", f"for _ in $(seq {jobs}); do {submit}done")
+    if slurm.plugin is Plugin.WARREN:
+        wait_until("Warren to place the queue", is_every_job_placed, pause=2, patience=3600)
 
-        # One core of every node, so that the storage jobs wait.
-        slurm.run("sbatch", "--nodes=4", "--wrap=sleep infinity")
-        idle = megabytes(slurm.controller()), plain_rate(slurm, bench.sized(200))
-        for _ in range(queued):
-            slurm.run("sbatch", "-N1", "--exclusive", "--nice=1000000", script=f"#!/bin/sh\n{XFS}\ntrue\n")
-        wait_until("Warren to place the queue", lambda: bare or is_every_job_placed(), pause=2, patience=3600)
-        behind = megabytes(slurm.controller()), plain_rate(slurm, bench.sized(200))
-        seconds = timed(lambda: subprocess.run(["warren", "reconcile"], env=slurm.environment, check=True))
-        return Survey(*idle, *behind, seconds)
+
+def requests_by_users(slurm: Slurm) -> int:
+    found = re.search(rf"\( *{NOBODY}\) count:(\d+)", slurm.run("sdiag", user=0))
+    return int(found[1]) if found else 0
+
+
+def questions(bench: Bench, slurm: Slurm, what: str) -> Iterator[Figure]:
+    """Each caller asks once a second, so that the machine has time to start their processes."""
+    job, rounds = slurm.run("squeue", "--noheader", "--format=%i", "--sort=-i", "--states=pending").split()[0], 10
+
+    def call(number: int) -> list[float]:
+        began, times = time.monotonic() + number / CALLERS, []
+        for second in range(rounds):
+            time.sleep(max(0, began + second - time.monotonic()))
+            times.append(timed(lambda: slurm.run("warren", "why", job)) * 1e3)
+        return times
+
+    def all_at_once() -> float:
+        command = ["sh", "-ec", f"for _ in $(seq {CALLERS}); do warren why {job} & done; wait"]
+        return timed(lambda: slurm.run(*command)) * 1e3 / CALLERS
+
+    def to_start(is_asked: bool) -> float:
+        with ThreadPoolExecutor(CALLERS) as pool:
+            calls = [pool.submit(call, number) for number in range(CALLERS * is_asked)]
+            delays = []
+            while len(delays) < 3 or not all(asked.done() for asked in calls):
+                delays.append(timed(lambda: slurm.run("srun", "--bb", XFS, "-n1", "true")))
+            latencies.extend(took for asked in calls for took in asked.result())
+            return statistics.median(delays)
+
+    before = requests_by_users(slurm)
+    each = [all_at_once() for _ in bench.runs(5)]
+    yield Figure(f"{what}: slurmctld's RPCs for `warren why`", "", [requests_by_users(slurm) - before], at_most(0))
+    yield Figure(f"{what}: `warren why`, {CALLERS} started together: each one's share", "ms", each)
+    latencies: list[float] = []
+    asked, alone = bench.alternate(3, partial(to_start, True), partial(to_start, False))
+    yield Figure(f"{what}: `warren why`, {CALLERS} callers", "ms", latencies, at_most(50, "ms"))
+    yield Figure(f"{what}: an xfs job meanwhile", "s", asked, at_most_times(1.1), ("no callers", alone))
 
 
 def long_queue(bench: Bench) -> Iterator[Figure]:
-    """slurmctld's memory and the rate of plain jobs, idle and with 10,000 storage jobs queued"""
-    queued = bench.sized(10_000)
-    runs = bench.alternate(3, lambda: survey(bench, queued, bare=False), lambda: survey(bench, queued, bare=True))
-    idle_sizes, idle_rates, sizes, rates, passes = zip(*runs[0])
-    bare_idle_sizes, bare_idle_rates, bare_sizes, bare_rates, _ = zip(*runs[1])
-    what = f"Slurm, {queued:,} queued"
-    yield Figure("Slurm, idle: slurmctld's memory", "MB", idle_sizes, None, ("bare Slurm", bare_idle_sizes))
-    yield Figure("Slurm, idle: jobs without directives", "jobs/s", idle_rates, None, ("bare Slurm", bare_idle_rates))
-    yield Figure(f"{what}: slurmctld's memory", "MB", sizes, None, ("bare Slurm", bare_sizes))
-    yield Figure(f"{what}: jobs without directives", "jobs/s", rates, None, ("bare Slurm", bare_rates))
-    yield Figure(f"{what}: one `warren reconcile`", "s", passes)
+    """slurmctld's memory, the rate of plain jobs, and `warren why`, idle and with 10,000 storage jobs queued"""
+    with started(bench) as ours, started(bench, plugin=Plugin.NONE) as bare:
+
+        def compare(what: str) -> Iterator[Figure]:
+            size, bare_size = ([megabytes(slurm.controller())] for slurm in (ours, bare))
+            yield Figure(f"{what}: slurmctld's memory", "MB", size, None, ("bare Slurm", bare_size))
+            rates, baseline = bench.alternate(5, *(partial(plain_rate, it, bench.sized(200)) for it in (ours, bare)))
+            target = at_least_times(0.97)
+            yield Figure(f"{what}: jobs without directives", "jobs/s", rates, target, ("bare Slurm", baseline))
+
+        for slurm in (ours, bare):
+            # One core of every node, so that the storage jobs wait.
+            slurm.run("sbatch", "--nodes=4", "--wrap=sleep infinity")
+        yield from compare("Slurm, idle")
+        queued = bench.sized(10_000)
+        for slurm in (bare, ours):
+            enqueue(slurm, queued)
+        yield from compare(f"Slurm, {queued:,} queued")
+        yield from questions(bench, ours, f"Slurm, {queued:,} queued")

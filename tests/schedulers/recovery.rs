@@ -3,6 +3,8 @@
 use std::fs;
 use std::process::{Child, Stdio};
 
+use rustix::process::{Pid, Signal, kill_process};
+
 use crate::sandbox::{Sandbox, Setup, crowd};
 
 on!([fluxion, slurm] + [fluxion_on_dws]: a_crowd_survives_reloads_restarts_and_cancels);
@@ -51,7 +53,7 @@ fn a_crowd_survives_reloads_restarts_and_cancels(setup: Setup) {
     sandbox.admin("warren destroy data");
     sandbox.drain();
     sandbox.assert_nothing_is_left();
-    controller.into_iter().for_each(stop);
+    drop(controller);
 }
 
 /// Cuts short the waits that Slurm itself imposes after a restart, as an administrator would.
@@ -75,23 +77,26 @@ pub fn hurry_slurm_through_its_queue(sandbox: &Sandbox) {
 }
 
 /// Stops the controller that the sandbox or this test started, and starts another.
-pub fn restart_slurmctld(sandbox: &Sandbox, ours: Option<Child>) -> Child {
+pub fn restart_slurmctld(sandbox: &Sandbox, ours: Option<Daemon>) -> Daemon {
     sandbox.admin("pid=$(cat \"$(dirname \"$SLURM_CONF\")/slurmctld.pid\"); scontrol shutdown slurmctld || true; echo $pid >old-pid");
-    ours.into_iter().for_each(|mut ours| _ = ours.wait());
+    ours.into_iter().for_each(|mut ours| _ = ours.0.wait());
     sandbox.until("slurmctld has stopped", || !sandbox.try_as(None, "kill -0 $(cat old-pid)").ok);
     let start = "PATH=$PATH:/usr/sbin; exec slurmctld -D >>\"$(dirname \"$SLURM_CONF\")/slurmctld.log\" 2>&1";
-    let controller = sandbox.command(None, start).stdin(Stdio::null()).spawn().unwrap();
+    let controller = Daemon(sandbox.command(None, start).stdin(Stdio::null()).spawn().unwrap());
     sandbox.until("slurmctld is back", || sandbox.attempt("squeue").ok);
     controller
 }
 
-pub fn stop(mut controller: Child) {
-    rustix::process::kill_process(
-        rustix::process::Pid::from_child(&controller),
-        rustix::process::Signal::TERM,
-    )
-    .unwrap();
-    controller.wait().unwrap();
+/// A process that a test started, which ends with the test.
+pub struct Daemon(pub Child);
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        if let Ok(None) = self.0.try_wait() {
+            let _ = kill_process(Pid::from_child(&self.0), Signal::TERM);
+            let _ = self.0.wait();
+        }
+    }
 }
 
 fn jobs_wait_for_a_mapping_that_is_missing_or_half_written(setup: Setup) {

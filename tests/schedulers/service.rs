@@ -7,7 +7,7 @@ use std::process::Stdio;
 use rustix::process::{Signal, kill_process};
 
 use crate::cluster::skip;
-use crate::recovery::{hurry_slurm_through_its_queue, restart_slurmctld, stop};
+use crate::recovery::{Daemon, hurry_slurm_through_its_queue, restart_slurmctld};
 use crate::sandbox::{Sandbox, Setup, crowd, is_root};
 
 on!([slurm] + [slurm_on_dws]: a_crowd_survives_the_service_being_killed_again_and_again);
@@ -138,13 +138,14 @@ fn the_backup_controllers_service_takes_over(setup: Setup) {
     if !sandbox.admin("cat \"$SLURM_CONF\"").contains("NoCtldInAddrAny") {
         return skip("this host's name is not 127.0.0.1, so its slurmctld takes every address");
     }
-    sandbox.admin(r#"sed -i '/^SlurmctldHost/a SlurmctldHost=backup(127.0.0.2)' "$SLURM_CONF""#);
+    let hosts = r"SlurmctldHost=$(hostname -s)(127.0.0.1)\nSlurmctldHost=backup(127.0.0.2)";
+    sandbox.admin(&format!(r#"sed -i "s/^SlurmctldHost.*/{hosts}/" "$SLURM_CONF""#));
     let primary = restart_slurmctld(&sandbox, None);
     sandbox.admin("scontrol reconfigure; cp /etc/hosts hosts; echo 127.0.0.2 backup >>hosts");
     let on_backup = |namespaces: &str, script: &str| {
         let script =
             format!("PATH=$PATH:/usr/sbin; exec unshare {namespaces} sh -ec 'hostname backup; {script}'");
-        sandbox.command(None, &script).stdin(Stdio::null()).spawn().unwrap()
+        Daemon(sandbox.command(None, &script).stdin(Stdio::null()).spawn().unwrap())
     };
     let controller =
         on_backup("--uts --mount", "mount --bind hosts /etc/hosts; exec slurmctld -D 2>backup.log");
@@ -166,5 +167,5 @@ fn the_backup_controllers_service_takes_over(setup: Setup) {
     assert_eq!(queued.output(), "ran\n");
     sandbox.drain();
     sandbox.assert_nothing_is_left();
-    [service, controller, primary].into_iter().for_each(stop);
+    drop([service, controller, primary]);
 }

@@ -54,7 +54,8 @@ impl Floor {
         let patch = |path: String, patch: Value| drop(self.client.patch(&path, &patch).unwrap());
         if state == State::Proposal {
             let node = job % self.nodes;
-let rabbit = json!({ "name": format!("rabbit{}", node / NODES_PER_RABBIT), "allocationCount": 1 });
+            let rabbit =
+                json!({ "name": format!("rabbit{}", node / NODES_PER_RABBIT), "allocationCount": 1 });
             let set = json!({ "label": "xfs", "allocationSize": ALLOCATION, "storage": [rabbit] });
             patch(self.path("servers", job) + "-0", json!({ "spec": { "allocationSets": [set] } }));
             patch(self.path("computes", job), json!({ "data": [{ "name": format!("compute{node}") }] }));
@@ -106,9 +107,8 @@ fn serve(cluster: &TestCluster, nodes: usize) {
     let client = Client::new(cluster.kubeconfig());
     for (run, line) in std::io::stdin().lines().map(Result::unwrap).enumerate() {
         let answer = match line.split_whitespace().collect::<Vec<_>>()[..] {
-            ["walk", jobs] => {
-                Floor { client: client.clone(), prefix: format!("floor-{run}-"), nodes }.walk(jobs.parse().unwrap())
-            }
+            ["walk", jobs] => Floor { client: client.clone(), prefix: format!("floor-{run}-"), nodes }
+                .walk(jobs.parse().unwrap()),
             ["requests"] => cluster.all_requests().into_iter().map(|request| request.verb).collect(),
             ["empty"] => {
                 while cluster.admin().get(&cluster.path("workflows?limit=1")).unwrap()["items"] != json!([]) {
@@ -128,7 +128,7 @@ fn main() {
         ["copy", source, destination] => drop(copy::once(source, destination).unwrap()),
         ["cluster", rabbits] => {
             let rabbits = rabbits.parse().unwrap();
-match TestCluster::try_start(Size::new(rabbits, NODES_PER_RABBIT)) {
+            match TestCluster::try_start(Size::new(rabbits, NODES_PER_RABBIT)) {
                 Ok(cluster) => serve(&cluster, rabbits * NODES_PER_RABBIT),
                 Err(why) => println!("{}", json!({ "missing": why })),
             }

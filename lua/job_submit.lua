@@ -54,6 +54,31 @@ local function ended_jobs()
     return table.concat(ids, " ")
 end
 
+-- Makes a job wait for the copy-outs of the jobs that it depends on. Nothing here refuses a job.
+---@param job table
+local function await_copy_outs(job)
+    local parents = {}
+    for id in job.dependency:gmatch("%d+") do
+        local marker = slurm.jobs[id] and (slurm.jobs[id].burst_buffer or ""):match("#WARREN %S+")
+        parents[#parents + 1] = marker and id .. " " .. marker
+    end
+    if #parents == 0 then
+        return
+    end
+    local ok, reply = call(function() return true end,
+        "slurm.dependency", job.dependency, table.concat(parents, "\n"))
+    if ok then
+        local dependency, hold, warnings = reply:match("^([^\n]*)\n([^\n]*)\n(.*)$")
+        job.dependency = dependency
+        if hold ~= "" then
+            job.priority = 0
+        end
+        if warnings ~= "" then
+            slurm.log_user("%s", warnings)
+        end
+    end
+end
+
 local warren = {}
 
 ---@param job table
@@ -80,6 +105,9 @@ function warren.submit(job)
     end
     if warnings ~= "" then
         slurm.log_user("%s", warnings)
+    end
+    if job.dependency then
+        pcall(await_copy_outs, job)
     end
     return slurm.SUCCESS
 end

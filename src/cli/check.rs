@@ -10,6 +10,7 @@ use serde_json::json;
 use super::script::{Script, ScriptArgs};
 use crate::config::{Config, DEFAULT_PATH};
 use crate::directive::{Command, Diagnostic, Directive, Excerpt, Review, Severity, lines, printable};
+use crate::host::slurm;
 use crate::model::counted;
 
 #[derive(clap::Args)]
@@ -35,6 +36,14 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     review
         .diagnostics
         .extend(config.warnings.iter().map(|text| Diagnostic::new(Severity::Warning, text, &help)));
+
+    if let Err(error) = slurm::check_length(&script.source) {
+        review.diagnostics.push(Diagnostic::new(
+            Severity::Warning,
+            &error.to_string(),
+            "Flux has no such limit",
+        ));
+    }
 
     let faults = review.diagnostics.iter().filter(|diagnostic| diagnostic.is_error()).count();
     let printed = if args.json { print_json(&review) } else { print_text(&review, &script, faults) };

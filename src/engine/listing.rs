@@ -113,7 +113,7 @@ impl Engine {
     pub(super) fn list_volumes(&self, caller: u32) -> Result<Vec<VolumeSummary>, QueryError> {
         let (machine, last_use) = (self.machine()?, self.jobs.store.tallies(LAST_USE)?);
         let mut concerned: HashMap<(&VolumeName, bool), Vec<String>> = HashMap::new();
-        for job in self.jobs.active() {
+        for job in self.jobs.active().filter(|job| !self.private_jobs || self.may_see(caller, job)) {
             let holds_it = job.claim().is_some() || job.spec().creates().is_some();
             for name in job.spec().volumes() {
                 concerned.entry((name, holds_it)).or_default().push(job.spec().label.clone());

@@ -45,6 +45,8 @@ pub enum Input {
     Cluster(Arc<Cluster>),
     /// The nodes that the scheduler has given out.
     Busy(NodeSet),
+    /// Whether the scheduler hides users' jobs from each other.
+    PrivateJobs(bool),
     /// An administrator has told the scheduler to stop waiting for a job's storage.
     Release(JobId),
     /// Asks for a job's decision again, even if the job is over.
@@ -97,6 +99,7 @@ pub struct Engine {
     /// Workflows of this site that no job's record accounts for.
     orphans: BTreeSet<WorkflowName>,
     census_taken: bool,
+    private_jobs: bool,
     cluster: Option<Arc<Cluster>>,
     busy: NodeSet,
     snapshot: Option<Arc<Snapshot>>,
@@ -118,6 +121,7 @@ impl Engine {
             workflows: HashMap::new(),
             orphans: BTreeSet::new(),
             census_taken: false,
+            private_jobs: false,
             cluster: None,
             busy: NodeSet::default(),
             snapshot: None,

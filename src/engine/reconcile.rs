@@ -85,6 +85,7 @@ impl Engine {
                 self.jobs.needs_plan |= self.follows_idle_nodes && busy != self.busy;
                 self.busy = busy;
             }
+            Input::PrivateJobs(private) => self.private_jobs = private,
             Input::Release(id) => drop(self.jobs.edit(id, |job| job.release(now))),
             Input::Repeat(id) => drop(self.jobs.touched.insert(id)),
             Input::Question(question) => return Some(question),

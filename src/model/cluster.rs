@@ -1,6 +1,6 @@
 //! The compute nodes as the scheduler sees them, and what a job asks of them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,9 @@ pub struct Node {
     pub gpus: u32,
     /// Flux's properties, or Slurm's features and partitions.
     pub features: Vec<String>,
+    /// Slurm's memory and generic resources.
+    #[serde(default)]
+    pub resources: BTreeMap<String, u64>,
     pub state: NodeState,
 }
 
@@ -85,6 +88,7 @@ impl Cluster {
             Filter::Positions(set) => set & &self.all(),
             Filter::Feature(feature) => self.those(|node| node.features.contains(feature)),
             Filter::Fits { cores, gpus } => self.those(|node| node.cores >= *cores && node.gpus >= *gpus),
+            Filter::Resource(name, least) => self.those(|node| node.resources.get(name) >= Some(least)),
             Filter::Not(filter) => &self.all() - &self.matching(filter),
             Filter::All(filters) => {
                 filters.iter().fold(self.all(), |set, filter| &set & &self.matching(filter))
@@ -103,7 +107,12 @@ pub enum Filter {
     Hosts(String),
     Positions(NodeSet),
     Feature(String),
-    Fits { cores: u32, gpus: u32 },
+    Fits {
+        cores: u32,
+        gpus: u32,
+    },
+    /// At least so much of it.
+    Resource(String, u64),
     Not(Arc<Filter>),
     All(Vec<Filter>),
     Any(Vec<Filter>),

@@ -60,6 +60,10 @@ impl Spec {
         })
     }
 
+    pub fn copies_out(&self) -> bool {
+        self.commands().any(|command| matches!(command, Command::CopyOut { .. }))
+    }
+
     pub fn changes_a_volume(&self) -> bool {
         self.creates().or(self.destroys()).is_some()
     }

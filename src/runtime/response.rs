@@ -42,9 +42,11 @@ impl Response {
     }
 
     pub fn add_advice(&mut self, more: impl IntoIterator<Item = impl ToString>) {
-        if matches!(self, Self::Answer(answer) if answer.get("problems").is_some()) {
-            self.add("advice", more);
-        }
+        self.add("advice", more);
+    }
+
+    pub fn is_diagnosis(&self) -> bool {
+        matches!(self, Self::Answer(answer) if answer.get("problems").is_some())
     }
 
     fn add(&mut self, list: &str, more: impl IntoIterator<Item = impl ToString>) {

@@ -41,5 +41,5 @@ for hook in hooks:gmatch("%S+") do
 end
 -- With the arguments of 23.02 and later, and a directory that 24.11 does not make.
 assert(_G.slurm_bb_paths("7", "/no/script", arg[1] .. "/job.7/path", "1000", "1000", {}) == 0)
-assert(io.open(arg[1] .. "/job.7/path"):read("*a") == "WARREN_JOB=7\n")
+assert(io.open(arg[1] .. "/job.7/path"):read("*a") == "WARREN_JOB=7\nSLURM_WARREN_JOB=7\n")
 print("ok")

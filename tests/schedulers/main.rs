@@ -50,5 +50,6 @@ mod recovery;
 mod sandbox;
 mod service;
 mod slurm;
+mod slurm_site;
 mod storage;
 mod upgrade;

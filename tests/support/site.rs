@@ -51,8 +51,14 @@ impl Site {
             health: Health::Ready,
             labels: BTreeSet::new(),
         };
-        let node =
-            |node| Node { name: name(node), cores: 4, gpus: 0, features: Vec::new(), state: NodeState::Up };
+        let node = |node| Node {
+            name: name(node),
+            cores: 4,
+            gpus: 0,
+            resources: Default::default(),
+            features: Vec::new(),
+            state: NodeState::Up,
+        };
         let topology = Arc::new(Topology::from((0..rabbits).map(rabbit).collect::<Vec<_>>()));
         let cluster = Arc::new(Cluster::from((0..rabbits * nodes).map(node).collect::<Vec<_>>()));
         let abilities =

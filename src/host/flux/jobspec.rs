@@ -181,6 +181,7 @@ mod tests {
             name: format!("c{n}").into(),
             cores: 4,
             gpus: 0,
+            resources: Default::default(),
             features: vec![if n < 4 { "batch" } else { "debug" }.into()],
             state: NodeState::Up,
         };

@@ -230,6 +230,7 @@ pub(super) mod tests {
             name: format!("c{rank}").into(),
             cores: 1,
             gpus: 0,
+            resources: Default::default(),
             features: Vec::new(),
             state: NodeState::Up,
         };

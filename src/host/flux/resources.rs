@@ -68,6 +68,7 @@ pub(super) fn cluster(status: &str) -> serde_json::Result<Cluster> {
         name: format!("rank-{rank}").into(),
         cores: 0,
         gpus: 0,
+        resources: Default::default(),
         features: Vec::new(),
         state: NodeState::Excluded,
     };

@@ -10,13 +10,15 @@ use std::time::Duration;
 
 use super::controller::Work;
 use super::hook::{Hook, Outcome};
+use super::job::Job;
 use super::queue::{self, Row};
+use super::slurm_conf::SlurmConf;
 use super::update::Change;
 use crate::directive::{Rules, printable};
-use crate::engine::{Input, Submission};
-use crate::lifecycle::{Decision, Ending, Stage};
-use crate::model::{Cluster, JobId, Moment, NodeSet, Scheduler};
-use crate::runtime::{JobProgress, Outage, admission};
+use crate::engine::Input;
+use crate::lifecycle::{Decision, Desired, Ending, Stage};
+use crate::model::{Cluster, JobId, Moment, NodeSet};
+use crate::runtime::{JobProgress, Outage};
 
 /// So that a hook's read never waits for more than so many changes.
 const MOST_CHANGES: usize = 100;
@@ -25,18 +27,6 @@ struct Waiter {
     ticket: u64,
     hook: Hook,
     since: Moment,
-}
-
-struct Job {
-    row: Row,
-    submission: Arc<Submission>,
-    /// `None` while its tasks are being ended.
-    stage: Option<Stage>,
-    /// The batch in which it was last reported. An earlier batch's decision is out of date.
-    batch: u64,
-    decision: Option<Decision>,
-    creates: bool,
-    destroys: bool,
 }
 
 /// A job that must be read again, and the hooks that wait for that.
@@ -49,6 +39,9 @@ struct Stale {
 #[derive(Default)]
 pub(super) struct Adapter {
     pub rules: Option<Arc<Rules>>,
+    pub conf: Arc<SlurmConf>,
+    /// The jobs whose copy-out failed.
+    pub uncopied: BTreeSet<JobId>,
     /// The hooks that may return now, by ticket.
     pub outcomes: Vec<(u64, Outcome)>,
     /// Those that may once the update under way is done.
@@ -131,8 +124,9 @@ impl Adapter {
         let present: BTreeSet<_> = rows.iter().filter(|row| row.marker.is_some()).map(Row::job).collect();
         let known = self.jobs.len();
         self.jobs.retain(|id, _| present.contains(id));
+        self.uncopied.retain(|id| present.contains(id));
         let (some_have_gone, new_jobs) = (self.jobs.len() < known, present.len() - self.jobs.len());
-        let mut changed: BTreeSet<_> = rows.into_iter().filter_map(|row| self.take_row(row)).collect();
+        let mut changed: BTreeSet<_> = rows.into_iter().filter_map(|row| self.take_row(row, now)).collect();
 
         let destroyers = self.jobs.iter().filter(|(_, job)| job.destroys).map(|(id, _)| *id);
         let mut upstreams = dependencies.upstreams(destroyers);
@@ -156,32 +150,30 @@ impl Adapter {
 
     pub fn jobs_read(&mut self, rows: Vec<Row>, now: Moment) {
         for row in rows {
-            self.take_row(row).into_iter().for_each(|id| self.report(id));
+            self.take_row(row, now).into_iter().for_each(|id| self.report(id));
         }
         self.finish_read(now);
     }
 
     /// The job's id, if the engine must be told of a change.
-    fn take_row(&mut self, row: Row) -> Option<JobId> {
-        let (id, stage) = (row.job(), row.stage());
+    fn take_row(&mut self, row: Row, now: Moment) -> Option<JobId> {
+        let id = row.job();
         let old = self.jobs.get_mut(&id);
-        if old.as_ref().is_some_and(|old| old.row == row && old.stage == stage) {
-            return None;
+        if old.as_ref().is_none_or(|old| old.row != row || old.unlaunched.is_some()) {
+            self.dirty.extend(row.marker.as_ref().map(|_| id));
         }
-        let submission =
-            row.submission(old.as_ref().map(|old| old.submission.upstream.clone()).unwrap_or_default())?;
-        self.dirty.insert(id);
-        match old {
-            Some(old) if *old.submission == submission => {
+        let upstream = match old {
+            Some(old) if old.row == row => return old.update_stage(now).then_some(id),
+            _ => old.map(|old| old.submission.upstream.clone()).unwrap_or_default(),
+        };
+        let submission = row.submission(upstream)?;
+        match self.jobs.get_mut(&id).filter(|old| *old.submission == submission) {
+            Some(old) => {
                 old.row = row;
-                (mem::replace(&mut old.stage, stage) != old.stage).then_some(id)
+                old.update_stage(now).then_some(id)
             }
-            _ => {
-                let spec = admission::outline(&submission, Scheduler::Slurm, self.rules.as_deref());
-                let (creates, destroys) = (spec.creates().is_some(), spec.destroys().is_some());
-                let submission = submission.into();
-                self.jobs
-                    .insert(id, Job { row, submission, stage, batch: 0, decision: None, creates, destroys });
+            None => {
+                self.jobs.insert(id, Job::new(row, submission, self.rules.as_deref(), now));
                 Some(id)
             }
         }
@@ -198,9 +190,7 @@ impl Adapter {
             // No hook is called when the tasks are gone, nor when Slurm at last tells how a job ended.
             let must_poll = self.jobs.get(&id).is_some_and(|job| match job.stage {
                 None => true,
-                Some(Stage::Ended(Ending::Undisclosed)) => {
-                    stale.waiters.is_empty() && (job.creates || job.destroys)
-                }
+                Some(Stage::Ended(Ending::Undisclosed)) => stale.waiters.is_empty() && job.changes_a_volume,
                 Some(_) => false,
             });
             if must_poll {
@@ -241,6 +231,7 @@ impl Adapter {
 
     pub fn engine_started(&mut self) {
         self.outage = None;
+        self.inputs.push(Input::PrivateJobs(self.conf.hides_jobs()));
         self.report_all();
     }
 
@@ -253,6 +244,12 @@ impl Adapter {
     pub fn decided(&mut self, decisions: BTreeMap<JobId, Decision>, batches: u64) {
         for (id, decision) in decisions {
             if let Some(job) = self.jobs.get_mut(&id).filter(|job| job.batch <= batches) {
+                let is_uncopied = job.copies_out && job.row.has_nodes() && decision.failure.is_some();
+                if is_uncopied {
+                    self.uncopied.insert(id)
+                } else {
+                    self.uncopied.remove(&id)
+                };
                 job.decision = Some(decision);
                 self.dirty.insert(id);
             }
@@ -260,7 +257,7 @@ impl Adapter {
     }
 
     fn decision(&self, id: JobId, job: &Job, now: Moment) -> Option<Decision> {
-        let Some(outage) = &self.outage else { return job.decision.clone() };
+        let Some(outage) = &self.outage else { return job.explained_decision(&self.conf, now) };
         let is_starting =
             self.waiters.get(&id).into_iter().flatten().any(|waiter| waiter.hook == Hook::PreRun);
         let progress = match job.stage.as_ref()? {
@@ -270,6 +267,22 @@ impl Adapter {
             Stage::Ended(_) => JobProgress::Ended { had_nodes: job.row.has_nodes() },
         };
         Some(outage.decision(progress, now))
+    }
+
+    pub fn conf_read(&mut self, conf: Arc<SlurmConf>) {
+        self.inputs.push(Input::PrivateJobs(conf.hides_jobs()));
+        self.conf = conf;
+    }
+
+    pub fn task_started(&mut self, id: JobId) {
+        self.dirty.extend(self.jobs.get_mut(&id).and_then(|job| job.unlaunched.take()).map(|_| id));
+    }
+
+    pub fn lost_launches(&self, now: Moment) -> impl Iterator<Item = String> {
+        self.jobs
+            .values()
+            .filter(move |job| job.has_lost_its_launch(&self.conf, now))
+            .map(|job| job.row.label())
     }
 
     /// For the limits that only time brings about.
@@ -300,8 +313,11 @@ impl Adapter {
         let returns = |hook| {
             self.waiters.get(&id).into_iter().flatten().any(|it| it.hook == hook && outcome(it).is_some())
         };
-        let awaits_ending = returns(Hook::Teardown) && (job.creates || job.destroys);
-        let change = Change::of(&job.row, stage, &decision, &self.cluster, returns(Hook::Setup));
+        let awaits_ending = returns(Hook::Teardown) && job.changes_a_volume;
+        let is_starting = returns(Hook::PreRun) && matches!(decision.desired, Desired::Run(_));
+        let mut change = Change::of(&job.row, stage, &decision, &self.cluster, returns(Hook::Setup))
+            .with_age_priority(|| self.conf.age_priority(now.since(job.eligible_since)));
+        change.holds_dependents = returns(Hook::DataOut) && job.copies_out && decision.failure.is_some();
         let change = Some(change).filter(|change| !change.is_empty() && !self.postponed.contains(&id));
         if change.is_some() && !can_update {
             self.dirty.insert(id);
@@ -317,6 +333,9 @@ impl Adapter {
             }
         }
         let change = change.map(|change| (id, job.row.label(), change));
+        if is_starting {
+            self.jobs.entry(id).and_modify(|job| job.unlaunched = Some(now));
+        }
         if awaits_ending {
             self.mark_stale(id, now);
         }
@@ -343,6 +362,9 @@ impl Adapter {
 
     /// For `scontrol show bbstat`.
     pub fn listing(&self, only: Option<JobId>, now: Moment) -> String {
+        if self.conf.hides_jobs() {
+            return "PrivateData hides other users' jobs; `warren jobs` lists your own\n".into();
+        }
         let ids: BTreeSet<_> = self.jobs.keys().filter(|id| only.is_none_or(|only| only == **id)).collect();
         let line = |id: &JobId| {
             let job = self.jobs.get(id)?;
@@ -367,7 +389,6 @@ impl Adapter {
 mod tests {
     use super::super::queue::tests::row;
     use super::*;
-    use crate::lifecycle::Desired;
 
     const JOB: JobId = JobId(7);
     const NOW: Moment = Moment(1_000_000);

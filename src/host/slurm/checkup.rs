@@ -22,6 +22,8 @@ pub(super) enum Problem<'a> {
         "{key} in burst_buffer.conf is {theirs} s, which would cut short Warren's own {ours} s; raise it"
     )]
     ShortTimeout { key: &'static str, theirs: u64, ours: u64 },
+    #[error("Slurm lost the launch of job {0} in a restart; `scontrol reconfigure` requeues it")]
+    LostLaunch(String),
     #[error("waiting jobs will not move, since the service cannot reach slurmctld: {0}")]
     Slurm(&'a CommandError),
     #[error("the service cannot listen at any address in rabbit.listen: {0}")]

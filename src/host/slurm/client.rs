@@ -12,7 +12,7 @@ use super::command::CommandError;
 use super::credential::{self, CredentialError, ReplyKey};
 use super::marker::encode;
 use super::protocol::{self, Reply, Request};
-use super::slurm_conf::SlurmConf;
+use super::slurm_conf::{SlurmConf, local_file};
 use super::{relay, settings};
 use crate::config::Config;
 use crate::engine::Query;
@@ -37,6 +37,13 @@ enum ClientError {
     Impostor,
     #[error("the service does not start; run `warren serve` to see why")]
     NoService,
+}
+
+/// Whether this machine is part of a Slurm cluster. One that finds its controller by DNS shows it only by `listen`.
+pub fn is_present() -> bool {
+    local_file().is_some()
+        || ["SLURM_JOB_ID", "SLURM_CONF_SERVER"].into_iter().any(|name| std::env::var_os(name).is_some())
+        || !settings::locate(&Config::path()).listen.is_empty()
 }
 
 pub fn ask(query: &Query) -> anyhow::Result<Response> {

@@ -58,7 +58,11 @@ pub(super) fn table<const N: usize>(
     // Users write some of the fields, so the separator is one that they cannot guess.
     let separator = format!("|{:x}|", RandomState::new().hash_one(()));
     let format = fields.map(|field| format!("{field}:{separator}")).join(",");
-    let output = run(program, &[&["--all", "--noheader", "--Format", &format], options].concat())?;
+    // `fed_display` would add other clusters' rows.
+    let output = run(
+        program,
+        &[&["--all", "--local", "--noconvert", "--noheader", "--Format", &format], options].concat(),
+    )?;
     let cells: Vec<_> = output.split(&separator).map(str::trim).collect();
     let text = |cell: &str| if ["(null)", "N/A"].contains(&cell) { String::new() } else { cell.to_owned() };
     Ok(cells.as_chunks::<N>().0.iter().map(|row| row.map(text)).collect())

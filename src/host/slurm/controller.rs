@@ -38,17 +38,18 @@ pub(super) enum Done {
     Updated(Vec<(JobId, Change, bool)>),
 }
 
-pub(super) fn carry_out(work: Work) -> Result<Done, CommandError> {
+pub(super) fn carry_out(work: Work, major_version: u32) -> Result<Done, CommandError> {
     let began = now();
     Ok(match work {
         Work::ReadQueue => {
-            let rows = queue::read(None)?;
+            let rows = queue::read(None, major_version)?;
             // A job would be refused for naming a reservation that was made since the nodes were read.
             let nodes = rows.iter().any(Row::needs_a_reservation).then(|| nodes::read(true)).transpose()?;
             Done::Queue { rows, nodes, began }
         }
         Work::ReadJobs(jobs) => {
-            let rows: Result<Vec<_>, _> = jobs.into_iter().map(|job| queue::read(Some(job))).collect();
+            let rows: Result<Vec<_>, _> =
+                jobs.into_iter().map(|job| queue::read(Some(job), major_version)).collect();
             Done::Jobs(rows?.concat())
         }
         Work::ReadNodes { orders, with_reservations } => {

@@ -76,7 +76,8 @@ pub(super) fn status(words: &[&str]) -> String {
 /// Runs inside slurmctld. It tells the TaskProlog that there are variables to fetch, and gives those
 /// that are known in advance, for the shell of `salloc`, which has no TaskProlog.
 pub(super) fn paths(id: JobId, script: &Path, path_file: &Path) -> anyhow::Result<()> {
-    let mut lines = format!("WARREN_JOB={id}\n");
+    // `srun --export` passes on every variable whose name begins with SLURM_.
+    let mut lines = format!("WARREN_JOB={id}\nSLURM_WARREN_JOB={id}\n");
     for (name, value) in known_variables(id, script).unwrap_or_default() {
         let _ = writeln!(lines, "{name}={}", value.replace(NODE_PLACEHOLDER, local::FIRST_NODE));
     }

@@ -12,6 +12,9 @@ use crate::directive::Source;
 /// `#` and the `Directive` of burst_buffer.conf.
 pub(super) const PREFIX: &str = "#WARREN";
 
+/// Of a BurstBuffer field.
+const LONGEST: usize = 8192;
+
 /// Queued jobs keep this across upgrades. A field added later needs a default.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Marker {
@@ -19,6 +22,20 @@ pub(super) struct Marker {
     /// The owner's own `--exclude`, since Warren replaces the job's list.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub excluded: String,
+    /// Whether the owner gave no node count, which `squeue` does not show.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub any_node_count: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "under Slurm these directives take {0} bytes, and a job has room for {LONGEST}; use fewer or shorter ones, or a preset"
+)]
+pub struct TooLong(usize);
+
+/// For `warren check`.
+pub fn check_length(source: &Source) -> Result<(), TooLong> {
+    Marker { source: source.clone(), ..Marker::default() }.line().map(drop)
 }
 
 pub(super) fn encode(value: &impl Serialize) -> String {
@@ -30,15 +47,15 @@ pub(super) fn decode<T: serde::de::DeserializeOwned>(word: &str) -> Option<T> {
 }
 
 impl Marker {
-    pub fn line(&self) -> String {
-        format!("{PREFIX} {}", encode(self))
+    pub fn line(&self) -> Result<String, TooLong> {
+        let line = format!("{PREFIX} {}", encode(self));
+        if line.len() <= LONGEST { Ok(line) } else { Err(TooLong(line.len())) }
     }
 
     /// From a BurstBuffer field or a script. Slurm puts the line that job_submit adds before any other.
     pub fn find(text: &str) -> Option<Self> {
         let line = text.lines().find_map(|line| line.strip_prefix(PREFIX))?;
-        let unreadable =
-            || Self { source: Source::of_attribute("damaged-marker-line"), excluded: String::new() };
+        let unreadable = || Self { source: Source::of_attribute("damaged-marker-line"), ..Self::default() };
         Some(decode(line).unwrap_or_else(unreadable))
     }
 }
@@ -60,7 +77,7 @@ mod tests {
             "#DW persistentdw name=data"
         );
         assert_eq!(marker.excluded, "c[1-2]");
-        assert_eq!(Marker::find(&marker.line()), Some(marker));
+        assert_eq!(Marker::find(&marker.line().unwrap()), Some(marker));
     }
 
     #[test]

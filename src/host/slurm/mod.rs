@@ -11,8 +11,10 @@ mod client;
 mod command;
 mod controller;
 mod credential;
+mod dependents;
 mod hook;
 mod hooks;
+mod job;
 mod lease;
 mod marker;
 mod nodes;
@@ -29,10 +31,10 @@ mod snapshot;
 mod submit;
 mod update;
 
-pub use client::{ask, reconcile};
+pub use client::{ask, is_present, reconcile};
 pub use lease::Mode;
+pub use marker::check_length;
 pub use service::serve;
-pub use slurm_conf::is_present;
 #[cfg(feature = "internals")]
 pub use snapshot::SnapshotFile;
 
@@ -52,6 +54,7 @@ pub(super) fn perform(operation: &str, arguments: &[&str]) -> Option<anyhow::Res
             submit::modify(number(uid)?, burst_buffer, comment, nodes == "true", begin_time)
                 .map_err(Into::into)
         }
+        ("dependency", &[dependency, parents]) => return Some(Ok(dependents::amend(dependency, parents))),
         ("status", words) => return Some(Ok(hooks::status(words))),
         ("paths", &[_, script, path_file]) => hooks::paths(job()?, script.as_ref(), path_file.as_ref()),
         ("setup", [_]) => hooks::wait(Hook::Setup, job()?),

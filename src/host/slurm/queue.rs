@@ -47,6 +47,9 @@ pub(super) struct Row {
     is_held: bool,
     /// By its array's limit on running tasks.
     is_throttled: bool,
+    /// Slurm's reason, if that is a limit which freeing nodes would not lift.
+    pub limit: Option<String>,
+    pub is_batch: bool,
     submitted: u64,
     start: Start,
     dependency: String,
@@ -60,7 +63,7 @@ pub(super) struct Row {
     pub marker: Option<Marker>,
 }
 
-const FIELDS: [&str; 25] = [
+const FIELDS: [&str; 32] = [
     "JobID",
     "ArrayJobID",
     "ArrayTaskID",
@@ -79,6 +82,13 @@ const FIELDS: [&str; 25] = [
     "Reservation",
     "Feature",
     "MinCpus",
+    "NumCPUs",
+    "MinMemory",
+    "tres-per-node",
+    "tres-per-socket",
+    "tres-per-task",
+    "tres-per-job",
+    "BatchFlag",
     "OverSubscribe",
     "NodeList",
     "exit_code",
@@ -88,20 +98,29 @@ const FIELDS: [&str; 25] = [
     "BurstBuffer",
 ];
 
+/// How the names of such reasons begin.
+const LIMITS: [&str; 9] =
+    ["Account", "Assoc", "BadConstraints", "Invalid", "Licenses", "Max", "Partition", "QOS", "Reservation"];
+
 /// One job, or all that Slurm remembers.
-pub(super) fn read(only: Option<JobId>) -> Result<Vec<Row>, CommandError> {
+pub(super) fn read(only: Option<JobId>, major_version: u32) -> Result<Vec<Row>, CommandError> {
     let jobs = only.map(|job| format!("--jobs={job}"));
     let options: Vec<_> = ["--states=all"].into_iter().chain(jobs.as_deref()).collect();
-    let rows = table("squeue", &options, FIELDS)?.into_iter().map(Row::from);
+    // From 26.05, OverSubscribe=NO no longer means that the job has whole nodes.
+    let (sharing, whole_nodes) =
+        if major_version < 26 { ("OverSubscribe", "NO") } else { ("Exclusive", "NODE") };
+    let fields = FIELDS.map(|field| if field == "OverSubscribe" { sharing } else { field });
+    let rows = table("squeue", &options, fields)?.into_iter().map(|cells| Row::parse(cells, whole_nodes));
     Ok(rows.filter(|row| only.is_none_or(|job| job.0 == row.id)).collect())
 }
 
-impl From<[String; FIELDS.len()]> for Row {
+impl Row {
     #[rustfmt::skip]
-    fn from([
+    fn parse([
         id, array, task, uid, gid, state, reason, priority, submitted, begins, dependency, least, most, required,
-        partitions, reservations, features, cpus, sharing, nodes, exit_code, staging, admin_comment, comment, burst_buffer,
-    ]: [String; FIELDS.len()]) -> Self {
+        partitions, reservations, features, cpus, total_cpus, memory, per_node, per_socket, per_task, gres_total,
+        batch, sharing, nodes, exit_code, staging, admin_comment, comment, burst_buffer,
+    ]: [String; FIELDS.len()], whole_nodes: &str) -> Self {
         let marker = Marker::find(&burst_buffer);
         let count = |text: &str| text.split('-').next()?.parse().ok().filter(|count| *count > 0);
         let wanted = Wanted {
@@ -109,22 +128,26 @@ impl From<[String; FIELDS.len()]> for Row {
             most: count(&most),
             excluded: marker.as_ref().map(|marker| marker.excluded.clone()).unwrap_or_default(),
             cpus: count(&cpus).unwrap_or(1),
-            exclusive: sharing == "NO",
-            required, partitions, reservations, features,
+            total_cpus: count(&total_cpus).filter(|_| marker.as_ref().is_some_and(|it| it.any_node_count)),
+            memory: memory.trim_end_matches('M').parse().unwrap_or(0),
+            // Later releases list a task's CPUs here too.
+            gres_each: [per_node, per_socket, per_task].iter().flat_map(|list| list.split(','))
+                .filter(|item| item.starts_with("gres")).collect::<Vec<_>>().join(","),
+            exclusive: sharing == whole_nodes,
+            gres_total, required, partitions, reservations, features,
         };
         let [id, array, submitted, begins] = [id, array, submitted, begins].map(|text| text.parse().unwrap_or(0));
         let [uid, gid] = [uid, gid].map(|text| text.parse().unwrap_or(u32::MAX));
         // Slurm also gives priority 0 to a job that its nodes cannot hold, until they are changed.
         let is_held = priority == "0" && reason != "BadConstraints";
         let (is_throttled, start) = (reason == "JobArrayTaskLimit", Start::at(begins, now()));
+        let limit = Some(reason).filter(|reason| LIMITS.iter().any(|limit| reason.starts_with(limit)));
         Self {
-            id, array, task, uid, gid, state, is_held, is_throttled, submitted, start, dependency, wanted, nodes,
-            exit_code, staging, admin_comment, comment, marker,
+            id, array, task, uid, gid, state, is_held, is_throttled, limit, submitted, start, dependency, wanted,
+            is_batch: batch != "0", nodes, exit_code, staging, admin_comment, comment, marker,
         }
     }
-}
 
-impl Row {
     pub fn job(&self) -> JobId {
         JobId(self.id)
     }
@@ -144,7 +167,7 @@ impl Row {
     }
 
     fn is_pending(&self) -> bool {
-        ["PENDING", "REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD", "REQUEUED"]
+        ["PENDING", "REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD", "REQUEUED", "REQUEUE_FED", "EXPEDITING"]
             .contains(&self.state.as_str())
     }
 
@@ -177,7 +200,6 @@ impl Row {
     /// that is left to Warren's own record.
     pub fn stage(&self) -> Option<Stage> {
         let ending = match self.state.as_str() {
-            "COMPLETING" => return None,
             _ if self.is_pending() => return Some(Stage::Queued(self.readiness())),
             "RUNNING" | "CONFIGURING" | "SUSPENDED" | "STOPPED" | "RESIZING" | "SIGNALING" => {
                 let nodes = hostlist::expand(&self.nodes).unwrap_or_default();
@@ -187,7 +209,10 @@ impl Row {
             // A cancelled script can exit 0, so only the state will do, and this flag hides it.
             "STAGE_OUT" => Ending::Undisclosed,
             "COMPLETED" if ["0", "0:0"].contains(&self.exit_code.as_str()) => Ending::Succeeded,
-            _ => Ending::Otherwise,
+            "COMPLETED" | "CANCELLED" | "FAILED" | "TIMEOUT" | "NODE_FAIL" | "PREEMPTED" | "BOOT_FAIL"
+            | "DEADLINE" | "OUT_OF_MEMORY" | "REVOKED" => Ending::Otherwise,
+            // COMPLETING, or a later release's state, which is no evidence that the tasks are gone.
+            _ => return None,
         };
         Some(Stage::Ended(ending))
     }
@@ -273,7 +298,8 @@ pub(super) mod tests {
         assert_eq!(ending("COMPLETED"), Some(Stage::Ended(Ending::Succeeded)));
         assert_eq!(ending("CANCELLED"), Some(Stage::Ended(Ending::Otherwise)));
         assert_eq!(ending("STAGE_OUT"), Some(Stage::Ended(Ending::Undisclosed)));
-        assert_eq!(ending("COMPLETING"), None);
+        assert_eq!(["COMPLETING", "NOT_YET_INVENTED"].map(ending), [None, None]);
+        assert_eq!(ending("EXPEDITING"), Some(Stage::Queued(Readiness::Eligible)));
     }
 
     #[test]

@@ -27,7 +27,7 @@ use super::slurm_conf::SlurmConf;
 use super::snapshot::SnapshotWriter;
 use crate::config::Config;
 use crate::engine::{Query, Question};
-use crate::model::{Moment, Scheduler};
+use crate::model::{JobId, Moment, Scheduler};
 use crate::runtime::{Notice, Request, Response, Worker, now, operator};
 
 /// How often the configuration, the lease and the hooks' time limits are looked at.
@@ -111,7 +111,8 @@ struct Service {
     replies: HashMap<u64, oneshot::Sender<Response>>,
     last_ticket: u64,
 
-    controller: Sender<Work>,
+    /// With the major version of Slurm.
+    controller: Sender<(Work, u32)>,
     is_working: bool,
     /// Whether the last work was an update, since reads and updates take turns.
     has_updated: bool,
@@ -126,7 +127,9 @@ impl Service {
     fn start(path: &Path, config: &Config, mode: Mode, events: &Sender<Event>) -> io::Result<Self> {
         let (notices, results, (controller, works)) = (events.clone(), events.clone(), channel());
         std::thread::Builder::new().name("warren-slurm".into()).spawn(move || {
-            works.into_iter().try_for_each(|work| results.send(Event::Done(controller::carry_out(work))).ok())
+            works.into_iter().try_for_each(|(work, version)| {
+                results.send(Event::Done(controller::carry_out(work, version))).ok()
+            })
         })?;
         Ok(Self {
             config: config.clone(),
@@ -164,7 +167,7 @@ impl Service {
         self.wake_at = limit;
         if let Some(work) = self.next_work(now()) {
             (self.is_working, self.has_updated) = (true, matches!(work, Work::Update(_)));
-            let _ = self.controller.send(work);
+            let _ = self.controller.send((work, self.adapter.conf.major_version().unwrap_or(0)));
         }
         for (ticket, outcome) in mem::take(&mut self.adapter.outcomes) {
             self.reply(
@@ -225,6 +228,9 @@ impl Service {
                 self.polling.want_queue(Some(question), now());
             }
             Call::Query { caller, query } => {
+                if let Query::Environment { job } = &query {
+                    job.parse().into_iter().for_each(|id| self.adapter.task_started(JobId(id)));
+                }
                 // It is run just after the file has been saved.
                 if query == Query::Doctor {
                     self.follow_configuration();
@@ -246,12 +252,15 @@ impl Service {
             Notice::Cluster(_) => {}
             Notice::Turn(output, batches) => {
                 self.adapter.decided(output.decisions, batches);
+                self.snapshot.write_uncopied(&self.adapter.uncopied);
                 self.snapshot.write(output.snapshot, output.is_planned.then_some(batches));
                 self.polling.node_orders = output.nodes;
             }
             Notice::Answer(ticket, mut response) => {
-                response.add_problems(self.problems());
-                response.add_advice(checkup::advice(&self.config, self.mode));
+                if response.is_diagnosis() {
+                    response.add_problems(self.problems());
+                    response.add_advice(checkup::advice(&self.config, self.mode));
+                }
                 self.reply(ticket, response);
             }
         }
@@ -261,6 +270,7 @@ impl Service {
         let conf = self.conf.borrow();
         let set_up = conf.iter().flat_map(|conf| checkup::problems(conf, &self.config));
         set_up
+            .chain(self.adapter.lost_launches(now()).map(Problem::LostLaunch))
             .chain(self.slurm_error.iter().map(Problem::Slurm))
             .chain(self.listen_error.iter().map(Problem::Listen))
             .collect()
@@ -276,7 +286,8 @@ impl Service {
                 if self.slurm_error.is_none() {
                     tracing::warn!("{error}");
                 }
-                self.slurm_error = Some(error);
+                // It may be restarting, with other settings.
+                (self.slurm_error, self.polling.conf_due) = (Some(error), now);
 
                 return self.adapter.read_failed(now);
             }
@@ -299,7 +310,8 @@ impl Service {
             Done::Conf(conf) => {
                 let is_sound = checkup::problems(&conf, &self.config).is_empty();
                 self.polling.conf_due = now + Duration::from_secs(if is_sound { 60 } else { 2 });
-                self.conf.send_replace(Some(conf.into()));
+                self.adapter.conf_read(conf.into());
+                self.conf.send_replace(Some(self.adapter.conf.clone()));
             }
             Done::Updated(changes) => self.adapter.updated(changes, now),
         }

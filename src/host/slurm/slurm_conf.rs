@@ -2,18 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::command::{CommandError, number, run};
+use crate::model::Moment;
 
 /// The second is where slurmd keeps its copy on a configless cluster.
-fn local_file() -> Option<PathBuf> {
+pub(super) fn local_file() -> Option<PathBuf> {
     let usual = ["/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf"].map(PathBuf::from);
     std::env::var_os("SLURM_CONF").map(PathBuf::from).or_else(|| usual.into_iter().find(|path| path.exists()))
-}
-
-/// Whether this machine is part of a Slurm cluster. Without a configuration, Slurm's commands search DNS.
-pub fn is_present() -> bool {
-    local_file().is_some() || std::env::var_os("SLURM_JOB_ID").is_some()
 }
 
 /// Keys are in lower case.
@@ -70,6 +67,28 @@ impl SlurmConf {
         user.trim_end_matches(')').rsplit('(').next().and_then(number).or_else(by_name)
     }
 
+    pub fn hides_jobs(&self) -> bool {
+        self.list("PrivateData").any(|kind| kind == "jobs")
+    }
+
+    /// When slurmctld started.
+    pub fn boot_time(&self) -> Option<Moment> {
+        Some(Moment(self.get("BOOT_TIME")?.parse::<u64>().ok()? * 1000))
+    }
+
+    /// The priority that a job gains in so long a wait, unless Slurm counts a parked job's wait by itself or the
+    /// site has its own use for SiteFactor.
+    pub fn age_priority(&self, waited: Duration) -> Option<u32> {
+        let is_ours = self.get("PrioritySiteFactorPlugin").is_none_or(|plugin| plugin.ends_with("none"));
+        let is_counted = self.list("PriorityFlags").any(|flag| flag == "ACCRUE_ALWAYS");
+        let weight =
+            number(self.get("PriorityWeightAge")?).filter(|weight| *weight > 0 && is_ours && !is_counted)?;
+        let parts = self.get("PriorityMaxAge")?.rsplit([':', '-']).zip([1, 60, 3600, 86_400]);
+        let longest: f64 =
+            parts.map(|(part, unit)| Some(f64::from(number(part)?) * f64::from(unit))).sum::<Option<_>>()?;
+        Some((f64::from(weight) * (waited.as_secs_f64() / longest).min(1.0)).min(2e9) as u32)
+    }
+
     pub fn major_version(&self) -> Option<u32> {
         number(self.get("SLURM_VERSION")?.split('.').next()?)
     }
@@ -90,6 +109,19 @@ fn with_includes(path: &Path, depth: u32) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn age_priority_is_slurms_own_formula_unless_slurm_counts_it() {
+        let gained = |more: &str, days: u64| {
+            let conf =
+                SlurmConf::parse(&format!("PriorityWeightAge = 1000\nPriorityMaxAge = 4-00:00:00\n{more}"));
+            conf.age_priority(Duration::from_secs(days * 86_400))
+        };
+        assert_eq!(
+            [gained("", 1), gained("", 9), gained("PriorityFlags = ACCRUE_ALWAYS", 1)],
+            [Some(250), Some(1000), None]
+        );
+    }
 
     #[test]
     fn a_file_as_people_write_it_reads_like_the_controllers_listing() {

@@ -1,5 +1,6 @@
 //! What submission may know of the machine: files in `state_dir/records`, since it runs inside slurmctld.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
@@ -8,7 +9,7 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 
 use super::marker::{decode, encode};
-use crate::model::{Abilities, Cluster, Moment, Node, NodeState, Topology, VolumeName};
+use crate::model::{Abilities, Cluster, JobId, Moment, Node, NodeState, Topology, VolumeName};
 use crate::placement::{NodeMap, Policy, Registry, Snapshot};
 
 /// An older snapshot is not trusted.
@@ -97,6 +98,11 @@ impl SnapshotFile {
         self.0.join(note_name(volume)).exists()
     }
 
+    /// The jobs that Slurm still remembers whose copy-out failed.
+    pub(super) fn uncopied(&self) -> Vec<JobId> {
+        fs::read_to_string(self.0.join("uncopied")).ok().and_then(|list| decode(&list)).unwrap_or_default()
+    }
+
     fn stamp(&self, name: &str, moment: Moment) -> io::Result<()> {
         self.replace(name, moment.0.to_string().as_bytes())
     }
@@ -116,13 +122,22 @@ impl SnapshotFile {
 pub(super) struct SnapshotWriter {
     file: SnapshotFile,
     written: Option<Arc<Snapshot>>,
+    uncopied: Option<BTreeSet<JobId>>,
     /// The batch that reported the last read of the queue, and when that read began.
     unconfirmed: Option<(u64, Moment)>,
 }
 
 impl SnapshotWriter {
     pub fn new(state_dir: &Path) -> Self {
-        Self { file: SnapshotFile::in_state_dir(state_dir), written: None, unconfirmed: None }
+        Self { file: SnapshotFile::in_state_dir(state_dir), written: None, uncopied: None, unconfirmed: None }
+    }
+
+    pub fn write_uncopied(&mut self, jobs: &BTreeSet<JobId>) {
+        if self.uncopied.as_ref() != Some(jobs)
+            && self.file.replace("uncopied", encode(jobs).as_bytes()).is_ok()
+        {
+            self.uncopied = Some(jobs.clone());
+        }
     }
 
     pub fn queue_read(&mut self, batch: u64, began: Moment) {

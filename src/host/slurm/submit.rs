@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::command::number;
-use super::marker::{Marker, PREFIX};
+use super::marker::{Marker, PREFIX, TooLong};
 use super::nodes::{self, Wanted};
 use super::protocol::{self, Request};
 use super::settings;
@@ -24,7 +24,9 @@ pub(super) enum SubmitError {
     #[error(transparent)]
     Rejected(#[from] Rejection),
     #[error(transparent)]
-    TooDeep(#[from] TooDeep),
+TooDeep(#[from] TooDeep),
+#[error(transparent)]
+TooLong(#[from] TooLong),
     #[error("remove the {PREFIX} line from the script: it is Warren's own, from an earlier job")]
     OldMarker,
     #[error("a heterogeneous job cannot have #DW directives; submit its components as separate jobs")]
@@ -98,8 +100,11 @@ pub(super) fn submit(job: &Description) -> Result<String, SubmitError> {
     let mut warnings = script_warnings(job.script);
     let marker = match Source::of_job(Some(job.script), &[job.burst_buffer.into()]) {
         Some(source) => {
-            warnings.extend(admit(job, &source)?);
-            Marker { source, excluded: job.wanted.excluded.clone() }.line()
+            let (excluded, any_node_count) = (job.wanted.excluded.clone(), job.wanted.least.is_none());
+            let marker = Marker { source, excluded, any_node_count };
+            let line = marker.line()?;
+            warnings.extend(admit(job, &marker.source)?);
+            line
         }
         None if has_marker(job.script) => return Err(SubmitError::OldMarker),
         None => String::new(),
@@ -121,7 +126,7 @@ fn admit(job: &Description, source: &Source) -> Result<Vec<String>, SubmitError>
     if job.heterogeneous || job.uid == 0 {
         return Err(if job.heterogeneous { SubmitError::Heterogeneous } else { SubmitError::Root });
     }
-    nodes::features(&job.wanted.features)?;
+    nodes::features(&job.wanted.features, u32::MAX)?;
     let waits = |cause: OutageCause| format!("the job is accepted, and is waiting for {cause}");
     let loaded = settings::load(&Config::path()).map_err(Arc::new);
     let (config, rules) = match loaded.and_then(|settings| Ok((settings.config, settings.rules?))) {

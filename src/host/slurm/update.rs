@@ -5,6 +5,7 @@
 //! the last change. Nothing about the job's storage is ever concluded from it.
 
 use super::command::{CommandError, run};
+use super::dependents;
 use super::queue::{PARKED_UNTIL, Row};
 use crate::directive::printable;
 use crate::engine::NodeOrder;
@@ -29,6 +30,9 @@ pub(super) struct Change {
     comment: Option<(String, bool)>,
     /// `true` spares the tasks of an array that have started.
     cancel: Option<bool>,
+    /// Makes up for the age priority that a parked job does not gain.
+    site_factor: Option<u32>,
+    pub holds_dependents: bool,
 }
 
 impl Change {
@@ -62,7 +66,9 @@ impl Change {
                 let lists: Vec<_> = lists.into_iter().filter(|list| !list.is_empty()).collect();
                 Self { excluded: Some(lists.join(",")), parked: row.is_parked().then_some(false), ..change }
             }
-            (Stage::Granted(_), None, Desired::Occupy) => waiting.as_deref().map(saying).unwrap_or_default(),
+            (Stage::Granted(_), None, Desired::Occupy | Desired::Run(_)) if waiting.is_some() => {
+                saying(&waiting.unwrap_or_default())
+            }
             // The new comment also has its node lists written again once it is back in the queue.
             (Stage::Granted(_), None, Desired::Misplaced(reason)) => {
                 saying(&format!("waiting to be requeued: {reason}"))
@@ -72,6 +78,10 @@ impl Change {
             }
             _ => Self::default(),
         }
+    }
+
+    pub fn with_age_priority(self, priority: impl FnOnce() -> Option<u32>) -> Self {
+        Self { site_factor: (self.parked == Some(false)).then(priority).flatten(), ..self }
     }
 
     fn with_comment(self, row: &Row, text: &str) -> Self {
@@ -106,6 +116,9 @@ impl Change {
     }
 
     pub fn apply(&self, labels: &[String]) -> Result<(), CommandError> {
+        if self.holds_dependents {
+            labels.iter().try_for_each(|label| dependents::hold(label))?;
+        }
         let start = |parked| if parked { PARKED_UNTIL.0 } else { "now" };
         let comment = self.comment.as_ref();
         let settings = [
@@ -114,6 +127,7 @@ impl Change {
             comment
                 .filter(|(_, is_plain_too)| *is_plain_too)
                 .map(|(text, _)| format!("Comment={}", clipped(text))),
+            self.site_factor.map(|priority| format!("SiteFactor={priority}")),
             comment.map(|(text, _)| format!("AdminComment={text}")),
         ];
         let settings: Vec<_> = settings.iter().flatten().map(String::as_str).collect();

@@ -94,7 +94,14 @@ pub struct Queue {
 
 impl Queue {
     pub fn new(style: Scheduler, nodes: impl Iterator<Item = NodeName>) -> Self {
-        let node = |name| Node { name, cores: 4, gpus: 0, features: Vec::new(), state: NodeState::Up };
+        let node = |name| Node {
+            name,
+            cores: 4,
+            gpus: 0,
+            resources: Default::default(),
+            features: Vec::new(),
+            state: NodeState::Up,
+        };
         let cluster = Arc::new(nodes.map(node).collect::<Vec<_>>().into());
         Self {
             style,

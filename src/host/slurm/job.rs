@@ -1,0 +1,123 @@
+//! One job with directives, as the service follows it from read to read. Pure.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::queue::Row;
+use super::slurm_conf::SlurmConf;
+use crate::directive::Rules;
+use crate::engine::Submission;
+use crate::lifecycle::{Decision, Desired, Reason, Stage};
+use crate::model::{Moment, Scheduler};
+use crate::placement::Readiness;
+use crate::runtime::admission;
+
+/// Parking hides the limit that a job had met, so it is let go again after this long to find out.
+const LIMIT_RECHECK: Duration = Duration::from_secs(60);
+/// How long a restarted slurmctld is given to launch a job.
+const LAUNCH: Duration = Duration::from_secs(20);
+
+pub(super) struct Job {
+    pub row: Row,
+    pub submission: Arc<Submission>,
+    /// `None` while its tasks are being ended.
+    pub stage: Option<Stage>,
+    /// The batch in which it was last reported. An earlier batch's decision is out of date.
+    pub batch: u64,
+    pub decision: Option<Decision>,
+    pub changes_a_volume: bool,
+    pub destroys: bool,
+    pub copies_out: bool,
+    takes_turns: bool,
+    /// The limit of Slurm's for which it is parked, and until when.
+    limit: Option<(String, Moment)>,
+    /// When it was last seen held or dependent, or else was submitted.
+    pub eligible_since: Moment,
+    /// When its `pre_run` succeeded, until a task has asked for its variables.
+    pub unlaunched: Option<Moment>,
+}
+
+impl Job {
+    pub fn new(row: Row, submission: Submission, rules: Option<&Rules>, now: Moment) -> Self {
+        let spec = admission::outline(&submission, Scheduler::Slurm, rules);
+        let mut job = Self {
+            row,
+            stage: None,
+            batch: 0,
+            decision: None,
+            changes_a_volume: spec.changes_a_volume(),
+            destroys: spec.destroys().is_some(),
+            copies_out: spec.copies_out(),
+            takes_turns: spec.uses().chain(spec.destroys()).next().is_some(),
+            limit: None,
+            eligible_since: Moment(submission.seniority.0[0]),
+            unlaunched: None,
+            submission: submission.into(),
+        };
+        job.update_stage(now);
+        job
+    }
+
+    /// After a read. True if the stage has changed. A job that Slurm will not start must not keep a volume's
+    /// turn, so it counts as held.
+    pub fn update_stage(&mut self, now: Moment) -> bool {
+        let mut stage = self.row.stage();
+        match &mut stage {
+            Some(Stage::Queued(readiness @ Readiness::Eligible)) => {
+                let shown = self.row.limit.clone().filter(|_| self.takes_turns && !self.row.is_parked());
+                self.limit.take_if(|(_, until)| *until <= now);
+                if shown.is_some() || self.limit.is_some() {
+                    *readiness = Readiness::Held;
+                }
+                // Any other cannot start without calling `setup`, so it need not be parked.
+                if let Some(shown) = shown.filter(|_| self.row.is_staged_in()) {
+                    self.limit = Some((shown, now + LIMIT_RECHECK));
+                }
+            }
+            Some(Stage::Granted(_)) => self.limit = None,
+            _ => (self.eligible_since, self.limit, self.unlaunched) = (now, None, None),
+        }
+        std::mem::replace(&mut self.stage, stage) != self.stage
+    }
+
+    /// Slurm 22.05 loses the launch of a job whose `pre_run` ends just as slurmctld stops.
+    pub fn has_lost_its_launch(&self, conf: &SlurmConf, now: Moment) -> bool {
+        let restart = conf.boot_time().filter(|boot| self.unlaunched.is_some_and(|ready| ready < *boot));
+        self.row.is_batch && restart.is_some_and(|boot| now > boot + LAUNCH)
+    }
+
+    /// The engine's decision, with any reason for waiting that only Slurm's side knows.
+    pub fn explained_decision(&self, conf: &SlurmConf, now: Moment) -> Option<Decision> {
+        let decision = self.decision.clone()?;
+        let awaited = match (&decision.desired, &self.limit) {
+            (Desired::Hold, Some((limit, _))) => format!("Slurm to allow it ({limit}); it is tried again each minute"),
+            (Desired::Run(_), _) if self.has_lost_its_launch(conf, now) => {
+                "Slurm, which lost its launch in a restart; an administrator's `scontrol reconfigure` requeues it".into()
+            }
+            _ => return Some(decision),
+        };
+        Some(Decision { waiting: Some(Reason::NotReady(awaited)), ..decision })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::queue::tests::row;
+    use super::*;
+
+    #[test]
+    fn a_launch_is_lost_only_if_slurmctld_restarted_after_pre_run_and_no_task_has_begun() {
+        let mut row = row("RUNNING");
+        row.is_batch = true;
+        let mut job = Job::new(row.clone(), row.submission(Default::default()).unwrap(), None, Moment(0));
+        let conf = SlurmConf::parse("BOOT_TIME = 100");
+        let mut is_lost = |unlaunched: Option<u64>, now| {
+            job.unlaunched = unlaunched.map(Moment);
+            job.has_lost_its_launch(&conf, Moment(now))
+        };
+        assert!(is_lost(Some(99_000), 200_000));
+        assert!(
+            !is_lost(Some(99_000), 101_000) && !is_lost(Some(101_000), 200_000) && !is_lost(None, 200_000)
+        );
+    }
+}

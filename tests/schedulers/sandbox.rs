@@ -359,7 +359,7 @@ impl Sandbox {
 
 impl Drop for Sandbox {
     fn drop(&mut self) {
-        if std::thread::panicking() && self.process.is_some() {
+        if std::thread::panicking() && self.process.is_some() && !self.environment.is_empty() {
             let logs = self.either(
                 "flux jobs -a | head -30; flux dmesg | grep -E 'warren:|\\.err' | tail -40",
                 "squeue -t all -o '%i %T %r %N %k' | tail -30; cd \"$(dirname \"${SLURM_CONF:-/var/log/.}\")\"; tail warren.log; grep -v _slurm_rpc slurmctld.log | tail -20",

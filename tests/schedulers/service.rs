@@ -142,6 +142,8 @@ fn the_backup_controllers_service_takes_over(setup: Setup) {
     sandbox.admin(&format!(r#"sed -i "s/^SlurmctldHost.*/{hosts}/" "$SLURM_CONF""#));
     let primary = restart_slurmctld(&sandbox, None);
     sandbox.admin("scontrol reconfigure; cp /etc/hosts hosts; echo 127.0.0.2 backup >>hosts");
+    // A slurmctld kills the process that it finds there.
+    sandbox.admin(r#"rm "$(dirname "$SLURM_CONF")/slurmctld.pid""#);
     let on_backup = |namespaces: &str, script: &str| {
         let script =
             format!("PATH=$PATH:/usr/sbin; exec unshare {namespaces} sh -ec 'hostname backup; {script}'");

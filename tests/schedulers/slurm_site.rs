@@ -4,11 +4,11 @@ use std::fs;
 
 use crate::cluster::skip;
 use crate::job::Job;
-use crate::recovery::restart_slurmctld;
+use crate::recovery::{Daemon, restart_slurmctld};
 use crate::sandbox::{Sandbox, Setup, is_root};
 
-on!([slurm]: dependents_wait_for_a_copy_out_and_tasks_get_only_their_own_variables, a_pick_follows_the_sites_settings);
-on!([] + [slurm]: a_job_that_meets_a_limit_after_its_stage_in_gives_up_its_turn_and_comes_back);
+on!([slurm]: dependents_wait_for_a_copy_out_and_tasks_get_only_their_own_variables);
+on!([] + [slurm]: a_pick_follows_the_sites_settings, a_job_that_meets_a_limit_after_its_stage_in_gives_up_its_turn_and_comes_back);
 
 const SCRATCH: &str = "jobdw type=xfs capacity=1GiB name=work";
 const USE: &str = "persistentdw name=data";
@@ -64,10 +64,14 @@ fn a_pick_follows_the_sites_settings(setup: Setup) {
         r#"sed -i '/^NodeName=compute6/s/$/ Gres=nic:2/; /^NodeName=compute7/s/$/ RealMemory=100 Features=big/' "$SLURM_CONF"
            printf '%s\n' GresTypes=nic PrivateData=jobs 'PartitionName=closed Nodes=ALL State=DOWN' \
                PriorityType=priority/multifactor PriorityWeightAge=100000 PriorityMaxAge=10 >>"$SLURM_CONF"
-           echo 'NodeName=compute6 Name=nic Count=2 Flags=CountOnly' >"$(dirname "$SLURM_CONF")/gres.conf"
-           scontrol reconfigure || true"#,
+           echo 'NodeName=compute6 Name=nic Count=2 Flags=CountOnly' >"$(dirname "$SLURM_CONF")/gres.conf""#,
     );
+    // It replaces the one that is running, which cannot take up a generic resource.
+    let slurmd = "PATH=$PATH:/usr/sbin; exec slurmd -D -N compute6 2>slurmd.log";
+    let _node = Daemon(sandbox.command(None, slurmd).spawn().unwrap());
+    sandbox.until("it has started", || sandbox.read("slurmd.log").contains("slurmd started on"));
     let _controller = restart_slurmctld(&sandbox, None);
+    sandbox.admin("scontrol reconfigure");
     sandbox.until("the service has the settings", || {
         sandbox.attempt("scontrol show bbstat").text.contains("PrivateData")
     });

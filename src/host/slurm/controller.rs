@@ -1,6 +1,6 @@
 //! Reading and changing things in slurmctld. One thread does it all, so reads are reported in the order made.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use super::command::CommandError;
 use super::nodes;
@@ -38,29 +38,51 @@ pub(super) enum Done {
     Updated(Vec<(JobId, Change, bool)>),
 }
 
-pub(super) fn carry_out(work: Work, major_version: u32) -> Result<Done, CommandError> {
-    let began = now();
-    Ok(match work {
-        Work::ReadQueue => {
-            let rows = queue::read(None, major_version)?;
-            // A job would be refused for naming a reservation that was made since the nodes were read.
-            let nodes = rows.iter().any(Row::needs_a_reservation).then(|| nodes::read(true)).transpose()?;
-            Done::Queue { rows, nodes, began }
-        }
-        Work::ReadJobs(jobs) => {
-            let rows: Result<Vec<_>, _> =
-                jobs.into_iter().map(|job| queue::read(Some(job), major_version)).collect();
-            Done::Jobs(rows?.concat())
-        }
-        Work::ReadNodes { orders, with_reservations } => {
-            let failures = orders.iter().filter_map(|order| update::order_nodes(order).err());
-            failures.for_each(|error| tracing::warn!("{error}"));
-            let (cluster, busy) = nodes::read(with_reservations)?;
-            Done::Nodes(cluster, busy)
-        }
-        Work::ReadConf => Done::Conf(SlurmConf::from_controller()?),
-        Work::Update(changes) => Done::Updated(update_jobs(changes)),
-    })
+#[derive(Default)]
+pub(super) struct Controller {
+    major_version: u32,
+    /// Those of the nodes, when they were last read.
+    features: HashSet<String>,
+}
+
+impl Controller {
+    pub fn carry_out(&mut self, work: Work) -> Result<Done, CommandError> {
+        let began = now();
+        Ok(match work {
+            Work::ReadQueue => {
+                let rows = queue::read(None, self.major_version)?;
+                // A job would be refused for naming a reservation or a partition made since the nodes were read.
+                let with_reservations = rows.iter().any(Row::needs_a_reservation);
+                let is_known =
+                    |row: &Row| row.wanted.partition_features().all(|it| self.features.contains(&it));
+                let is_stale = with_reservations || !rows.iter().filter(|row| row.is_waiting()).all(is_known);
+                let nodes = is_stale.then(|| self.read_nodes(with_reservations)).transpose()?;
+                Done::Queue { rows, nodes, began }
+            }
+            Work::ReadJobs(jobs) => {
+                let rows = jobs.into_iter().map(|job| queue::read(Some(job), self.major_version));
+                Done::Jobs(rows.collect::<Result<Vec<_>, _>>()?.concat())
+            }
+            Work::ReadNodes { orders, with_reservations } => {
+                let failures = orders.iter().filter_map(|order| update::order_nodes(order).err());
+                failures.for_each(|error| tracing::warn!("{error}"));
+                let (cluster, busy) = self.read_nodes(with_reservations)?;
+                Done::Nodes(cluster, busy)
+            }
+            Work::ReadConf => {
+                let conf = SlurmConf::from_controller()?;
+                self.major_version = conf.major_version().unwrap_or_default();
+                Done::Conf(conf)
+            }
+            Work::Update(changes) => Done::Updated(update_jobs(changes)),
+        })
+    }
+
+    fn read_nodes(&mut self, with_reservations: bool) -> Result<(Cluster, NodeSet), CommandError> {
+        let (cluster, busy) = nodes::read(with_reservations)?;
+        self.features = cluster.nodes().iter().flat_map(|node| node.features.clone()).collect();
+        Ok((cluster, busy))
+    }
 }
 
 /// One command serves all the jobs that need the same change.

@@ -110,6 +110,10 @@ pub(super) struct Wanted {
 }
 
 impl Wanted {
+    pub fn partition_features(&self) -> impl Iterator<Item = String> {
+        self.partitions.split_terminator(',').map(|name| format!("partition:{name}"))
+    }
+
     pub fn request(&self) -> Request {
         let listed = hostlist::expand(&self.required).map_or(0, |nodes| nodes.len() as u32);
         // From 23.02, a list longer than the count offers a choice.

@@ -187,8 +187,13 @@ impl Row {
         !self.nodes.is_empty()
     }
 
+    /// Whether it has directives and no nodes yet.
+    pub fn is_waiting(&self) -> bool {
+        self.marker.is_some() && self.is_pending()
+    }
+
     pub fn needs_a_reservation(&self) -> bool {
-        self.marker.is_some() && self.is_pending() && !self.wanted.reservations.is_empty()
+        self.is_waiting() && !self.wanted.reservations.is_empty()
     }
 
     /// Whether Slurm could start it without calling `setup` first.

@@ -16,7 +16,7 @@ use tokio::sync::{oneshot, watch};
 use super::adapter::Adapter;
 use super::checkup::{self, Problem};
 use super::command::CommandError;
-use super::controller::{self, Done, Work};
+use super::controller::{Controller, Done, Work};
 use super::hook::Outcome;
 use super::lease::{Lease, Mode};
 use super::polling::Polling;
@@ -111,8 +111,7 @@ struct Service {
     replies: HashMap<u64, oneshot::Sender<Response>>,
     last_ticket: u64,
 
-    /// With the major version of Slurm.
-    controller: Sender<(Work, u32)>,
+    controller: Sender<Work>,
     is_working: bool,
     /// Whether the last work was an update, since reads and updates take turns.
     has_updated: bool,
@@ -127,9 +126,8 @@ impl Service {
     fn start(path: &Path, config: &Config, mode: Mode, events: &Sender<Event>) -> io::Result<Self> {
         let (notices, results, (controller, works)) = (events.clone(), events.clone(), channel());
         std::thread::Builder::new().name("warren-slurm".into()).spawn(move || {
-            works.into_iter().try_for_each(|(work, version)| {
-                results.send(Event::Done(controller::carry_out(work, version))).ok()
-            })
+            let mut controller = Controller::default();
+            works.into_iter().try_for_each(|work| results.send(Event::Done(controller.carry_out(work))).ok())
         })?;
         Ok(Self {
             config: config.clone(),
@@ -167,7 +165,7 @@ impl Service {
         self.wake_at = limit;
         if let Some(work) = self.next_work(now()) {
             (self.is_working, self.has_updated) = (true, matches!(work, Work::Update(_)));
-            let _ = self.controller.send((work, self.adapter.conf.major_version().unwrap_or(0)));
+            let _ = self.controller.send(work);
         }
         for (ticket, outcome) in mem::take(&mut self.adapter.outcomes) {
             self.reply(

@@ -133,13 +133,20 @@ fn admit(job: &Description, source: &Source) -> Result<Vec<String>, SubmitError>
         Ok(loaded) => loaded,
         Err(error) => return Ok(vec![waits(OutageCause::Config(error))]),
     };
-    let (file, draft) = (
-        SnapshotFile::in_state_dir(&config.state_dir),
-        Submission::draft(job.uid, source.clone(), job.wanted.request()),
-    );
+    let file = SnapshotFile::in_state_dir(&config.state_dir);
+    let mut draft = Submission::draft(job.uid, source.clone(), job.wanted.request());
     let spec = admission::outline(&draft, Scheduler::Slurm, Some(&rules));
     let announced: Vec<_> = spec.volumes().filter(|name| file.is_announced(name)).collect();
     let snapshot = file.read(now());
+    let nodes = snapshot.iter().flat_map(|snapshot| snapshot.node_map.cluster.nodes());
+    // The partition is newer than the snapshot, or else Slurm will refuse it.
+    if job
+        .wanted
+        .partition_features()
+        .any(|partition| !nodes.clone().any(|node| node.features.contains(&partition)))
+    {
+        draft.request = Wanted { partitions: String::new(), ..job.wanted.clone() }.request();
+    }
     let may_have_changed = |name: &VolumeName| {
         let mut changers = snapshot.iter().flat_map(|snapshot| snapshot.changers(name));
         announced.contains(&name) || changers.any(|changer| job.has_seen_end(changer))

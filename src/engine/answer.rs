@@ -23,7 +23,9 @@ impl Engine {
             Query::Why { job } => Answer::of(self.describe(&self.own_job(job, caller)?, now)),
             Query::Volumes => Answer::of(self.list_volumes(caller)?),
             Query::Rabbits => Answer::of(self.list_rabbits()?),
-            Query::RabbitsOf { job } if self.private_jobs => Answer::of(self.rabbits_of(&self.own_job(job, caller)?)?),
+            Query::RabbitsOf { job } if self.private_jobs => {
+                Answer::of(self.rabbits_of(&self.own_job(job, caller)?)?)
+            }
             Query::RabbitsOf { job } => Answer::of(self.rabbits_of(&self.find_job(job)?)?),
             Query::Plan { nodes, source } => Answer::of(self.dry_run(caller, *nodes, source)),
             Query::Environment { job } => self.environment(&self.own_job(job, caller)?),

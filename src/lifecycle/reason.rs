@@ -202,7 +202,7 @@ pub enum Reason {
     Held,
     #[display("waiting for a dependency or its start time")]
     Dependent,
-    #[display("its queue is stopped, so other jobs may go ahead of it")]
+    #[display("its queue is stopped or it has met a limit, so other jobs may go ahead of it")]
     Stopped,
     #[display("waiting for the storage system to accept its directives")]
     Unproposed,

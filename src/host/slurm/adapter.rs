@@ -8,6 +8,8 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+
 use super::controller::Work;
 use super::hook::{Hook, Outcome};
 use super::job::Job;
@@ -22,6 +24,11 @@ use crate::runtime::{JobProgress, Outage};
 
 /// So that a hook's read never waits for more than so many changes.
 const MOST_CHANGES: usize = 100;
+const POLLING: ExponentialBuilder = ExponentialBuilder::new()
+    .with_factor(1.5)
+    .with_min_delay(Duration::from_millis(20))
+    .with_max_delay(Duration::from_secs(5))
+    .without_max_times();
 
 struct Waiter {
     ticket: u64,
@@ -32,7 +39,7 @@ struct Waiter {
 /// A job that must be read again, and the hooks that wait for that.
 struct Stale {
     waiters: Vec<Waiter>,
-    since: Moment,
+    delays: ExponentialBackoff,
     due: Moment,
 }
 
@@ -96,7 +103,8 @@ impl Adapter {
     }
 
     fn mark_stale(&mut self, id: JobId, now: Moment) -> &mut Stale {
-        let stale = self.stale.entry(id).or_insert(Stale { waiters: Vec::new(), since: now, due: now });
+        let delays = POLLING.build();
+        let stale = self.stale.entry(id).or_insert(Stale { waiters: Vec::new(), delays, due: now });
         stale.due = stale.due.min(now);
         stale
     }
@@ -194,8 +202,7 @@ impl Adapter {
                 Some(_) => false,
             });
             if must_poll {
-                stale.due = now
-                    + (now.since(stale.since) / 4).clamp(Duration::from_millis(20), Duration::from_secs(5));
+                stale.due = now + stale.delays.next().unwrap_or_default();
                 let later = self.stale.remove(&id);
                 stale.waiters.extend(later.into_iter().flat_map(|later| later.waiters));
                 self.stale.insert(id, stale);
@@ -244,7 +251,7 @@ impl Adapter {
     pub fn decided(&mut self, decisions: BTreeMap<JobId, Decision>, batches: u64) {
         for (id, decision) in decisions {
             if let Some(job) = self.jobs.get_mut(&id).filter(|job| job.batch <= batches) {
-                let is_uncopied = job.copies_out && job.row.has_nodes() && decision.failure.is_some();
+                let is_uncopied = job.is_uncopied(&decision);
                 if is_uncopied {
                     self.uncopied.insert(id)
                 } else {
@@ -317,7 +324,7 @@ impl Adapter {
         let is_starting = returns(Hook::PreRun) && matches!(decision.desired, Desired::Run(_));
         let mut change = Change::of(&job.row, stage, &decision, &self.cluster, returns(Hook::Setup))
             .with_age_priority(|| self.conf.age_priority(now.since(job.eligible_since)));
-        change.holds_dependents = returns(Hook::DataOut) && job.copies_out && decision.failure.is_some();
+        change.holds_dependents = returns(Hook::DataOut) && job.is_uncopied(&decision);
         let change = Some(change).filter(|change| !change.is_empty() && !self.postponed.contains(&id));
         if change.is_some() && !can_update {
             self.dirty.insert(id);

@@ -7,7 +7,7 @@ use super::queue::Row;
 use super::slurm_conf::SlurmConf;
 use crate::directive::Rules;
 use crate::engine::Submission;
-use crate::lifecycle::{Decision, Desired, Reason, Stage};
+use crate::lifecycle::{CopyOut, Decision, Desired, Reason, Stage};
 use crate::model::{Moment, Scheduler};
 use crate::placement::Readiness;
 use crate::runtime::admission;
@@ -27,8 +27,7 @@ pub(super) struct Job {
     pub decision: Option<Decision>,
     pub changes_a_volume: bool,
     pub destroys: bool,
-    pub copies_out: bool,
-    takes_turns: bool,
+    copies_out: bool,
     /// The limit of Slurm's for which it is parked, and until when.
     limit: Option<(String, Moment)>,
     /// When it was last seen held or dependent, or else was submitted.
@@ -48,7 +47,6 @@ impl Job {
             changes_a_volume: spec.changes_a_volume(),
             destroys: spec.destroys().is_some(),
             copies_out: spec.copies_out(),
-            takes_turns: spec.uses().chain(spec.destroys()).next().is_some(),
             limit: None,
             eligible_since: Moment(submission.seniority.0[0]),
             unlaunched: None,
@@ -58,18 +56,16 @@ impl Job {
         job
     }
 
-    /// After a read. True if the stage has changed. A job that Slurm will not start must not keep a volume's
-    /// turn, so it counts as held.
+    /// After a read. True if the stage has changed.
     pub fn update_stage(&mut self, now: Moment) -> bool {
         let mut stage = self.row.stage();
         match &mut stage {
             Some(Stage::Queued(readiness @ Readiness::Eligible)) => {
-                let shown = self.row.limit.clone().filter(|_| self.takes_turns && !self.row.is_parked());
+                let shown = self.row.limit.clone().filter(|_| !self.row.is_parked());
                 self.limit.take_if(|(_, until)| *until <= now);
                 if shown.is_some() || self.limit.is_some() {
-                    *readiness = Readiness::Held;
+                    *readiness = Readiness::Stopped;
                 }
-                // Any other cannot start without calling `setup`, so it need not be parked.
                 if let Some(shown) = shown.filter(|_| self.row.is_staged_in()) {
                     self.limit = Some((shown, now + LIMIT_RECHECK));
                 }
@@ -78,6 +74,15 @@ impl Job {
             _ => (self.eligible_since, self.limit, self.unlaunched) = (now, None, None),
         }
         std::mem::replace(&mut self.stage, stage) != self.stage
+    }
+
+    /// Whether it has run, and its results will not be copied out unless someone acts.
+    pub fn is_uncopied(&self, decision: &Decision) -> bool {
+        match decision.copy_out {
+            CopyOut::Pending => self.copies_out && self.row.has_nodes() && decision.failure.is_some(),
+            CopyOut::Done => false,
+            CopyOut::Lost => true,
+        }
     }
 
     /// Slurm 22.05 loses the launch of a job whose `pre_run` ends just as slurmctld stops.
@@ -91,6 +96,8 @@ impl Job {
         let decision = self.decision.clone()?;
         let awaited = match (&decision.desired, &self.limit) {
             (Desired::Hold, Some((limit, _))) => format!("Slurm to allow it ({limit}); it is tried again each minute"),
+            // It cannot start without calling `setup`, so it need not be parked.
+            (Desired::Hold, None) if decision.waiting == Some(Reason::Stopped) => return Some(Decision { waiting: None, ..decision }),
             (Desired::Run(_), _) if self.has_lost_its_launch(conf, now) => {
                 "Slurm, which lost its launch in a restart; an administrator's `scontrol reconfigure` requeues it".into()
             }

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use super::command::{CommandError, table};
 
 use super::marker::Marker;
-use super::nodes::Wanted;
+use super::wanted::Wanted;
 use crate::engine::{Submission, reachable};
 use crate::lifecycle::{Ending, Stage};
 use crate::model::{JobId, Moment, NodeName, hostlist};

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use super::command::number;
+use super::constraint;
 use super::marker::{Marker, PREFIX, TooLong};
-use super::nodes::{self, Wanted};
 use super::protocol::{self, Request};
 use super::settings;
 use super::snapshot::SnapshotFile;
 use super::update::shows_waiting;
+use super::wanted::Wanted;
 use crate::config::Config;
 use crate::directive::{Source, script_warnings};
 use crate::engine::Submission;
@@ -24,9 +25,9 @@ pub(super) enum SubmitError {
     #[error(transparent)]
     Rejected(#[from] Rejection),
     #[error(transparent)]
-TooDeep(#[from] TooDeep),
-#[error(transparent)]
-TooLong(#[from] TooLong),
+    TooDeep(#[from] TooDeep),
+    #[error(transparent)]
+    TooLong(#[from] TooLong),
     #[error("remove the {PREFIX} line from the script: it is Warren's own, from an earlier job")]
     OldMarker,
     #[error("a heterogeneous job cannot have #DW directives; submit its components as separate jobs")]
@@ -126,7 +127,7 @@ fn admit(job: &Description, source: &Source) -> Result<Vec<String>, SubmitError>
     if job.heterogeneous || job.uid == 0 {
         return Err(if job.heterogeneous { SubmitError::Heterogeneous } else { SubmitError::Root });
     }
-    nodes::features(&job.wanted.features, u32::MAX)?;
+    constraint::parse(&job.wanted.features, u32::MAX)?;
     let waits = |cause: OutageCause| format!("the job is accepted, and is waiting for {cause}");
     let loaded = settings::load(&Config::path()).map_err(Arc::new);
     let (config, rules) = match loaded.and_then(|settings| Ok((settings.config, settings.rules?))) {

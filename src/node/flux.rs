@@ -18,6 +18,7 @@ use signal_hook::consts::SIGTERM;
 use super::eventlog::Eventlog;
 use super::program::{run, try_run};
 use super::{Healer, log_line, mounts};
+use crate::model::hostlist;
 
 /// The severities of an exception: one ends the job, and the other leaves its result alone.
 const FATAL: &str = "--severity=0";
@@ -94,7 +95,7 @@ impl Hooks<'_> {
     }
 
     fn confirm(&self, log: &mut Eventlog) -> anyhow::Result<()> {
-        let node = run("flux", &["getattr", "hostname"])?;
+        let node = node_name()?;
         let variables = log.variables.as_ref().filter(|_| !log.has_dropped(&node));
         let Some(Err(absent)) = variables.map(|variables| mounts::confirm(variables, &node)) else {
             return Ok(());
@@ -166,13 +167,22 @@ impl Hooks<'_> {
     }
 
     fn tell_job(&self, fault: &str, severity: &str) {
-        let node = run("flux", &["getattr", "hostname"]).unwrap_or_default();
+        let node = node_name().unwrap_or_default();
         let note = format!("{node}: {fault}");
         try_run(
             "flux",
             &["job", "raise", "--type=warren-node", severity, "--message", &note, "--", self.job],
         );
     }
+}
+
+/// As Flux knows it. An older flux-core has no `hostname` attribute.
+fn node_name() -> anyhow::Result<String> {
+    let attribute = |name| run("flux", &["getattr", name]);
+    attribute("hostname").or_else(|_| {
+        let hosts = hostlist::expand(&attribute("hostlist")?)?;
+        hosts.into_iter().nth(attribute("rank")?.parse()?).context("Flux's host list lacks this node")
+    })
 }
 
 /// Runs [`Hooks::pause_mount_daemon`] as a unit of its own, since whatever a hook leaves behind is killed.

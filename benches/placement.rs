@@ -64,8 +64,8 @@ fn one_placement() {
             site.submit(1, nodes, directives);
             println!("placement.one.{kind}.{nodes}_nodes\t{:.3}\tms", median_seconds(|| site.plan()) * 1e3);
             let spec = spec(1, Request::nodes(nodes), directives);
-            let judged = median_seconds(|| snapshot.check(&spec, |_| false).unwrap());
-            println!("placement.submit.{kind}.{nodes}_nodes\t{:.3}\tms", judged * 1e3);
+            let checked = median_seconds(|| snapshot.check(&spec, |_| false).unwrap());
+            println!("placement.submit.{kind}.{nodes}_nodes\t{:.3}\tms", checked * 1e3);
         }
     }
 }

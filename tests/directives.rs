@@ -1,4 +1,4 @@
-//! Directives, as a scheduler and `warren check` judge them.
+//! Directives, as a scheduler and `warren check` read them.
 #![allow(clippy::unwrap_used)]
 
 use std::io::Write;

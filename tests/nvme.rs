@@ -1,5 +1,5 @@
 //! The real `warren node` against a real kernel that has lost its NVMe events. One guest serves every
-//! test: `support/guest/init` makes the faults, and these judge what it recorded.
+//! test: `support/guest/init` makes the faults, and these check what it recorded.
 
 #![allow(clippy::unwrap_used)]
 
@@ -153,15 +153,15 @@ fn the_hooks_heal_what_is_attached_and_detached_while_they_wait() {
 fn the_drain_reason_and_the_jobs_error_name_the_controller_and_the_namespace() {
     for run in runs(&[""]) {
         let fault = format!("{} namespace 3 ", run.ended("multipath=Y/watched", 0));
-        run.says("doomed/prolog", 1, &fault);
-        run.says("doomed/requests", 0, &format!("flux resource drain --update 7 warren: {fault}"));
-        run.says("doomed/requests", 0, &format!("--severity=0 --message compute7: {fault}"));
+        run.says("unhealed/prolog", 1, &fault);
+        run.says("unhealed/requests", 0, &format!("flux resource drain --update 7 warren: {fault}"));
+        run.says("unhealed/requests", 0, &format!("--severity=0 --message compute7: {fault}"));
     }
 }
 
 #[test]
 fn an_ignored_controller_is_not_rescanned_however_wrong_it_is() {
-    for run in runs(&["doomed/"]) {
+    for run in runs(&["unhealed/"]) {
         assert_eq!(run.ended("ignored", 0), "");
     }
 }

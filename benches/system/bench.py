@@ -76,8 +76,8 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def wait_until(what: str, holds: Callable[[], object], pause: float = 0.05, patience: float = 900) -> None:
-    deadline = time.monotonic() + patience
+def wait_until(what: str, holds: Callable[[], object], pause: float = 0.05, timeout: float = 900) -> None:
+    deadline = time.monotonic() + timeout
     while not holds():
         if time.monotonic() > deadline:
             raise TimeoutError(f"gave up waiting for {what}")

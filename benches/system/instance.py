@@ -100,7 +100,7 @@ class Instance:
         return dict(self.ask("job-manager.jobtap-query", name=PLUGIN))
 
     def reload(self, jobs: int) -> float:
-        """The seconds until all the jobs have a ruling again."""
+        """The seconds until all the jobs have a decision again."""
 
         def has_recovered() -> bool:
             plugin = self.plugin()
@@ -111,7 +111,7 @@ class Instance:
         self.ask("job-manager.jobtap", remove=PLUGIN, load=str(self.bench.programs / PLUGIN), conf={})
         wait_until("the reload", has_recovered, pause=0.02)
         seconds = time.perf_counter() - began
-        # Fails if Warren cannot see its storage, in which case the rulings only say to wait.
+        # Fails if Warren cannot see its storage, in which case the decisions only say to wait.
         self.warren("rabbits")
         return seconds
 

@@ -55,7 +55,7 @@ class Slurm:
         script = f"#!/bin/sh\n{'#WARREN' if self.plugin is Plugin.EMPTY else dw}\ndate +%s.%N >>stamps\n"
         for _ in range(jobs):
             self.run("sbatch", "-N1", "--exclusive", "--output=/dev/null", script=script)
-        wait_until("the jobs to start", lambda: stamps.read_text().count("\n") == jobs, patience=3600)
+        wait_until("the jobs to start", lambda: stamps.read_text().count("\n") == jobs, timeout=3600)
         return [float(line) for line in stamps.read_text().split()]
 
     def drain(self) -> None:

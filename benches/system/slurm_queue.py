@@ -31,7 +31,7 @@ def enqueue(slurm: Slurm, jobs: int) -> None:
     submit = f"sbatch -N1 --exclusive --nice=1000000 <<'END'\n#!/bin/sh\n{XFS}\ntrue\nEND\n"
     slurm.run("sh", "-ec", f"for _ in $(seq {jobs}); do {submit}done")
     if slurm.plugin is Plugin.WARREN:
-        wait_until("Warren to place the queue", is_every_job_placed, pause=2, patience=3600)
+        wait_until("Warren to place the queue", is_every_job_placed, pause=2, timeout=3600)
 
 
 def requests_by_users(slurm: Slurm) -> int:

@@ -59,8 +59,8 @@ class Figure:
     def cells(self) -> list[str]:
         ratio, verdict = self.ratio(), ""
         if self.target:
-            judged = ratio if self.target.is_ratio and ratio is not None else statistics.median(self.values)
-            verdict = f"{self.target.text}: {'met' if self.target.holds(judged) else 'MISSED'}"
+            compared = ratio if self.target.is_ratio and ratio is not None else statistics.median(self.values)
+            verdict = f"{self.target.text}: {'met' if self.target.holds(compared) else 'MISSED'}"
         baseline = f"{self.show(self.baseline[1])}, {self.baseline[0]}" if self.baseline else ""
         times, runs, load = "" if ratio is None else f"{ratio:.2f}", str(len(self.values)), f"{self.load:.1f}"
         return [self.what, self.show(self.values), baseline, times, verdict, self.flux_coral2, runs, load]

@@ -9,7 +9,7 @@ use crate::engine::Query;
 use crate::engine::report::Change;
 
 #[derive(clap::Args)]
-pub struct Manner {
+pub struct Options {
     /// Show what it would affect, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -24,14 +24,14 @@ pub struct Disable {
     #[arg(long)]
     reason: String,
     #[command(flatten)]
-    manner: Manner,
+    options: Options,
 }
 
 #[derive(clap::Args)]
 pub struct Enable {
     rabbit: String,
     #[command(flatten)]
-    manner: Manner,
+    options: Options,
 }
 
 #[derive(clap::Args)]
@@ -39,7 +39,7 @@ pub struct Release {
     #[arg(value_name = "JOBID")]
     job: String,
     #[command(flatten)]
-    manner: Manner,
+    options: Options,
 }
 
 #[derive(clap::Args)]
@@ -47,7 +47,7 @@ pub struct Destroy {
     #[arg(value_name = "NAME")]
     volume: String,
     #[command(flatten)]
-    manner: Manner,
+    options: Options,
 }
 
 #[derive(clap::Subcommand)]
@@ -64,13 +64,13 @@ pub enum CopyOut {
         #[arg(value_name = "JOBID")]
         job: String,
         #[command(flatten)]
-        manner: Manner,
+        options: Options,
     },
 }
 
 impl Disable {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let Self { rabbit, reason, manner: Manner { dry_run, format } } = self;
+        let Self { rabbit, reason, options: Options { dry_run, format } } = self;
         perform(&Query::Disable { rabbit: rabbit.into(), reason, dry_run }, format)
     }
 }
@@ -78,23 +78,23 @@ impl Disable {
 impl Enable {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         perform(
-            &Query::Enable { rabbit: self.rabbit.into(), dry_run: self.manner.dry_run },
-            self.manner.format,
+            &Query::Enable { rabbit: self.rabbit.into(), dry_run: self.options.dry_run },
+            self.options.format,
         )
     }
 }
 
 impl Release {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        perform(&Query::Release { job: self.job, dry_run: self.manner.dry_run }, self.manner.format)
+        perform(&Query::Release { job: self.job, dry_run: self.options.dry_run }, self.options.format)
     }
 }
 
 impl Destroy {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         perform(
-            &Query::Destroy { volume: self.volume.into(), dry_run: self.manner.dry_run },
-            self.manner.format,
+            &Query::Destroy { volume: self.volume.into(), dry_run: self.options.dry_run },
+            self.options.format,
         )
     }
 }
@@ -103,8 +103,8 @@ impl CopyOut {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Retry { job, format } => perform(&Query::RetryCopyOut { job }, format),
-            Self::Abandon { job, manner } => {
-                perform(&Query::AbandonCopyOut { job, dry_run: manner.dry_run }, manner.format)
+            Self::Abandon { job, options } => {
+                perform(&Query::AbandonCopyOut { job, dry_run: options.dry_run }, options.format)
             }
         }
     }

@@ -1,4 +1,4 @@
-//! `warren check`: judges directives offline.
+//! `warren check`: checks directives offline.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -48,7 +48,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let faults = review.diagnostics.iter().filter(|diagnostic| diagnostic.is_error()).count();
     let printed = if args.json { print_json(&review) } else { print_text(&review, &script, faults) };
     match printed {
-        // A reader that has seen enough does not change the verdict.
+        // A closed pipe does not change the exit status.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ if faults > 0 => Ok(ExitCode::FAILURE),
         _ => Ok(ExitCode::SUCCESS),

@@ -11,8 +11,8 @@ use crate::lifecycle::NODE_PLACEHOLDER;
 use crate::model::Scheduler;
 use crate::runtime::Response;
 
-/// How long a task waits out a restart of slurmctld or a spoilt configuration.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// How long a task waits out a restart of slurmctld or a bad configuration.
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -52,7 +52,7 @@ fn ask_slurm_patiently(query: &Query) -> anyhow::Result<Response> {
     let began = Instant::now();
     loop {
         match client::ask_scheduler(Scheduler::Slurm, query) {
-            Ok(Response::Unready(_)) | Err(_) if began.elapsed() < PATIENCE => {
+            Ok(Response::Unready(_)) | Err(_) if began.elapsed() < TIMEOUT => {
                 std::thread::sleep(Duration::from_secs(1))
             }
             response => return response,

@@ -84,8 +84,8 @@ fn job_problem(job: &Job, now: Moment) -> Option<String> {
     match job.phase {
         Phase::Kept(_) => Some(format!("job {label} has kept its data for {age}: {}", job.reason())),
         _ if job.is_stuck() => {
-            let culprits = aside(&hostlist::encode(job.blockers.names()));
-            Some(format!("job {label} ended {age} ago and still holds storage{culprits}"))
+            let blockers = aside(&hostlist::encode(job.blockers.names()));
+            Some(format!("job {label} ended {age} ago and still holds storage{blockers}"))
         }
         _ if matches!(job.candidate.verdict, Verdict::Stalled(_)) => {
             Some(format!("job {label} holds nodes, {}", job.reason()))

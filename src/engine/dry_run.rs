@@ -62,7 +62,7 @@ impl Engine {
 
         let spec = Submission::draft(caller, source.clone(), Request::nodes(nodes))
             .spec(self.settings.scheduler, directives);
-        let newcomer = Candidate { needs: Some(needs), ..Candidate::new(spec, Readiness::Eligible) };
+        let new_job = Candidate { needs: Some(needs), ..Candidate::new(spec, Readiness::Eligible) };
         let node_map = &snapshot.node_map;
         let inputs = PlanInputs {
             machine,
@@ -72,7 +72,7 @@ impl Engine {
             failures: &|_| None,
         };
         let (verdict, eligible, exclusions) =
-            explain(inputs, self.jobs.unsettled().map(|job| &job.candidate), &newcomer);
+            explain(inputs, self.jobs.unsettled().map(|job| &job.candidate), &new_job);
         let (verdict, reason) = match verdict {
             Verdict::Never(reason) => (Forecast::Refuse, reason.to_string()),
             Verdict::Early(reason) | Verdict::Wait(reason) => (Forecast::Wait, reason.to_string()),
@@ -89,7 +89,7 @@ impl Engine {
                 .collect(),
             space,
             variables,
-            notices: snapshot.notices(&newcomer.spec, nodes).iter().map(ToString::to_string).collect(),
+            notices: snapshot.notices(&new_job.spec, nodes).iter().map(ToString::to_string).collect(),
         }
     }
 }

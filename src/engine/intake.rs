@@ -70,13 +70,13 @@ impl Engine {
         Ok(job)
     }
 
-    pub(super) fn take_census(&mut self, present: &BTreeSet<JobId>, now: Moment) {
+    pub(super) fn take_all_jobs(&mut self, present: &BTreeSet<JobId>, now: Moment) {
         let is_gone = |id: &JobId| !present.contains(id) && !id.is_internal();
         let gone: Vec<_> = self.jobs.active().map(|job| job.spec().id).filter(is_gone).collect();
         for id in gone {
             self.jobs.edit(id, |job| job.update_stage(&Stage::Ended(Ending::Otherwise), now));
         }
         self.unread.retain(|id, _| present.contains(id));
-        self.census_taken = true;
+        self.knows_all_jobs = true;
     }
 }

@@ -24,7 +24,7 @@ pub(super) struct JobTable {
     must_flush: bool,
     /// To be stepped.
     pub dirty: BTreeSet<JobId>,
-    /// Whose decisions the host should hear.
+    /// The jobs whose decisions the host has yet to be given.
     pub touched: BTreeSet<JobId>,
     /// Whether something that placement reads has changed since the last plan.
     pub needs_plan: bool,
@@ -122,7 +122,7 @@ impl JobTable {
             self.needs_plan |= job.is_over() || job.is_placeable() != before.is_placeable();
             self.needs_plan |= old.in_doubt != new.in_doubt;
             self.needs_plan |= old.verdict != new.verdict && new.verdict == Verdict::Unplanned;
-            // To forget that a job ran would be to skip its copy-out.
+            // If a power cut lost this change, the copy-out would be skipped.
             self.must_flush |= job.owes_copy_out() && !before.ran;
             if job.phase != before.phase {
                 tracing::debug!("job {}: {}: {}", job.spec().label, job.state(), job.reason());

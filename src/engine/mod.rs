@@ -41,7 +41,7 @@ use crate::placement::{Basis, Snapshot};
 pub enum Input {
     Job(Arc<Submission>, Stage),
     /// These are all the jobs that the scheduler still knows. Any other has ended.
-    Census(BTreeSet<JobId>),
+    AllJobs(BTreeSet<JobId>),
     Cluster(Arc<Cluster>),
     /// The nodes that the scheduler has given out.
     Busy(NodeSet),
@@ -98,7 +98,7 @@ pub struct Engine {
     workflows: HashMap<WorkflowName, Workflow>,
     /// Workflows of this site that no job's record accounts for.
     orphans: BTreeSet<WorkflowName>,
-    census_taken: bool,
+    knows_all_jobs: bool,
     private_jobs: bool,
     cluster: Option<Arc<Cluster>>,
     busy: NodeSet,
@@ -120,7 +120,7 @@ impl Engine {
             not_ready: Some(NotReady::Starting),
             workflows: HashMap::new(),
             orphans: BTreeSet::new(),
-            census_taken: false,
+            knows_all_jobs: false,
             private_jobs: false,
             cluster: None,
             busy: NodeSet::default(),

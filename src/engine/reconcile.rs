@@ -76,7 +76,7 @@ impl Engine {
     fn take(&mut self, input: Input, now: Moment) -> Option<Question> {
         match input {
             Input::Job(submission, stage) => self.take_report(submission, stage, now),
-            Input::Census(present) => self.take_census(&present, now),
+            Input::AllJobs(present) => self.take_all_jobs(&present, now),
             Input::Cluster(cluster) if self.cluster.as_ref() != Some(&cluster) => {
                 (self.cluster, self.jobs.needs_plan) = (Some(cluster), true);
             }
@@ -267,7 +267,7 @@ impl Engine {
         output.follows_idle_nodes = self.follows_idle_nodes;
     }
 
-    /// What the back end should be asked that is no job's business.
+    /// The orders that belong to no job.
     fn maintenance_orders(&mut self) -> Vec<(Subject, Order)> {
         let Self { orphans, workflows, jobs, dispatcher, .. } = self;
         orphans.retain(|name| {
@@ -277,7 +277,7 @@ impl Engine {
             }
             is_orphan
         });
-        if self.not_ready.is_some() || !self.census_taken {
+        if self.not_ready.is_some() || !self.knows_all_jobs {
             return Vec::new();
         }
         // A create whose reply was lost can land after its job is over. Anything further along may hold data.

@@ -96,7 +96,7 @@ pub struct Progress {
     pub bytes: u64,
     pub files: u64,
     pub percent: Option<u8>,
-    /// A mover is alive and reports nothing to judge it by, so there is no deadline.
+    /// A mover is alive and reports no progress, so there is no deadline.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unmeasured: bool,
 }

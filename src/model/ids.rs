@@ -60,7 +60,7 @@ names! {
     RabbitName,
     /// The `name=` of a `jobdw` or of a persistent volume.
     VolumeName,
-    /// One job's passage through the back end.
+    /// A job's workflow in the back end.
     WorkflowName
 }
 

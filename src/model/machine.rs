@@ -95,7 +95,7 @@ impl Topology {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rabbit {
     pub name: RabbitName,
-    /// In wiring order, which is the order in which a job's nodes are dealt slices.
+    /// In wiring order, which is the order in which a job's nodes are given slices.
     pub nodes: Vec<NodeName>,
     /// Those of `nodes` that have lost their link.
     pub unlinked: BTreeSet<NodeName>,

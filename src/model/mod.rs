@@ -1,4 +1,4 @@
-//! The nouns that every other module speaks in. Pure.
+//! The types that every other module shares. Pure.
 
 mod bytes;
 mod cluster;
@@ -19,18 +19,19 @@ pub use time::{Moment, Span, parse_duration};
 
 /// The candidate that `word` is most likely a misspelling of, if any is close.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    // Edit distance is quadratic, and nothing this long is a slip of the finger.
+    // Edit distance is quadratic, and nothing this long is a typing mistake.
     const LONGEST: usize = 100;
     if word.len() > LONGEST {
         return None;
     }
     let word = word.to_lowercase();
-    let likeness = |candidate: &str| strsim::normalized_damerau_levenshtein(&word, &candidate.to_lowercase());
+    let similarity =
+        |candidate: &str| strsim::normalized_damerau_levenshtein(&word, &candidate.to_lowercase());
     candidates
         .into_iter()
         .filter(|candidate| candidate.len() <= LONGEST)
-        .map(|candidate| (likeness(candidate), candidate))
-        .filter(|(likeness, _)| *likeness >= 0.5)
+        .map(|candidate| (similarity(candidate), candidate))
+        .filter(|(similarity, _)| *similarity >= 0.5)
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, candidate)| candidate)
 }

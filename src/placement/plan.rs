@@ -42,17 +42,17 @@ pub fn plan<'a>(inputs: PlanInputs<'a>, jobs: impl IntoIterator<Item = &'a Candi
     Plan { updates, registry: planner.queue.registry, basis: planner.picker.basis, closed }
 }
 
-/// What `newcomer` would be told if it were submitted now, the nodes that it could have, and why it
+/// What `new_job` would be told if it were submitted now, the nodes that it could have, and why it
 /// could not have the others.
 pub fn explain<'a>(
     inputs: PlanInputs<'a>,
     jobs: impl IntoIterator<Item = &'a Candidate>,
-    newcomer: &'a Candidate,
+    new_job: &'a Candidate,
 ) -> (Verdict, NodeSet, Vec<Exclusion>) {
-    let (planner, updates) = decide(inputs, jobs.into_iter().chain([newcomer]));
-    let update = updates.into_iter().find(|update| update.id == newcomer.spec.id);
-    let verdict = update.map_or_else(|| newcomer.verdict.clone(), |update| update.verdict);
-    let (node_map, demand) = (inputs.node_map, inputs.demand(newcomer));
+    let (planner, updates) = decide(inputs, jobs.into_iter().chain([new_job]));
+    let update = updates.into_iter().find(|update| update.id == new_job.spec.id);
+    let verdict = update.map_or_else(|| new_job.verdict.clone(), |update| update.verdict);
+    let (node_map, demand) = (inputs.node_map, inputs.demand(new_job));
     let quota =
         quota(node_map, &demand, node_count(node_map, &demand)).unwrap_or_else(|_| demand.ceilings(node_map));
     let Eligibility { mut eligible, mut exclusions, .. } =

@@ -53,7 +53,7 @@ impl<'a> Requirements<'a> {
         spare.checked_ilog2().filter(|_| any_will_do).map_or(0, |power| 1 << power)
     }
 
-    /// What the job's nodes must be [worth](Tiers) together.
+    /// What the job's nodes must [weigh](Tiers) together.
     pub fn goal(&self) -> u64 {
         match self.demand.request.size {
             Size::Slots { count, .. } => count.into(),
@@ -62,7 +62,7 @@ impl<'a> Requirements<'a> {
     }
 }
 
-/// Nodes by what each is worth to a job, most first: the slots that it holds, or else just one.
+/// Nodes by their weight for a job, most first: the slots that it holds, or else just one.
 pub(super) struct Tiers(pub Vec<(u64, NodeSet)>);
 
 impl Tiers {
@@ -73,13 +73,13 @@ impl Tiers {
             (slots > 0).then(|| (slots.into(), nodes.clone()))
         };
         let mut tiers: Vec<_> = node_map.node_types.iter().filter_map(tier).collect();
-        tiers.sort_by_key(|(worth, _)| Reverse(*worth));
+        tiers.sort_by_key(|(weight, _)| Reverse(*weight));
         Self(tiers)
     }
 
     /// What each of `nodes` is worth, most first.
-    pub fn worths(&self, nodes: NodeSet) -> impl Iterator<Item = u64> {
-        self.0.iter().flat_map(move |(worth, tier)| (0..(tier & &nodes).len()).map(|_| *worth))
+    pub fn weights(&self, nodes: NodeSet) -> impl Iterator<Item = u64> {
+        self.0.iter().flat_map(move |(weight, tier)| (0..(tier & &nodes).len()).map(|_| *weight))
     }
 }
 
@@ -98,8 +98,8 @@ pub(super) fn node_count(node_map: &NodeMap, demand: &Demand) -> u32 {
 fn nodes_for_slots(node_map: &NodeMap, demand: &Demand, required: &NodeSet, slots: u32) -> u32 {
     let tiers = Tiers::new(node_map, demand.request.size);
     let open = &suitable(node_map, demand) - &node_map.excluded;
-    let best_of = |nodes: NodeSet| tiers.worths(&nodes & required).chain(tiers.worths(&nodes - required));
-    let worths: Box<dyn Iterator<Item = u64>> = match demand.ceilings(node_map) {
+    let best_of = |nodes: NodeSet| tiers.weights(&nodes & required).chain(tiers.weights(&nodes - required));
+    let weights: Box<dyn Iterator<Item = u64>> = match demand.ceilings(node_map) {
         None => Box::new(best_of(open)),
         Some(ceilings) => Box::new(ceilings.into_iter().flat_map(|(rabbit, slices)| {
             let slices = (slices as usize).min(node_map.groups[rabbit].len() as usize);
@@ -107,14 +107,14 @@ fn nodes_for_slots(node_map: &NodeMap, demand: &Demand, required: &NodeSet, slot
         })),
     };
     let (mut count, mut left) = (0, u64::from(slots));
-    for worth in worths {
+    for weight in weights {
         if left == 0 {
             break;
         }
-        (count, left) = (count + 1, left.saturating_sub(worth));
+        (count, left) = (count + 1, left.saturating_sub(weight));
     }
     // A job that is too large is counted as if there were more of the largest nodes.
-    let largest = tiers.0.first().map_or(1, |(worth, _)| *worth);
+    let largest = tiers.0.first().map_or(1, |(weight, _)| *weight);
     u32::try_from(count + left.div_ceil(largest)).unwrap_or(u32::MAX)
 }
 

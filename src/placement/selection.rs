@@ -33,13 +33,13 @@ impl Pool<'_> {
         let offers = self.offers(requirements, &shares);
         let mut left = requirements
             .goal()
-            .saturating_sub(requirements.tiers.worths(requirements.required.clone()).sum());
-        for (worth, tier) in &requirements.tiers.0 {
+            .saturating_sub(requirements.tiers.weights(requirements.required.clone()).sum());
+        for (weight, tier) in &requirements.tiers.0 {
             let is_open = |node: usize| {
                 self.nodes.contains(node) && tier.contains(node) && !requirements.required.contains(node)
             };
             for &(group, offer) in &offers {
-                let wanted = if requirements.quota.is_some() { u64::MAX } else { left.div_ceil(*worth) };
+                let wanted = if requirements.quota.is_some() { u64::MAX } else { left.div_ceil(*weight) };
                 if wanted == 0 {
                     break;
                 }
@@ -51,7 +51,7 @@ impl Pool<'_> {
                 nodes.extend(fresh.into_iter().flatten().take(wanted.min(vacancies.into()) as usize));
                 if let taken @ 1.. = (nodes.len() - before) as u32 {
                     *shares.entry(group).or_default() += taken;
-                    left = left.saturating_sub(worth * u64::from(taken));
+                    left = left.saturating_sub(weight * u64::from(taken));
                 }
             }
         }

@@ -1,6 +1,6 @@
-//! Makes a busy engine take its news in batches. Pure.
+//! Makes a busy engine take its inputs in batches. Pure.
 //!
-//! A turn costs about as much for one piece of news as for fifty, so an engine that turned for each would
+//! A turn costs about as much for one input as for fifty, so an engine that turned for each would
 //! take a whole core from the broker for as long as a burst of jobs lasted.
 
 use std::time::{Duration, Instant};
@@ -26,7 +26,7 @@ impl Pace {
         self.rested = ended + owed.min(CREDIT + LONGEST_REST);
     }
 
-    /// How much longer news should gather before the next turn.
+    /// How much longer inputs should gather before the next turn.
     pub fn rest(&self, now: Instant) -> Duration {
         self.rested.saturating_duration_since(now + CREDIT)
     }

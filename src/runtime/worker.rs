@@ -37,7 +37,7 @@ pub enum Request {
 
 enum Message {
     Request(Request),
-    /// From the back end of that number: it has news, or has finished a task.
+    /// From the back end of that number: it has changed, or has finished a task.
     Backend(u64, Option<Input>),
     Stop,
 }

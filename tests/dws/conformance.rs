@@ -60,8 +60,8 @@ impl Job {
         self.dws.until_ready(self.name);
     }
 
-    fn steer(&self, directive: usize, slice: &str, mover: Mover) {
-        self.site.cluster.steer(self.name, directive, slice, mover);
+    fn set_mover(&self, directive: usize, slice: &str, mover: Mover) {
+        self.site.cluster.set_mover(self.name, directive, slice, mover);
     }
 
     fn hang(&self, state: State, host: &str) {
@@ -207,7 +207,7 @@ fn a_slice_is_filled_from_its_own_directory_of_a_lustre_volume() {
 
 /// Takes a job as far as a copy-out of which `rabbit0-1` has failed.
 fn fail_in_part(job: &mut Job) {
-    job.steer(2, "rabbit0-1", Mover::Fails);
+    job.set_mover(2, "rabbit0-1", Mover::Fails);
     job.enter(NODES, State::DataOut);
     let trouble = until_troubled(&mut job.dws, job.name);
     assert_eq!(trouble.message, "the copy of slice rabbit0-1 failed: exit status 1: no space left");
@@ -219,7 +219,7 @@ fn fail_in_part(job: &mut Job) {
 
 /// Retries, and sees that the copy-out is not called done while its last slice is held back.
 fn retry_slowly(job: &mut Job) {
-    job.steer(2, "rabbit0-1", Mover::Stalls);
+    job.set_mover(2, "rabbit0-1", Mover::Stalls);
     job.dws.act(job.name, Action::Retry);
     job.dws.until_workflow(job.name, |workflow| {
         assert!(matches!(workflow.status, Status::Working(_)), "{workflow:?}");
@@ -241,7 +241,7 @@ fn a_copy_that_fails_in_part_is_saved_and_retried() {
     job.dws.act("retried", Action::Retry);
     assert!(until_troubled(&mut job.dws, "retried").message.contains("rabbit0-1"));
     retry_slowly(&mut job);
-    job.steer(2, "rabbit0-1", Mover::Works);
+    job.set_mover(2, "rabbit0-1", Mover::Works);
     job.dws.until_ready("retried");
     assert_eq!(job.outcomes(), ["Success"; 3]);
     job.check_landed(&["out/rabbit0-1/mesh"]);
@@ -252,7 +252,7 @@ fn a_copy_that_fails_in_part_is_saved_and_retried() {
 fn a_copy_out_is_not_done_until_every_slice_is_whatever_nnf_says() {
     let Some(site) = Site::conforming(false) else { return };
     let proxy = Proxy::to(&site.cluster);
-    proxy.meddle(|request| match request.target.contains("/nnfdatamovements/") {
+    proxy.intercept(|request| match request.target.contains("/nnfdatamovements/") {
         true => Meddling::Refuse(403),
         false => Meddling::Pass,
     });
@@ -284,12 +284,12 @@ fn a_copy_out_is_not_done_until_every_slice_is_whatever_nnf_says() {
 #[test]
 fn a_running_copy_shows_what_its_mover_prints() {
     let Some(mut job) = Job::new("watched", &[XFS, COPY_IN]) else { return };
-    job.steer(1, "rabbit0-0", Mover::Silent);
+    job.set_mover(1, "rabbit0-0", Mover::Silent);
     job.enter(&["compute0"], State::DataIn);
     job.dws.until_workflow("watched", |it| {
         it.progress == Some(Progress { bytes: 0, files: 0, percent: Some(0), unmeasured: true })
     });
-    job.steer(1, "rabbit0-0", Mover::Stalls);
+    job.set_mover(1, "rabbit0-0", Mover::Stalls);
     job.dws.until_workflow("watched", |it| {
         it.progress == Some(Progress { bytes: 40 << 20, files: 0, percent: Some(40), unmeasured: false })
     });
@@ -357,7 +357,7 @@ fn a_job_that_loses_a_rabbit_in_setup_copies_its_other_slices() {
 fn a_job_that_loses_a_node_in_prerun_has_all_its_variables_and_owes_no_copy_for_it() {
     let Some(mut job) = Job::new("spared", &[GFS2, COPY_IN, COPY_OUT, SECOND]) else { return };
     job.hang(State::PreRun, "compute1");
-    job.steer(2, "rabbit0-1", Mover::Fails);
+    job.set_mover(2, "rabbit0-1", Mover::Fails);
     job.enter(NODES, State::PreRun);
     job.until_blocked_by(&["compute1"]);
     job.force(&["compute0", "compute4"]);

@@ -37,7 +37,7 @@ fn create_xfs() -> Action {
 fn stall_watches(proxy: &Proxy) -> impl Sized + use<> {
     let (release, released) = std::sync::mpsc::channel::<()>();
     let released = Mutex::new(released);
-    proxy.meddle(move |request| {
+    proxy.intercept(move |request| {
         if request.is_watch() {
             let _ = released.lock().unwrap().recv();
         }
@@ -90,7 +90,7 @@ fn a_server_that_never_answers_is_reported_and_does_not_hold_up_closing() {
     let proxy = Proxy::to(&site.cluster);
     let closed = Arc::new(Barrier::new(2));
     let waiter = closed.clone();
-    proxy.meddle(move |_| {
+    proxy.intercept(move |_| {
         waiter.wait();
         Meddling::Refuse(503)
     });
@@ -101,12 +101,12 @@ fn a_server_that_never_answers_is_reported_and_does_not_hold_up_closing() {
 }
 
 #[test]
-fn a_long_first_look_is_not_blindness_while_pages_keep_coming() {
+fn a_long_first_look_is_not_an_outage_while_pages_keep_coming() {
     let Some(site) = Site::anywhere() else { return };
     let proxy = Proxy::to(&site.cluster);
     let one_at_a_time = Mutex::new(());
     // The eight lists then outlast the five seconds of silence that Warren allows.
-    proxy.meddle(move |request| {
+    proxy.intercept(move |request| {
         if request.target.contains("limit=") {
             let _turn = one_at_a_time.lock().unwrap();
             std::thread::sleep(Duration::from_millis(750));
@@ -125,10 +125,10 @@ fn cut_and_expired_watches_miss_nothing_and_are_not_blindness() {
         [Meddling::CutShort, Meddling::FailWatch(410), Meddling::Refuse(410), Meddling::FailWatch(504)];
     for trouble in troubles {
         dws.run("leaves", &[], &[], State::Proposal);
-        let (gap, meddle) = (Arc::new(Barrier::new(2)), first(1, watches_workflows, trouble));
+        let (gap, intercept) = (Arc::new(Barrier::new(2)), first(1, watches_workflows, trouble));
         let waiter = gap.clone();
-        proxy.meddle(move |request| {
-            let meddling = meddle(request);
+        proxy.intercept(move |request| {
+            let meddling = intercept(request);
             if !matches!(meddling, Meddling::Pass) {
                 waiter.wait();
             }
@@ -154,7 +154,7 @@ fn a_list_that_breaks_off_loses_no_workflow() {
     let empty_first_page = || {
         json!({ "metadata": { "resourceVersion": "999999999", "continue": "more" }, "items": [] }).to_string()
     };
-    proxy.meddle(move |request| match request.target.contains("/workflows?") {
+    proxy.intercept(move |request| match request.target.contains("/workflows?") {
         true if request.is_watch() => Meddling::Refuse(410),
         true if request.target.contains("continue=more") => Meddling::Refuse(500),
         true => Meddling::Answer(empty_first_page),
@@ -163,7 +163,7 @@ fn a_list_that_breaks_off_loses_no_workflow() {
     proxy.drop_watches();
     until_not_ready(&mut dws, "injected 500");
     proxy.behave();
-    wait_for("sight", || {
+    wait_for("a view", || {
         let seen = dws.backend.observe().ok()?;
         assert_eq!(seen.workflows, []);
         Some(())
@@ -182,7 +182,7 @@ fn conflicts_and_server_errors_pass() {
         let path = format!("/{plural}/");
         let patches = move |request: &Request| request.method == "PATCH" && request.target.contains(&path);
         // Not just the first: the order before may have left a request on its way.
-        proxy.meddle(first(usize::MAX, patches, Meddling::Refuse(code)));
+        proxy.intercept(first(usize::MAX, patches, Meddling::Refuse(code)));
         assert_eq!(
             dws.try_to("tried", set_up.clone()),
             Err(Fault::Transient(format!("Kubernetes: injected {code}")))
@@ -200,7 +200,7 @@ fn an_order_whose_answer_was_lost_can_be_given_again() {
     let proxy = Proxy::to(&site.cluster);
     let mut dws = site.open_through(&proxy);
     for action in [create_xfs(), Action::Advance(State::Teardown), Action::Delete] {
-        proxy.meddle(first(1, |request| request.method != "GET", Meddling::LoseAnswer));
+        proxy.intercept(first(1, |request| request.method != "GET", Meddling::LoseAnswer));
         assert!(matches!(dws.try_to("lossy", action.clone()), Err(Fault::Transient(_))));
         dws.act("lossy", action);
     }
@@ -215,7 +215,7 @@ fn retry_after_is_honoured() {
     let times = Arc::new(Mutex::new(Vec::new()));
     let (noted, refuse_once) =
         (times.clone(), first(1, |request| request.method == "POST", Meddling::Refuse(429)));
-    proxy.meddle(move |request| {
+    proxy.intercept(move |request| {
         noted.lock().unwrap().extend((request.method == "POST").then(Instant::now));
         refuse_once(request)
     });
@@ -232,7 +232,7 @@ fn requests_in_flight_are_bounded() {
     let dws = site.open_through(&proxy);
     let (inside, most) = (AtomicUsize::new(0), Arc::new(AtomicUsize::new(0)));
     let peak = most.clone();
-    proxy.meddle(move |request| {
+    proxy.intercept(move |request| {
         if request.method != "POST" {
             return Meddling::Pass;
         }
@@ -341,7 +341,7 @@ fn a_malformed_object_spoils_neither_a_list_nor_a_watch() {
     plain.owner.uid = 4242;
     plain.run("spoilt", &[], &[], State::Proposal);
     let proxy = Proxy::to(&site.cluster);
-    proxy.meddle(|_| Meddling::Rewrite(|line| line.replace("\"userID\":4242", "\"userID\":[]")));
+    proxy.intercept(|_| Meddling::Rewrite(|line| line.replace("\"userID\":4242", "\"userID\":[]")));
     let mut dws = site.open_through(&proxy);
     plain.finish("spoilt");
     dws.run("sound", &[], &[], State::Proposal);
@@ -353,7 +353,7 @@ fn a_malformed_object_spoils_neither_a_list_nor_a_watch() {
 fn objects_with_no_status_are_not_ready_and_harm_nothing() {
     let Some(site) = Site::anywhere() else { return };
     let proxy = Proxy::to(&site.cluster);
-    proxy.meddle(|_| Meddling::Rewrite(|line| line.replace("\"status\":{", "\"absent\":{")));
+    proxy.intercept(|_| Meddling::Rewrite(|line| line.replace("\"status\":{", "\"absent\":{")));
     let mut dws = site.open_through(&proxy);
     let rabbit = &dws.machine.topology.rabbits()[0];
     assert!(
@@ -369,7 +369,7 @@ fn objects_with_no_status_are_not_ready_and_harm_nothing() {
 fn proposal_waits_for_its_breakdowns_and_fails_on_an_unknown_strategy() {
     let Some(site) = Site::anywhere() else { return };
     let proxy = Proxy::to(&site.cluster);
-    proxy.meddle(|request| match request.target.contains("directivebreakdowns") {
+    proxy.intercept(|request| match request.target.contains("directivebreakdowns") {
         true => Meddling::Rewrite(|line| line.replace("\"ready\":true", "\"ready\":false")),
         false => Meddling::Pass,
     });
@@ -380,7 +380,7 @@ fn proposal_waits_for_its_breakdowns_and_fails_on_an_unknown_strategy() {
         |it| matches!(&it.status, Status::Working(text) if text.contains("breakdown")),
     );
 
-    proxy.meddle(|_| Meddling::Rewrite(|line| line.replace("AllocatePerCompute", "AllocateByMood")));
+    proxy.intercept(|_| Meddling::Rewrite(|line| line.replace("AllocatePerCompute", "AllocateByMood")));
     let mut dws = site.open_through(&proxy);
     let Status::Failed(trouble) = &dws.workflows["novel"].status else { panic!("{:?}", dws.workflows) };
     assert!(trouble.directive == Some(1) && trouble.message.contains("\"AllocateByMood\""));
@@ -390,22 +390,21 @@ fn proposal_waits_for_its_breakdowns_and_fails_on_an_unknown_strategy() {
 #[test]
 fn the_configured_version_is_tried_first_and_then_the_known_ones() {
     let Some(site) = Site::anywhere() else { return };
-    let version_used =
-        |configured: Option<&str>, discovery: fn(String) -> String| {
-            let proxy = Proxy::to(&site.cluster);
-            proxy.meddle(move |request| {
-                if request.target == "/apis" { Meddling::Rewrite(discovery) } else { Meddling::Pass }
-            });
-            let (kubeconfig, dws_api_version) = (Some(proxy.kubeconfig()), configured.map(str::to_owned));
-            let mut dws = open(cluster::opening(Config { kubeconfig, dws_api_version, ..site.config() }));
-            if let Some(not_ready) = dws.not_ready {
-                return format!("{not_ready:?}");
-            }
-            dws.create("versioned", &[]);
-            dws.delete("versioned");
-            let created = proxy.requests().into_iter().find(|request| request.method == "POST").unwrap();
-            created.target.split('/').nth(3).unwrap().to_owned()
-        };
+    let version_used = |configured: Option<&str>, discovery: fn(String) -> String| {
+        let proxy = Proxy::to(&site.cluster);
+        proxy.intercept(move |request| {
+            if request.target == "/apis" { Meddling::Rewrite(discovery) } else { Meddling::Pass }
+        });
+        let (kubeconfig, dws_api_version) = (Some(proxy.kubeconfig()), configured.map(str::to_owned));
+        let mut dws = open(cluster::opening(Config { kubeconfig, dws_api_version, ..site.config() }));
+        if let Some(not_ready) = dws.not_ready {
+            return format!("{not_ready:?}");
+        }
+        dws.create("versioned", &[]);
+        dws.delete("versioned");
+        let created = proxy.requests().into_iter().find(|request| request.method == "POST").unwrap();
+        created.target.split('/').nth(3).unwrap().to_owned()
+    };
     assert_eq!(version_used(Some("v1alpha6"), |line| line), "v1alpha6");
     assert_eq!(version_used(Some("v1alpha2"), |line| line), "v1alpha7");
     assert_eq!(version_used(None, |line| line.replace("v1alpha7", "v9")), "v1alpha6");

@@ -52,7 +52,7 @@ fn disabling_leaves_flux_coral2s_annotations() {
 fn nodes_come_in_wiring_order_whatever_order_they_are_listed_in() {
     let Some(site) = Site::anywhere() else { return };
     let proxy = Proxy::to(&site.cluster);
-    proxy.meddle(|_| Meddling::Rewrite(|line| line.replace("\"index\":0,", "\"index\":9,")));
+    proxy.intercept(|_| Meddling::Rewrite(|line| line.replace("\"index\":0,", "\"index\":9,")));
     let dws = site.open_through(&proxy);
     assert_eq!(dws.machine.topology.rabbits()[0].nodes.join(" "), "compute1 compute2 compute3 compute0");
 }
@@ -64,7 +64,7 @@ fn the_wiring_is_waited_for_and_the_optional_kinds_are_not() {
     let mut wiring = admin.get(&format!("{path}/default")).unwrap();
     admin.delete(&format!("{path}/default")).unwrap();
     let proxy = Proxy::to(&site.cluster);
-    proxy.meddle(|request| match &request.target {
+    proxy.intercept(|request| match &request.target {
         target if target.contains("systemstatuses") => Meddling::Refuse(403),
         target if target.contains("nnfdatamovements") => Meddling::Refuse(404),
         _ => Meddling::Pass,

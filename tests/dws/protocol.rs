@@ -189,7 +189,7 @@ fn the_end_of_a_containers_log_is_collected() {
     let Some(site) = Site::with_faults() else { return };
     let proxy = Proxy::to(&site.cluster);
     // A log comes from a kubelet, and this cluster has none.
-    proxy.meddle(|request| match &request.target {
+    proxy.intercept(|request| match &request.target {
         target if target.contains("/pods/box-0/log") => Meddling::Answer(|| "é".repeat(60_000) + "the end"),
         target if target.contains("/pods?") && target.contains("workflow.name%3Dlogged") => {
             Meddling::Answer(|| {
@@ -233,7 +233,7 @@ fn the_mounts_of_a_large_job_are_read_a_page_at_a_time() {
         let mount = json!({ "metadata": { "name": "x-0-computes", "namespace": node }, "spec": { "desiredState": "unmounted" } });
         json!({ "metadata": { "continue": next }, "items": [mount] }).to_string()
     }
-    proxy.meddle(|request| match &request.target {
+    proxy.intercept(|request| match &request.target {
         target if !target.contains("/clientmounts") => Meddling::Pass,
         target if target.ends_with("limit=250&continue=") => Meddling::Answer(|| page("compute1", "more")),
         target if target.ends_with("limit=250&continue=more") => Meddling::Answer(|| page("compute2", "")),
@@ -252,23 +252,23 @@ fn a_retry_of_hundreds_of_slices_never_looks_failed_or_done_too_soon() {
     }
     let Some(site) = Site::alone() else { return };
     site.cluster.grant("nnf.cray.hpe.com", "nnfdatamovements/status", "patch");
-    let steer =
-        |mover| (1..300).for_each(|at| site.cluster.steer("many", 1, &format!("rabbit0-{at}"), mover));
+    let set_mover =
+        |mover| (1..300).for_each(|at| site.cluster.set_mover("many", 1, &format!("rabbit0-{at}"), mover));
     let mut dws = site.open();
     dws.run("many", &[XFS, "copy_out source=$DW_JOB_scratch/ destination=/lus/out"], &[], State::Proposal);
     let mut claim = dws.claim("many", &["compute0"]);
     claim.allotments[0].counts.insert("rabbit0".into(), 300);
     dws.act("many", Action::SetUp(claim));
-    steer(Mover::Fails);
+    set_mover(Mover::Fails);
     dws.enter("many", &[], State::DataOut);
     dws.until_workflow(
         "many",
         |it| matches!(&it.status, Status::Troubled(why) if why.message.contains("298 more")),
     );
-    steer(Mover::Silent);
+    set_mover(Mover::Silent);
     dws.act("many", Action::Retry);
     assert_eq!(dws.workflows["many"].status, Status::Working("299 transfers to finish".into()));
-    steer(Mover::Works);
+    set_mover(Mover::Works);
     dws.until_ready("many");
     dws.finish("many");
 }

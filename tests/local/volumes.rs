@@ -106,8 +106,8 @@ fn only_the_owner_can_reach_a_volume() {
     let host = site.host();
     host.start("job", "jobdw type=gfs2 capacity=1GiB name=aa", &[0]);
     let path = host.path("job", "DW_JOB_aa", "n0");
-    let colleague = Owner { uid: 65533, ..owner() };
-    assert!(!shell_as(colleague, r#"ls "$1/""#, &path).output().unwrap().status.success());
+    let same_group = Owner { uid: 65533, ..owner() };
+    assert!(!shell_as(same_group, r#"ls "$1/""#, &path).output().unwrap().status.success());
     assert!(sh(r#"touch "$1/../mine""#, &path).unwrap_err().contains("Permission denied"));
     assert!(sh(r#"cat "$1""#, &site.private("state.db")).unwrap_err().contains("Permission denied"));
 }
@@ -170,10 +170,10 @@ fn removal_copes_with_whatever_a_job_leaves_and_follows_no_link() {
     host.start("job", "jobdw type=xfs capacity=1GiB name=aa", &[0]);
     sh(r#"touch "$1/precious"; chmod 500 "$1""#, &site.home()).unwrap();
     let home = site.home().display().to_string();
-    let mess = format!(
+    let leftovers = format!(
         r#"cd "$1"; ln -s {home} link; mkdir -p shut/in $(printf 'd/%.0s' $(seq 1500)); chmod 0 shut/in shut ."#
     );
-    sh(&mess, &host.path("job", "DW_JOB_aa", "n0")).unwrap();
+    sh(&leftovers, &host.path("job", "DW_JOB_aa", "n0")).unwrap();
     host.finish("job");
     site.assert_holds_only(0);
     assert_eq!(sh(r#"stat -c %a "$1"; chmod 700 "$1"; ls "$1""#, &site.home()).unwrap(), "500\nprecious");

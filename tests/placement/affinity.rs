@@ -184,8 +184,8 @@ fn a_dry_run_accounts_for_every_node_once() {
     let mut site = Site::new(3, 4, 1000);
     site.edit_rabbit(0, |rabbit| rabbit.health = crate::script::offline());
     site.edit_rabbit(1, |rabbit| rabbit.capacity.0 /= 1000);
-    let newcomer = site.submit(1, 2, &jobdw("xfs", 10)).clone();
-    let (verdict, nodes, exclusions) = site.with_inputs(|inputs| explain(inputs, [], &newcomer));
+    let new_job = site.submit(1, 2, &jobdw("xfs", 10)).clone();
+    let (verdict, nodes, exclusions) = site.with_inputs(|inputs| explain(inputs, [], &new_job));
     let exclusions: Vec<_> = exclusions
         .iter()
         .map(|barred| format!("{} {:.14}", barred.nodes, barred.reason.to_string()))

@@ -54,8 +54,8 @@ fn the_commands_explain_the_machine(setup: Setup) {
     );
 
     sandbox.open("gate");
-    let story = sandbox.sh(&format!("warren why --watch {}", job.id));
-    assert!(["Done", "Proposal 0", "Teardown "].iter().all(|words| story.contains(words)), "{story}");
+    let progress = sandbox.sh(&format!("warren why --watch {}", job.id));
+    assert!(["Done", "Proposal 0", "Teardown "].iter().all(|words| progress.contains(words)), "{progress}");
     sandbox.drain();
     assert_eq!(sandbox.volumes(), [""; 0]);
     assert!(sandbox.sh("warren metrics").contains("warren_state_passes_total{state=\"Teardown\"} 3"));

@@ -59,9 +59,8 @@ fn a_reload_and_a_disabled_rabbit_touch_only_the_queued_jobs_that_they_must(setu
 
     sandbox.admin(r#"flux jobtap load --remove=libwarren.so "$WARREN_LIBRARY""#);
     sandbox.admin("warren disable rabbit0 --reason fan");
-    sandbox.until("the jobs that could go there are steered away", || {
-        updates(&jobs[0]) + updates(&jobs[3]) == 2
-    });
+    sandbox
+        .until("the jobs that could go there are kept away", || updates(&jobs[0]) + updates(&jobs[3]) == 2);
     sandbox.admin("flux queue start");
     assert_eq!(jobs.each_ref().map(|job| per_rabbit(&job.succeeds().nodes())), [[0, 1]; 4]);
     assert_eq!((jobs.each_ref().map(updates), jobs[3].nodes()), ([1, 1, 0, 1], "compute7".into()));

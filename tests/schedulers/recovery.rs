@@ -125,8 +125,8 @@ fn a_bad_configuration_leaves_the_old_one_running(setup: Setup) {
     let with_preset =
         sandbox.either("flux run -S dw=small printenv DW_JOB_small", "srun --bb=small printenv DW_JOB_small");
     sandbox.admin(&format!("sed -i 's/^tc_timeout.*/tc_timeout = \"soon\"/' {file}"));
-    let complaint = sandbox.refusal(sandbox.either("flux config reload", "warren doctor"));
-    assert!(complaint.contains("rabbit.tc_timeout") && complaint.contains("soon"), "{complaint}");
+    let error = sandbox.refusal(sandbox.either("flux config reload", "warren doctor"));
+    assert!(error.contains("rabbit.tc_timeout") && error.contains("soon"), "{error}");
     sandbox.sh(with_preset);
 
     sandbox.admin(&format!(

@@ -5,9 +5,9 @@ use warren::internals::engine::Query;
 use warren::internals::lifecycle::{Phase, State};
 use warren::internals::model::JobId;
 
-use crate::model::{Life, Mishap, OPERATOR, OWNER, Script, World};
+use crate::model::{JobState, OPERATOR, OWNER, Script, StateFault, World};
 
-const STRANGER: u32 = 1001;
+const OTHER_USER: u32 = 1001;
 
 fn release(world: &mut World, id: JobId, dry_run: bool) -> Result<String, String> {
     world.ask(OPERATOR, Query::Release { job: id.to_string(), dry_run }).map(|change| change.to_string())
@@ -16,10 +16,11 @@ fn release(world: &mut World, id: JobId, dry_run: bool) -> Result<String, String
 #[test]
 fn a_release_ends_a_hung_prolog_and_drains_nothing() {
     World::play("", |world| {
-        let id = world.strike(Script::scratch(8), State::PreRun, Mishap::Node("compute1".into()));
+        let id =
+            world.submit_with_fault(Script::scratch(8), State::PreRun, StateFault::Node("compute1".into()));
         assert_says!(release(world, id, true).unwrap(), "compute[0-7]: freed");
         world.run_for(60);
-        assert_eq!(world.job(id).life, Life::Granted);
+        assert_eq!(world.job(id).job_state, JobState::Granted);
 
         release(world, id, false).unwrap();
         assert_says!(world.fails(id).1, "an administrator ended the wait");
@@ -55,8 +56,8 @@ fn an_administrators_destroy_waits_its_turn_and_acts_as_the_owner() {
         world.restart(5);
         world.run_for(60);
         assert_eq!(world.record(JobId::internal(1)).spec().owner.uid, OWNER);
-        let latecomer = world.submit(Script::user(2));
-        assert_says!(world.fails(latecomer).1, "being destroyed by job destroy-1");
+        let late_user = world.submit(Script::user(2));
+        assert_says!(world.fails(late_user).1, "being destroyed by job destroy-1");
 
         world.queue.job(held).script.held = false;
         world.succeeds(held);
@@ -83,15 +84,16 @@ fn each_query_is_answered_only_for_those_who_may_ask_it() {
     World::play("", |world| {
         world.create_volume(1);
         let kept = world.submit(Script::with_results(1));
-        world.befall(kept, State::DataOut, Mishap::FatalError);
-        world.until_life(kept, Life::Gone);
-        let copying = world.strike(Script::with_results(1), State::DataOut, Mishap::Hang).to_string();
+        world.inject(kept, State::DataOut, StateFault::FatalError);
+        world.until_job_state(kept, JobState::Gone);
+        let copying =
+            world.submit_with_fault(Script::with_results(1), State::DataOut, StateFault::Hang).to_string();
         let running = world.start(Script { runtime: 600, ..Script::scratch(1) }).to_string();
         let source = Source::of_attribute("#DW persistentdw name=data");
         let (rabbit, dry_run) = (|| "rabbit0".into(), true);
 
         let (anyone, owner, administrators) =
-            (&[0, OPERATOR, OWNER, STRANGER][..], &[0, OPERATOR, OWNER][..], &[0, OPERATOR][..]);
+            (&[0, OPERATOR, OWNER, OTHER_USER][..], &[0, OPERATOR, OWNER][..], &[0, OPERATOR][..]);
         let queries = [
             (anyone, Query::Jobs { finished: true }),
             (anyone, Query::Volumes),
@@ -124,17 +126,17 @@ fn listings_and_plans_show_a_stranger_nothing_of_anothers_jobs() {
     World::play("", |world| {
         world.create_volume(1);
         let id = world.submit(Script::with_results(1));
-        world.befall(id, State::DataOut, Mishap::FatalError);
-        world.until_life(id, Life::Gone);
+        world.inject(id, State::DataOut, StateFault::FatalError);
+        world.until_job_state(id, JobState::Gone);
         for (query, secret) in [
             (Query::Jobs { finished: true }, "/lus/out"),
             (Query::Doctor, "/lus/out"),
             (Query::Volumes, "work"),
         ] {
             assert_says!(world.ask(OWNER, query.clone()).unwrap(), secret);
-            assert!(!world.ask(STRANGER, query).unwrap().to_string().contains(secret));
+            assert!(!world.ask(OTHER_USER, query).unwrap().to_string().contains(secret));
         }
         let plan = Query::Plan { nodes: 1, source: Source::of_attribute("#DW persistentdw name=data") };
-        assert_says!(world.ask(STRANGER, plan).unwrap(), "refuse", "only its owner may use it");
+        assert_says!(world.ask(OTHER_USER, plan).unwrap(), "refuse", "only its owner may use it");
     });
 }

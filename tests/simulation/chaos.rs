@@ -13,31 +13,31 @@ use warren::internals::lifecycle::{Cause, Ending, Phase, Stage, State};
 use warren::internals::model::{JobId, NodeState, Scheduler};
 use warren::internals::placement::Readiness;
 
-use crate::model::{Life, Mishap, OPERATOR, OWNER, Script, World, seconds, tells};
+use crate::model::{JobState, OPERATOR, OWNER, Script, StateFault, World, mentions, seconds};
 
 /// Short enough for lasting faults to outlast them.
 const DEADLINES: &str = "proposal_timeout = 90\nsetup_timeout = 60\nprerun_timeout = 60\nprolog_timeout = 120
     postrun_timeout = 60\ncopy_timeout = 60\nteardown_timeout = 60\nkeep_failed_copy_out = 400\n";
 
 #[derive(Clone, Copy, PartialEq)]
-enum Weather {
+enum Severity {
     /// Sound jobs, and only faults that pass. Every job must succeed.
-    Unsettled,
-    Storm,
+    Transient,
+    Severe,
 }
 
-fn climates() -> Vec<(Weather, Settings)> {
+fn configurations() -> Vec<(Severity, Settings)> {
     let configs = [
-        (Weather::Unsettled, String::new()),
-        (Weather::Storm, DEADLINES.into()),
-        (Weather::Storm, format!("{DEADLINES}drain_compute_nodes = true\nepilog-timeout = 100")),
-        (Weather::Storm, format!("{DEADLINES}teardown_after = 50")),
+        (Severity::Transient, String::new()),
+        (Severity::Severe, DEADLINES.into()),
+        (Severity::Severe, format!("{DEADLINES}drain_compute_nodes = true\nepilog-timeout = 100")),
+        (Severity::Severe, format!("{DEADLINES}teardown_after = 50")),
     ];
 
     let styles = [Scheduler::Flux, Scheduler::Slurm];
-    let climate =
-        |style| configs.iter().map(move |(weather, config)| (*weather, World::settings(style, config)));
-    styles.into_iter().flat_map(climate).collect()
+    let configuration =
+        |style| configs.iter().map(move |(severity, config)| (*severity, World::settings(style, config)));
+    styles.into_iter().flat_map(configuration).collect()
 }
 
 fn one_of<T: Clone>(rng: &mut Rng, choices: &[T]) -> T {
@@ -53,7 +53,7 @@ fn any_rabbit(rng: &mut Rng) -> String {
 }
 
 /// Some jobs of their own, or the life of a volume. Two of the larger jobs do not fit on one rabbit.
-fn workload(rng: &mut Rng, weather: Weather) -> Vec<Script> {
+fn workload(rng: &mut Rng, severity: Severity) -> Vec<Script> {
     let scratch = |rng: &mut Rng, nodes: u32, others: &[&str]| {
         let (kind, gib) =
             one_of(rng, &[("xfs", 10), ("xfs", 700 / nodes), ("gfs2", 600 / nodes), ("lustre", 700)]);
@@ -73,7 +73,7 @@ fn workload(rng: &mut Rng, weather: Weather) -> Vec<Script> {
             scripts.push(if rng.bool() { scratch(rng, nodes, &uses) } else { Script::new(nodes, &uses) });
         }
         scripts.extend((rng.u8(0..4) > 0).then(|| Script::new(1, &["destroy_persistent name=data"])));
-        if weather == Weather::Storm && rng.bool() {
+        if severity == Severity::Severe && rng.bool() {
             scripts.push(one_of(rng, &scripts));
         }
     } else {
@@ -85,7 +85,7 @@ fn workload(rng: &mut Rng, weather: Weather) -> Vec<Script> {
     for (position, script) in scripts.iter_mut().enumerate() {
         script.runtime = one_of(rng, &[0, 1, 5, 20]);
         script.after = (position > 0 && rng.u8(0..8) == 0).then(|| JobId(rng.u64(1..=position as u64)));
-        if weather == Weather::Storm {
+        if severity == Severity::Severe {
             (script.linger, script.tolerance) = (one_of(rng, &[0, 0, 3, 90]), rng.u32(0..=2));
             (script.exits_0, script.held, script.vanishes) =
                 (rng.f32() < 0.9, rng.f32() < 0.1, rng.f32() < 0.1);
@@ -94,18 +94,18 @@ fn workload(rng: &mut Rng, weather: Weather) -> Vec<Script> {
     scripts
 }
 
-fn mishap(rng: &mut Rng, weather: Weather, state: State) -> Option<Mishap> {
-    let mishap = match rng.u8(0..if weather == Weather::Storm { 40 } else { 24 }) {
-        0..=4 => Mishap::Slow(rng.u64(1..=8)),
-        5 => Mishap::BriefError(rng.u64(1..=4)),
-        6 if matches!(state, State::DataIn | State::DataOut) => Mishap::Crawl(rng.u64(60..=150)),
-        24 => one_of(rng, &[Mishap::LastingError, Mishap::FatalError, Mishap::Hang]),
-        25..=27 if state == State::DataOut => one_of(rng, &[Mishap::FatalError, Mishap::Hang]),
-        25..=29 if state >= State::PreRun => Mishap::Node(any_node(rng).into()),
-        30 | 31 => Mishap::Rabbit(any_rabbit(rng).into()),
+fn state_fault(rng: &mut Rng, severity: Severity, state: State) -> Option<StateFault> {
+    let state_fault = match rng.u8(0..if severity == Severity::Severe { 40 } else { 24 }) {
+        0..=4 => StateFault::Slow(rng.u64(1..=8)),
+        5 => StateFault::BriefError(rng.u64(1..=4)),
+        6 if matches!(state, State::DataIn | State::DataOut) => StateFault::SlowCopy(rng.u64(60..=150)),
+        24 => one_of(rng, &[StateFault::LastingError, StateFault::FatalError, StateFault::Hang]),
+        25..=27 if state == State::DataOut => one_of(rng, &[StateFault::FatalError, StateFault::Hang]),
+        25..=29 if state >= State::PreRun => StateFault::Node(any_node(rng).into()),
+        30 | 31 => StateFault::Rabbit(any_rabbit(rng).into()),
         _ => return None,
     };
-    Some(mishap)
+    Some(state_fault)
 }
 
 fn passing_fault(world: &mut World, longest: u64) {
@@ -134,7 +134,7 @@ fn grant_at_random(world: &mut World, id: JobId) {
 /// The owner abandons it, or retries it, with or without mending the cause.
 fn see_to_copy_out(world: &mut World, id: JobId) {
     let (job, choice) = (id.to_string(), world.rng.u8(0..4));
-    world.storage.mishaps.retain(|(victim, _), _| choice != 0 || *victim != id);
+    world.storage.faults.retain(|(affected, _), _| choice != 0 || *affected != id);
     let query =
         if choice < 2 { Query::RetryCopyOut { job } } else { Query::AbandonCopyOut { job, dry_run: false } };
     drop(world.ask(OWNER, query));
@@ -145,7 +145,7 @@ fn any_fault(world: &mut World) {
     let (id, node, rabbit) =
         (JobId(rng.u64(1..=world.queue.jobs.len() as u64)), any_node(rng), any_rabbit(rng));
     let (job, dry_run, coin) = (id.to_string(), false, rng.bool());
-    let has_nodes = matches!(world.queue.jobs[&id].life, Life::Granted | Life::Running);
+    let has_nodes = matches!(world.queue.jobs[&id].job_state, JobState::Granted | JobState::Running);
     match rng.u8(0..20) {
         0 | 1 => world.cancel(id),
         2 => world.storage.delete_by_hand(id, now),
@@ -165,22 +165,22 @@ fn any_fault(world: &mut World) {
     }
 }
 
-fn play(world: &mut World, weather: Weather) {
+fn play(world: &mut World, severity: Severity) {
     let rng = &mut world.rng;
-    let longest = if weather == Weather::Storm { 30 } else { 5 };
-    world.network.luck = (one_of(rng, &[0.0, 0.1, 0.3]), longest);
-    world.hosts.lag = one_of(rng, &[0, 0, 2, if weather == Weather::Storm { 8 } else { 2 }]);
-    world.hosts.mortality = one_of(rng, &[0.0, 0.02]);
-    world.queue.sloth = one_of(rng, &[0, 2]);
+    let longest = if severity == Severity::Severe { 30 } else { 5 };
+    world.network.fault_rate = (one_of(rng, &[0.0, 0.1, 0.3]), longest);
+    world.hosts.lag = one_of(rng, &[0, 0, 2, if severity == Severity::Severe { 8 } else { 2 }]);
+    world.hosts.crash_rate = one_of(rng, &[0.0, 0.02]);
+    world.queue.update_delay = one_of(rng, &[0, 2]);
 
-    for script in workload(rng, weather) {
+    for script in workload(rng, severity) {
         let id = world.submit(script);
         for state in State::ALL {
-            if let Some(mishap) = mishap(&mut world.rng, weather, state) {
-                world.befall(id, state, mishap);
+            if let Some(state_fault) = state_fault(&mut world.rng, severity, state) {
+                world.inject(id, state, state_fault);
             }
         }
-        if weather == Weather::Storm && world.rng.u8(0..8) == 0 {
+        if severity == Severity::Severe && world.rng.u8(0..8) == 0 {
             grant_at_random(world, id);
         }
         if world.rng.u8(0..3) == 0 {
@@ -192,7 +192,7 @@ fn play(world: &mut World, weather: Weather) {
         // Faults are timed by turns, so that they fall where something is happening.
         let turns = world.turns + world.rng.u64(0..12);
         world.run(70, |world| world.turns >= turns);
-        if weather == Weather::Storm { any_fault(world) } else { passing_fault(world, 20) }
+        if severity == Severity::Severe { any_fault(world) } else { passing_fault(world, 20) }
     }
     // Even while the faults last, nobody holds nodes for good.
     let holds_nodes = |world: &World| world.queue.jobs.values().any(|job| !job.nodes.is_empty());
@@ -203,7 +203,7 @@ fn play(world: &mut World, weather: Weather) {
         }
     }
     world.come_to_rest();
-    if weather == Weather::Unsettled {
+    if severity == Severity::Transient {
         audit_success(world);
     }
 }
@@ -220,7 +220,7 @@ fn audit_success(world: &World) {
 }
 
 /// What the seeds must between them bring about, if the audit is to mean anything.
-const TALES: [&str; 13] = [
+const OUTCOMES: [&str; 13] = [
     "Setup did not finish",
     "PreRun failed",
     "held up by compute",
@@ -247,25 +247,25 @@ fn seeds() -> Range<u64> {
 fn every_promise_holds_and_all_comes_to_rest_whatever_fails() {
     let (begins, begun) = mpsc::channel();
     let player = std::thread::spawn(move || {
-        let (climates, verbose, mut turns) = (climates(), seeds().count() == 1, 0);
-        let mut tales = BTreeMap::from(TALES.map(|words| (words, 0)));
+        let (configurations, verbose, mut turns) = (configurations(), seeds().count() == 1, 0);
+        let mut outcomes = BTreeMap::from(OUTCOMES.map(|words| (words, 0)));
         let fails = |&seed: &u64| {
             begins.send(seed).unwrap();
-            let (weather, settings) = &climates[seed as usize % climates.len()];
+            let (severity, settings) = &configurations[seed as usize % configurations.len()];
             let mut world = World::new(settings.clone(), seed);
             world.verbose = verbose;
-            let outcome = catch_unwind(AssertUnwindSafe(|| play(&mut world, *weather)));
+            let outcome = catch_unwind(AssertUnwindSafe(|| play(&mut world, *severity)));
             turns += world.turns;
             for record in world.queue.jobs.keys().filter_map(|id| world.find(*id)) {
-                tales.iter_mut().for_each(|(words, count)| *count += u32::from(tells(&record, words)));
+                outcomes.iter_mut().for_each(|(words, count)| *count += u32::from(mentions(&record, words)));
             }
             outcome
-                .inspect_err(|_| println!("seed {seed} failed; WARREN_SEEDS={seed} tells its story"))
+                .inspect_err(|_| println!("seed {seed} failed; WARREN_SEEDS={seed} shows its history"))
                 .is_err()
         };
         let failed: Vec<_> = seeds().filter(fails).take(20).collect();
-        println!("{turns} turns; jobs that tell of each thing: {tales:#?}");
-        assert!(!failed.is_empty() || seeds().count() < 1000 || tales.values().all(|count| *count > 0));
+        println!("{turns} turns; jobs with each outcome: {outcomes:#?}");
+        assert!(!failed.is_empty() || seeds().count() < 1000 || outcomes.values().all(|count| *count > 0));
         failed
     });
     // A seed takes milliseconds. A turn that never ends can be caught only from outside.

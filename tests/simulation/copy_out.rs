@@ -4,13 +4,13 @@ use warren::internals::engine::Query;
 use warren::internals::lifecycle::{Phase, State};
 use warren::internals::model::JobId;
 
-use crate::model::{Life, Mishap, OPERATOR, OWNER, Script, World, seconds};
+use crate::model::{JobState, OPERATOR, OWNER, Script, StateFault, World, seconds};
 
 /// A job whose copy-out has failed, and which has let go of its nodes.
 fn kept(world: &mut World, script: Script) -> JobId {
     let id = world.submit(script);
-    world.befall(id, State::DataOut, Mishap::FatalError);
-    world.until_life(id, Life::Gone);
+    world.inject(id, State::DataOut, StateFault::FatalError);
+    world.until_job_state(id, JobState::Gone);
     assert_eq!(world.record(id).phase, Phase::Kept(State::DataOut));
     id
 }
@@ -23,7 +23,7 @@ fn has_results(world: &mut World, id: JobId) -> bool {
 fn results_are_copied_out_however_the_job_ended_and_however_often_it_is_cancelled() {
     World::play("", |world| {
         let id = world.start(Script::with_results(2));
-        world.befall(id, State::DataOut, Mishap::Slow(100));
+        world.inject(id, State::DataOut, StateFault::Slow(100));
         for _ in 0..3 {
             world.cancel(id);
             world.queue.changed.insert(id);
@@ -39,7 +39,7 @@ fn a_job_that_the_scheduler_forgot_has_its_results_copied_out_and_its_storage_re
     World::play("", |world| {
         let id = world.start(Script { vanishes: true, ..Script::with_results(2) });
         world.restart(600);
-        world.until_life(id, Life::Ending);
+        world.until_job_state(id, JobState::Ending);
         world.queue.let_go(id, world.now);
         world.until_over(id);
         assert_says!(world.why(id), "its data was copied out");
@@ -69,7 +69,7 @@ fn a_retry_keeps_the_data_if_it_fails_and_finishes_the_job_if_it_works() {
         retry(world).unwrap();
         assert_says!(retry(world).unwrap_err(), "is copying out now");
         world.until_phase(id, Phase::Kept(State::DataOut));
-        world.storage.mishaps.clear();
+        world.storage.faults.clear();
         world.run_for(600);
         assert!(has_results(world, id));
 
@@ -89,7 +89,7 @@ fn a_retry_keeps_the_data_if_it_fails_and_finishes_the_job_if_it_works() {
 fn the_owner_abandons_a_hung_or_a_failed_copy_out_with_one_command() {
     World::play("", |world| {
         let failed = kept(world, Script::with_results(2));
-        let hung = world.strike(Script::with_results(2), State::DataOut, Mishap::Hang);
+        let hung = world.submit_with_fault(Script::with_results(2), State::DataOut, StateFault::Hang);
         for id in [failed, hung] {
             world.ask(OWNER, Query::AbandonCopyOut { job: id.to_string(), dry_run: true }).unwrap();
             world.run_for(60);
@@ -118,9 +118,9 @@ fn kept_data_is_deleted_after_seven_days_and_the_record_says_so() {
 #[test]
 fn a_release_frees_the_nodes_and_lets_the_copy_out_go_on() {
     World::play("", |world| {
-        let id = world.strike(Script::with_results(2), State::DataOut, Mishap::Crawl(600));
+        let id = world.submit_with_fault(Script::with_results(2), State::DataOut, StateFault::SlowCopy(600));
         world.ask(OPERATOR, Query::Release { job: id.to_string(), dry_run: false }).unwrap();
-        assert!(world.until_life(id, Life::Gone) < 5);
+        assert!(world.until_job_state(id, JobState::Gone) < 5);
         world.until_over(id);
         assert_says!(world.why(id), "the copy-out has since been completed");
     });
@@ -141,7 +141,7 @@ fn a_copy_out_that_an_outage_kept_from_starting_goes_ahead_by_itself_afterwards(
 fn a_copy_that_is_alive_and_reports_nothing_has_no_deadline() {
     for state in [State::DataIn, State::DataOut] {
         World::play("", |world| {
-            let id = world.strike(Script::with_results(2), state, Mishap::Silent(7200));
+            let id = world.submit_with_fault(Script::with_results(2), state, StateFault::Silent(7200));
             world.run_for(7200);
             world.succeeds(id);
         });
@@ -151,7 +151,8 @@ fn a_copy_that_is_alive_and_reports_nothing_has_no_deadline() {
 #[test]
 fn a_postrun_that_will_never_finish_fails_the_job_and_is_forced_on_to_the_copy_out() {
     World::play("", |world| {
-        let id = world.strike(Script::with_results(2), State::PostRun, Mishap::FailedContainer);
+        let id =
+            world.submit_with_fault(Script::with_results(2), State::PostRun, StateFault::FailedContainer);
         assert!(world.until_over(id) < 60);
         assert_says!(world.why(id), "the container failed", "the copy-out has since been completed");
     });

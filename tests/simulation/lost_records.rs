@@ -4,7 +4,7 @@ use warren::internals::engine::Query;
 use warren::internals::lifecycle::{Phase, State};
 use warren::internals::model::Scheduler;
 
-use crate::model::{Life, Mishap, OPERATOR, OWNER, Script, World};
+use crate::model::{JobState, OPERATOR, OWNER, Script, StateFault, World};
 
 fn long(script: Script) -> Script {
     Script { runtime: 600, ..script }
@@ -27,7 +27,7 @@ fn a_running_job_keeps_its_storage_when_the_records_are_deleted() {
 fn a_job_carries_on_when_the_records_are_deleted_in_any_state() {
     for state in State::ALL {
         World::play("", |world| {
-            let id = world.strike(Script::with_results(2), state, Mishap::Slow(20));
+            let id = world.submit_with_fault(Script::with_results(2), state, StateFault::Slow(20));
             world.run_for(1);
             world.delete_records(5);
             world.succeeds(id);
@@ -125,8 +125,8 @@ fn no_job_holds_nodes_for_more_than_fifteen_minutes_of_an_outage() {
         let ended = world.start(Script::with_results(1));
         world.fill_disk(910);
         let queued = world.submit(Script::scratch(1));
-        assert!((900..902).contains(&world.until_life(ended, Life::Gone)));
-        assert_eq!(world.job(queued).life, Life::Queued);
+        assert!((900..902).contains(&world.until_job_state(ended, JobState::Gone)));
+        assert_eq!(world.job(queued).job_state, JobState::Queued);
         world.succeeds(queued);
         world.until_over(ended);
         assert!(world.record(ended).timings.contains_key(&State::DataOut));

@@ -5,18 +5,18 @@ use warren::internals::engine::{Engine, Input, Query};
 use warren::internals::lifecycle::{Action, Blockers, Desired, Phase, Reply, State};
 use warren::internals::model::{NodeSet, Scheduler};
 
-use crate::model::{Fate, Life, Mishap, OWNER, Script, World, seconds};
+use crate::model::{Delivery, JobState, OWNER, Script, StateFault, World, seconds};
 
 #[test]
 fn brief_mount_errors_are_ridden_out_and_lasting_ones_fail_by_a_deadline_naming_the_node() {
     World::play_on(Scheduler::Flux, "", |world| {
         world.verbose = false;
         let jobs: Vec<_> = (0..50).map(|_| world.submit(Script::scratch(8))).collect();
-        let doomed = [jobs[7], jobs[31]];
-        jobs.iter().step_by(3).for_each(|&id| world.befall(id, State::PreRun, Mishap::BriefError(8)));
-        doomed.iter().for_each(|&id| world.befall(id, State::PreRun, Mishap::Node("compute5".into())));
+        let failing = [jobs[7], jobs[31]];
+        jobs.iter().step_by(3).for_each(|&id| world.inject(id, State::PreRun, StateFault::BriefError(8)));
+        failing.iter().for_each(|&id| world.inject(id, State::PreRun, StateFault::Node("compute5".into())));
         for id in jobs {
-            if doomed.contains(&id) {
+            if failing.contains(&id) {
                 assert_says!(world.fails(id).1, "prerun_timeout", "held up by compute5");
                 assert_eq!(world.job(id).starts, 0);
             } else {
@@ -37,7 +37,7 @@ fn a_queued_job_whose_workflow_vanished_gets_a_new_one_before_it_is_given_nodes(
         world.storage.delete_by_hand(id, world.now);
         world.until(|world| world.job(id).decision.desired == Desired::Hold);
         world.cancel(hog);
-        world.until_life(id, Life::Running);
+        world.until_job_state(id, JobState::Running);
         assert_ne!(world.storage.flow_of(id).unwrap().uid, first);
         world.succeeds(id);
     });
@@ -59,7 +59,7 @@ fn a_job_given_nodes_just_as_its_workflow_vanished_gets_a_new_one_too() {
 fn a_job_carries_on_after_a_restart_in_any_state() {
     for state in State::ALL {
         World::play("", |world| {
-            let id = world.strike(Script::with_results(2), state, Mishap::Slow(20));
+            let id = world.submit_with_fault(Script::with_results(2), state, StateFault::Slow(20));
             world.restart(5);
             world.succeeds(id);
             assert_eq!(world.job(id).starts, 1);
@@ -70,10 +70,10 @@ fn a_job_carries_on_after_a_restart_in_any_state() {
 #[test]
 fn hearing_and_asking_everything_twice_changes_nothing() {
     World::play("", |world| {
-        world.network.usual = Fate::Duplicated(1);
+        world.network.usual = Delivery::Duplicated(1);
         let id = world.submit(Script::with_results(2));
-        State::ALL.into_iter().for_each(|state| world.befall(id, state, Mishap::Slow(2)));
-        while world.job(id).life != Life::Gone {
+        State::ALL.into_iter().for_each(|state| world.inject(id, state, StateFault::Slow(2)));
+        while world.job(id).job_state != JobState::Gone {
             world.run_for(1);
             let before = world.record(id);
             world.queue.changed.insert(id);
@@ -87,9 +87,9 @@ fn hearing_and_asking_everything_twice_changes_nothing() {
 
 #[test]
 fn a_job_cancelled_twice_while_its_workflow_is_being_made_leaves_none() {
-    for fate in [Fate::SlowReply(20), Fate::Delayed(20), Fate::Late(20)] {
+    for delivery in [Delivery::SlowReply(20), Delivery::Delayed(20), Delivery::Late(20)] {
         World::play("", |world| {
-            world.network.script.extend([fate, Fate::Dropped]);
+            world.network.script.extend([delivery, Delivery::Dropped]);
             let id = world.submit(Script::creator(2));
             world.settle();
             for _ in 0..2 {
@@ -110,7 +110,7 @@ fn a_workflow_deleted_under_a_running_job_is_noticed_and_the_job_released() {
         let id = world.start(Script { runtime: 3600, ..Script::with_results(2) });
         world.storage.delete_by_hand(id, world.now);
         assert_says!(world.fails(id).1, "deleted or torn down by someone else");
-        assert_eq!(world.until_life(id, Life::Gone), 0);
+        assert_eq!(world.until_job_state(id, JobState::Gone), 0);
     });
 }
 
@@ -147,20 +147,20 @@ fn queued_jobs_outwait_an_outage_and_say_why() {
 #[test]
 fn a_thousand_jobs_on_a_slow_api_keep_requests_bounded_and_queries_answered() {
     World::play_on(Scheduler::Flux, "", |world| {
-        (world.verbose, world.network.usual) = (false, Fate::Delayed(5));
+        (world.verbose, world.network.usual) = (false, Delivery::Delayed(5));
         let jobs: Vec<_> = (0..1000).map(|_| world.submit(Script::scratch(1).held())).collect();
         world.run_for(60);
         let listed = world.ask(OWNER, Query::Jobs { finished: false }).unwrap();
         assert_eq!(listed.as_array().unwrap().len(), 1000);
         assert!(world.storage.flows.len() < 1000, "the burst is still being worked off");
 
-        let robbed = &jobs[..10];
-        robbed.iter().for_each(|&id| world.storage.delete_by_hand(id, world.now));
+        let deleted_by_hand = &jobs[..10];
+        deleted_by_hand.iter().for_each(|&id| world.storage.delete_by_hand(id, world.now));
         world.until(|world| world.storage.flows.len() == 1000);
-        robbed.iter().for_each(|&id| world.queue.job(id).script.held = false);
-        robbed.iter().for_each(|&id| world.succeeds(id));
+        deleted_by_hand.iter().for_each(|&id| world.queue.job(id).script.held = false);
+        deleted_by_hand.iter().for_each(|&id| world.succeeds(id));
         assert_eq!(world.network.peak, 16);
-        world.network.usual = Fate::Prompt;
+        world.network.usual = Delivery::Prompt;
         jobs.iter().for_each(|&id| world.cancel(id));
     });
 }

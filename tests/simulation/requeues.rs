@@ -3,7 +3,7 @@
 use warren::internals::lifecycle::{Phase, State};
 use warren::internals::model::{NodeSet, Scheduler};
 
-use crate::model::{Life, Mishap, Script, World};
+use crate::model::{JobState, Script, StateFault, World};
 
 fn play(scenario: impl Fn(&mut World)) {
     World::play_on(Scheduler::Slurm, "", scenario);
@@ -14,10 +14,10 @@ fn a_requeued_job_has_its_results_copied_out_before_it_runs_again() {
     for orderly in [true, false] {
         play(|world| {
             let id = world.start(Script::with_results(2));
-            world.befall(id, State::DataOut, Mishap::Slow(200));
+            world.inject(id, State::DataOut, StateFault::Slow(200));
             world.queue.requeue(id, orderly, world.now);
             world.until_phase(id, Phase::Entering(State::DataOut));
-            assert!(world.until_life(id, Life::Running) >= 200);
+            assert!(world.until_job_state(id, JobState::Running) >= 200);
             world.succeeds(id);
             assert_eq!(world.job(id).starts, 2);
         });
@@ -28,11 +28,11 @@ fn a_requeued_job_has_its_results_copied_out_before_it_runs_again() {
 fn a_failure_in_the_last_runs_clean_up_is_told_but_does_not_end_the_next() {
     play(|world| {
         let id = world.start(Script::with_results(2));
-        world.befall(id, State::DataOut, Mishap::LastingError);
+        world.inject(id, State::DataOut, StateFault::LastingError);
         world.queue.requeue(id, false, world.now);
         world.run_for(600);
         assert_says!(world.job(id).decision.waiting.clone().unwrap(), "previous run", "copy-out retry");
-        world.storage.mishaps.clear();
+        world.storage.faults.clear();
         world.succeeds(id);
         assert_says!(world.why(id), "in an earlier run, DataOut failed", "since been completed");
     });

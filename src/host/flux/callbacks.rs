@@ -167,6 +167,7 @@ fn describe(reactor: &Reactor, args: Args) -> Outcome {
         json!({
             "version": env!("CARGO_PKG_VERSION"),
             "jobs": tracker.jobs.len(),
+            // Those without a decision. The first release gave the field this name.
             "jobs_without_ruling": recovering,
             "waiting_for": waiting_for,
             "call_microseconds": reactor.latencies.borrow().summary(),

@@ -1,7 +1,8 @@
 //! Which ranks to write into a job, so that no one event rewrites a long queue. Pure.
 //!
 //! Flux keeps a constraint in each job, and a rewrite costs the broker milliseconds. So in a long queue, jobs
-//! that may run on any rabbit are kept off closed nodes by [`Marks`], and most are told of extra nodes only as the queue moves.
+//! that may run on any rabbit are kept off closed nodes by [`Marks`], and most are told of extra nodes only as
+//! the queue moves.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -311,7 +311,7 @@ impl Tracker {
     /// What has to go to the engine now.
     pub fn take_inputs(&mut self) -> Vec<Input> {
         if self.ended_unseen.take_if(|ended_unseen| ended_unseen.is_empty()).is_some() {
-            self.inputs.push(Input::Census(self.jobs.keys().copied().collect()));
+            self.inputs.push(Input::AllJobs(self.jobs.keys().copied().collect()));
         }
         if (self.follows_idle_nodes || !self.inputs.is_empty()) && self.busy_sent != self.occupancy.busy {
             self.busy_sent.clone_from(&self.occupancy.busy);

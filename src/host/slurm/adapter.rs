@@ -147,7 +147,7 @@ impl Adapter {
         }
         changed.into_iter().for_each(|id| self.report(id));
         if !mem::replace(&mut self.has_read_queue, true) || some_have_gone {
-            self.inputs.push(Input::Census(present));
+            self.inputs.push(Input::AllJobs(present));
         }
         // Every read is followed by a turn, which shows that the snapshot for submission is current.
         self.inputs.push(Input::Busy(self.busy.clone()));
@@ -233,7 +233,7 @@ impl Adapter {
         let ids: BTreeSet<_> = self.jobs.keys().copied().collect();
         ids.iter().for_each(|id| self.report(*id));
         self.inputs.push(Input::Busy(self.busy.clone()));
-        self.inputs.extend(self.has_read_queue.then_some(Input::Census(ids)));
+        self.inputs.extend(self.has_read_queue.then_some(Input::AllJobs(ids)));
     }
 
     pub fn engine_started(&mut self) {

@@ -19,7 +19,7 @@ pub(super) const PARKED_UNTIL: (&str, u64) = ("2099-01-01T00:00:00", 4_070_908_8
 enum Start {
     #[default]
     AnyTime,
-    /// By its owner's wish, or Slurm's.
+    /// By its owner, or by Slurm.
     Later,
     Parked,
 }

@@ -1,4 +1,4 @@
-//! The promises that take both the back end and the scheduler to judge. Those about slices, holders and
+//! The promises that take both the back end and the scheduler to check. Those about slices, holders and
 //! space are kept by the back end itself.
 
 use std::collections::BTreeSet;
@@ -9,10 +9,10 @@ use warren::internals::lifecycle::{Ending, Job, State, Status};
 use warren::internals::model::{JobId, VolumeName, VolumeState};
 
 use super::storage::Change;
-use super::{Life, World};
+use super::{JobState, World};
 
 /// Whether a job's owner can read `words` in its record.
-pub fn tells(record: &Job, words: &str) -> bool {
+pub fn mentions(record: &Job, words: &str) -> bool {
     let failure = record.failure.iter().map(|failure| failure.to_string());
     failure.chain(record.notes.iter().map(|note| note.to_string())).any(|text| text.contains(words))
 }
@@ -22,9 +22,9 @@ impl World {
         for id in mem::take(&mut self.queue.started) {
             self.audit_start(id);
         }
-        for change in mem::take(&mut self.storage.deeds) {
+        for change in mem::take(&mut self.storage.changes) {
             match change {
-                Change::DroppedResults { job, by_hand: true } => self.robbed.extend([job]),
+                Change::DroppedResults { job, by_hand: true } => self.deleted_by_hand.extend([job]),
                 Change::DroppedResults { job, by_hand: false } => self.audit_loss(job),
                 Change::Created(job) => {
                     assert!(self.has_succeeded(job), "job {job} made a volume without exiting 0");
@@ -37,19 +37,19 @@ impl World {
 
     fn has_succeeded(&self, id: JobId) -> bool {
         let job = self.job(id);
-        job.ending == Ending::Succeeded && matches!(job.life, Life::Ending | Life::Gone)
+        job.ending == Ending::Succeeded && matches!(job.job_state, JobState::Ending | JobState::Gone)
     }
 
     fn audit_start(&mut self, id: JobId) {
         let job = &self.queue.jobs[&id];
         let nodes: BTreeSet<_> = self.queue.cluster.names(&job.nodes).collect();
         // No engine can know at once of a deletion by hand.
-        let was_meddled_with = self.storage.meddled.contains(&id);
+        let was_changed_by_hand = self.storage.changed_by_hand.contains(&id);
         let flow = self.storage.flow_of(id).filter(|flow| !flow.shown.deleting);
         let is_ready = flow
             .as_ref()
             .is_some_and(|flow| (flow.shown.state, &flow.shown.status) == (State::PreRun, &Status::Ready));
-        assert!(is_ready || was_meddled_with, "job {id} starts before PreRun is ready");
+        assert!(is_ready || was_changed_by_hand, "job {id} starts before PreRun is ready");
         let Some(flow) = flow.filter(|_| is_ready) else { return };
         assert_eq!(
             nodes,
@@ -74,7 +74,7 @@ impl World {
             (has_passed(config.keep_failed_copy_out), "(keep_failed_copy_out)"),
             (has_passed(config.teardown_after) || has_passed(config.epilog_timeout), "copied out is deleted"),
         ];
-        let is_explained = reasons.iter().any(|(holds, words)| *holds && tells(&record, words));
+        let is_explained = reasons.iter().any(|(holds, words)| *holds && mentions(&record, words));
         assert!(is_explained, "the results of job {id} are deleted without a reason: {}", record.reason());
     }
 
@@ -83,7 +83,7 @@ impl World {
         assert!(self.has_succeeded(destroyer), "job {destroyer} destroys {volume} without exiting 0");
         let directive = format!("#DW persistentdw name={volume}");
         for (id, job) in self.queue.jobs.range(..destroyer) {
-            let waits = matches!(job.life, Life::Queued | Life::Granted) && job.requeues == 0;
+            let waits = matches!(job.job_state, JobState::Queued | JobState::Granted) && job.requeues == 0;
             if waits && job.script.directives.contains(&directive) {
                 assert!(self.record(*id).failure.is_some(), "{volume} is destroyed ahead of job {id}");
             }
@@ -93,7 +93,7 @@ impl World {
     pub(super) fn audit_at_rest(&mut self) {
         for (&id, job) in &self.queue.jobs {
             let record = self.find(id);
-            assert!(job.life == Life::Gone, "job {id} is stuck: {:?}", record.map(|it| it.reason()));
+            assert!(job.job_state == JobState::Gone, "job {id} is stuck: {:?}", record.map(|it| it.reason()));
             let Some(record) = record else {
                 assert_eq!(job.starts, 0, "job {id} ran without a record");
                 continue;
@@ -102,10 +102,10 @@ impl World {
             let reason = job.failure.as_ref().map(|failure| failure.to_string());
             assert!(reason.is_none_or(|reason| !reason.is_empty()), "job {id} failed without a reason");
             let hides_a_loss =
-                self.robbed.contains(&id) && record.failure.is_none() && record.notes.is_empty();
+                self.deleted_by_hand.contains(&id) && record.failure.is_none() && record.notes.is_empty();
             assert!(!hides_a_loss, "job {id} lost its results in silence");
             if record.spec().creates().is_some() && !self.creators.contains(&id) {
-                let is_told = record.failure.is_some() || tells(&record, "was not created");
+                let is_told = record.failure.is_some() || mentions(&record, "was not created");
                 assert!(is_told, "job {id} made no volume, and does not say so");
             }
         }

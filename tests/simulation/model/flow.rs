@@ -9,12 +9,12 @@ use warren::internals::placement::estimate;
 
 use super::seconds;
 
-/// What befalls one state of one job, for as long as it is on the back end's list. Times are in seconds.
+/// What goes wrong in one state of one job, for as long as it is on the back end's list. Times are in seconds.
 #[derive(Clone, Debug)]
-pub enum Mishap {
+pub enum StateFault {
     Slow(u64),
-    /// A copy that takes this long, and shows progress every [`CRAWL`].
-    Crawl(u64),
+    /// A copy that takes this long, and shows progress every [`PROGRESS_INTERVAL`].
+    SlowCopy(u64),
     /// A copy that takes this long, and whose mover says only that it is alive.
     Silent(u64),
     /// PostRun unmounts everything, and then reports an error for good.
@@ -30,7 +30,7 @@ pub enum Mishap {
     Rabbit(RabbitName),
 }
 
-const CRAWL: u64 = 50;
+const PROGRESS_INTERVAL: u64 = 50;
 
 pub struct Flow {
     /// Differs between two workflows that had the same name.
@@ -99,23 +99,29 @@ impl Flow {
         }
     }
 
-    /// Shows `mishap`. An error, with when to look again, if it still holds the work up.
-    pub fn suffer(&mut self, mishap: &Mishap, now: Moment) -> Result<(), Option<Moment>> {
+    /// Shows `state_fault`. An error, with when to look again, if it still holds the work up.
+    pub fn suffer(&mut self, state_fault: &StateFault, now: Moment) -> Result<(), Option<Moment>> {
         let age = now.since(self.entered).as_secs();
-        let (status, until) = match *mishap {
-            Mishap::Slow(span) if age < span => (Status::Working(String::new()), Some(span)),
-            Mishap::Crawl(span) if age < span => {
-                self.shown.progress = Some(Progress { bytes: age / CRAWL, ..Progress::default() });
-                (Status::Working(String::new()), Some(span.min((age / CRAWL + 1) * CRAWL)))
+        let (status, until) = match *state_fault {
+            StateFault::Slow(span) if age < span => (Status::Working(String::new()), Some(span)),
+            StateFault::SlowCopy(span) if age < span => {
+                self.shown.progress =
+                    Some(Progress { bytes: age / PROGRESS_INTERVAL, ..Progress::default() });
+                (
+                    Status::Working(String::new()),
+                    Some(span.min((age / PROGRESS_INTERVAL + 1) * PROGRESS_INTERVAL)),
+                )
             }
-            Mishap::Silent(span) if age < span => {
+            StateFault::Silent(span) if age < span => {
                 self.shown.progress = Some(Progress { unmeasured: true, ..Progress::default() });
                 (Status::Working(String::new()), Some(span))
             }
-            Mishap::BriefError(span) if age < span => (Status::Troubled(trouble("device busy")), Some(span)),
-            Mishap::LastingError => (Status::Troubled(trouble("device not found")), None),
-            Mishap::FatalError => (Status::Failed(trouble("no space left on /lus/out")), None),
-            Mishap::Hang => (Status::Working("no word from the driver".into()), None),
+            StateFault::BriefError(span) if age < span => {
+                (Status::Troubled(trouble("device busy")), Some(span))
+            }
+            StateFault::LastingError => (Status::Troubled(trouble("device not found")), None),
+            StateFault::FatalError => (Status::Failed(trouble("no space left on /lus/out")), None),
+            StateFault::Hang => (Status::Working("no word from the driver".into()), None),
             _ => return Ok(()),
         };
         self.shown.status = status;

@@ -8,7 +8,7 @@ use warren::internals::model::{Cluster, Moment, NodeSet, Scheduler};
 use warren::internals::runtime::{JobProgress, Notice};
 
 use super::process::Process;
-use super::{Life, World, seconds};
+use super::{JobState, World, seconds};
 
 #[derive(Default)]
 pub struct Hosts {
@@ -18,7 +18,7 @@ pub struct Hosts {
     /// The longest that a view lags, in seconds.
     pub lag: u64,
     /// The share of turns in which the process dies, with its changes saved and only some of them acted on.
-    pub mortality: f32,
+    pub crash_rate: f32,
     /// Until this, no record can be written.
     pub full_until: Option<Moment>,
     /// Counts the back ends that have been opened.
@@ -55,7 +55,7 @@ impl World {
             (self.queue.style == Scheduler::Slurm && !changed.is_empty()).then(|| self.queue.known(self.now));
         let seen = changed.into_iter().filter(|id| known.as_ref().is_none_or(|known| known.contains(id)));
         inputs.extend(seen.map(|id| self.queue.report(id)));
-        inputs.extend(known.map(Input::Census));
+        inputs.extend(known.map(Input::AllJobs));
         self.process().inputs.extend(inputs);
         self.decide_in_outage();
     }
@@ -77,7 +77,7 @@ impl World {
                 let known = self.queue.known(self.now);
                 let mut inputs = vec![Input::Busy(self.queue.busy())];
                 inputs.extend(known.iter().map(|id| self.queue.report(*id)));
-                inputs.push(Input::Census(known));
+                inputs.push(Input::AllJobs(known));
                 self.queue.changed.clear();
                 let process = self.process();
                 (process.outage, process.inputs) = (None, inputs);
@@ -104,12 +104,12 @@ impl World {
     fn decide_in_outage(&mut self) {
         let Some(outage) = self.process().outage.clone() else { return };
         for id in self.queue.known(self.now) {
-            let progress = match self.job(id).life {
-                Life::Queued => JobProgress::Queued,
-                Life::Granted => JobProgress::Starting,
-                Life::Running => JobProgress::Running,
-                Life::Ending => JobProgress::Ended { had_nodes: true },
-                Life::Gone => continue,
+            let progress = match self.job(id).job_state {
+                JobState::Queued => JobProgress::Queued,
+                JobState::Granted => JobProgress::Starting,
+                JobState::Running => JobProgress::Running,
+                JobState::Ending => JobProgress::Ended { had_nodes: true },
+                JobState::Gone => continue,
             };
             self.queue.carry_out(id, outage.decision(progress, self.now), self.now);
         }

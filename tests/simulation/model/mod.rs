@@ -12,11 +12,11 @@ mod world;
 
 use std::time::Duration;
 
-pub use audit::tells;
-pub use flow::Mishap;
-pub use network::Fate;
+pub use audit::mentions;
+pub use flow::StateFault;
+pub use network::Delivery;
 
-pub use queue::{Life, Script};
+pub use queue::{JobState, Script};
 pub use world::{OPERATOR, OWNER, World};
 
 pub fn seconds(count: u64) -> Duration {

@@ -13,7 +13,7 @@ use super::storage::Storage;
 
 /// What becomes of a request. Times are in seconds.
 #[derive(Clone, Copy, Debug, Default)]
-pub enum Fate {
+pub enum Delivery {
     #[default]
     Prompt,
     /// It lands at once, and the reply takes this long.
@@ -47,12 +47,12 @@ struct Response {
 
 #[derive(Default)]
 pub struct Network {
-    /// The fates of the next requests.
-    pub script: VecDeque<Fate>,
-    /// The fate of a request that is neither scripted nor unlucky.
-    pub usual: Fate,
-    /// The share of requests that are unlucky, and the longest that one is held up.
-    pub luck: (f32, u64),
+    /// The deliveries of the next requests.
+    pub script: VecDeque<Delivery>,
+    /// The delivery of a request that is neither scripted nor hit by a fault.
+    pub usual: Delivery,
+    /// The share of requests that are hit by a fault, and the longest that one is held up.
+    pub fault_rate: (f32, u64),
     /// The back end is out of reach until then.
     pub outage: Moment,
     /// The most requests that have awaited their replies at once.
@@ -70,24 +70,24 @@ impl Network {
         rng: &mut Rng,
         now: Moment,
     ) {
-        let fate = if now < self.outage { Fate::Dropped } else { self.draw(rng) };
+        let delivery = if now < self.outage { Delivery::Dropped } else { self.draw(rng) };
         let mut land = |after, reply_after: Option<u64>| {
             let listener = reply_after.map(|delay| (process, now + seconds(delay)));
             self.requests.push(Request { task: task.clone(), target, lands: now + seconds(after), listener });
         };
-        match fate {
-            Fate::Prompt => land(0, Some(0)),
-            Fate::SlowReply(delay) => land(0, Some(delay)),
-            Fate::Delayed(delay) => land(delay, Some(delay)),
-            Fate::Dropped => {}
-            Fate::ReplyLost => land(0, None),
-            Fate::Late(delay) => land(delay, None),
-            Fate::Duplicated(delay) => {
+        match delivery {
+            Delivery::Prompt => land(0, Some(0)),
+            Delivery::SlowReply(delay) => land(0, Some(delay)),
+            Delivery::Delayed(delay) => land(delay, Some(delay)),
+            Delivery::Dropped => {}
+            Delivery::ReplyLost => land(0, None),
+            Delivery::Late(delay) => land(delay, None),
+            Delivery::Duplicated(delay) => {
                 land(0, Some(0));
                 land(delay, None);
             }
         }
-        if matches!(fate, Fate::Dropped | Fate::ReplyLost | Fate::Late(_)) {
+        if matches!(delivery, Delivery::Dropped | Delivery::ReplyLost | Delivery::Late(_)) {
             let result = Err(Fault::Transient("the connection was reset".into()));
             self.responses.push(Response { process, arrives: now, task, result, reflects: None });
         }
@@ -95,14 +95,15 @@ impl Network {
         self.peak = self.peak.max(unlanded + self.responses.len());
     }
 
-    fn draw(&mut self, rng: &mut Rng) -> Fate {
-        let (share, longest) = self.luck;
+    fn draw(&mut self, rng: &mut Rng) -> Delivery {
+        let (share, longest) = self.fault_rate;
         if rng.f32() >= share {
             return self.script.pop_front().unwrap_or(self.usual);
         }
         let delay = rng.u64(1..=longest);
-        let fates = [Fate::SlowReply, Fate::Delayed, Fate::Late, Fate::Duplicated].map(|fate| fate(delay));
-        *rng.choice(&[&fates[..], &[Fate::Dropped, Fate::ReplyLost]].concat()).unwrap()
+        let deliveries = [Delivery::SlowReply, Delivery::Delayed, Delivery::Late, Delivery::Duplicated]
+            .map(|delivery| delivery(delay));
+        *rng.choice(&[&deliveries[..], &[Delivery::Dropped, Delivery::ReplyLost]].concat()).unwrap()
     }
 
     /// Applies the requests that are due, whether or not their senders still live, and lets the back end work.

@@ -75,7 +75,7 @@ impl Process {
     }
 
     /// A view reflects every request that has been answered.
-    pub fn hear(&mut self, reply: Input, reflects: Option<usize>) {
+    pub fn receive(&mut self, reply: Input, reflects: Option<usize>) {
         if let (Input::Finished(task, _), Some(place)) = (&reply, reflects) {
             match &task.order {
                 Order::Workflow(name, _) => self.ahead.extend([(name.clone(), place)]),
@@ -107,21 +107,21 @@ impl Process {
         if observed_changed {
             self.cursor = storage.history.len() - 1;
         }
-        let glimpse = if not_ready {
+        let observation = if not_ready {
             Err(NotReady::Unavailable("the API server".into()))
         } else {
             Ok(self.look(storage, now))
         };
-        let has_news =
-            glimpse.as_ref().is_ok_and(|seen| seen.machine.is_some() || !seen.workflows.is_empty());
+        let has_changes =
+            observation.as_ref().is_ok_and(|seen| seen.machine.is_some() || !seen.workflows.is_empty());
         if !(observed_changed
-            || has_news
+            || has_changes
             || !self.inputs.is_empty()
             || self.wake_at.is_some_and(|due| due <= now))
         {
             return None;
         }
-        self.runtime.platform.observation = glimpse;
+        self.runtime.platform.observation = observation;
         self.batches += 1;
         self.runtime.report(mem::take(&mut self.inputs));
         let effects;
@@ -131,7 +131,7 @@ impl Process {
     }
 
     fn look(&mut self, storage: &Storage, now: Moment) -> Observation {
-        while self.next_news(storage).is_some_and(|due| due <= now) {
+        while self.next_change(storage).is_some_and(|due| due <= now) {
             self.cursor += 1;
         }
         let mut observation = Observation::default();
@@ -159,14 +159,14 @@ impl Process {
         observation
     }
 
-    fn next_news(&self, storage: &Storage) -> Option<Moment> {
+    fn next_change(&self, storage: &Storage) -> Option<Moment> {
         storage.history.get(self.cursor + 1).map(|(when, _)| *when + self.lag)
     }
 
     pub fn due(&self, storage: &Storage) -> Option<Moment> {
         match self.not_ready.filter(|_| self.outage.is_none()) {
             None | Some(true) => self.wake_at,
-            Some(false) => self.wake_at.into_iter().chain(self.next_news(storage)).min(),
+            Some(false) => self.wake_at.into_iter().chain(self.next_change(storage)).min(),
         }
     }
 }

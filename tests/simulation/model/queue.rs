@@ -50,7 +50,7 @@ impl Script {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Life {
+pub enum JobState {
     Queued,
     /// In its prolog.
     Granted,
@@ -64,7 +64,7 @@ pub enum Life {
 pub struct Batch {
     pub script: Script,
     pub submission: Arc<Submission>,
-    pub life: Life,
+    pub job_state: JobState,
     pub since: Moment,
     pub nodes: NodeSet,
     pub decision: Decision,
@@ -85,7 +85,7 @@ pub struct Queue {
     pub jobs: BTreeMap<JobId, Batch>,
     pub cluster: Arc<Cluster>,
     /// The longest that an allocation is in flight, in seconds.
-    pub sloth: u64,
+    pub update_delay: u64,
     /// Jobs whose stage has changed since a host last looked.
     pub changed: BTreeSet<JobId>,
     /// Jobs that have started since the audit last looked.
@@ -107,7 +107,7 @@ impl Queue {
             style,
             jobs: BTreeMap::new(),
             cluster,
-            sloth: 0,
+            update_delay: 0,
             changed: BTreeSet::new(),
             started: Vec::new(),
         }
@@ -129,7 +129,7 @@ impl Queue {
         let batch = Batch {
             script,
             submission,
-            life: Life::Queued,
+            job_state: JobState::Queued,
             since: now,
             nodes: NodeSet::default(),
             decision: Desired::Hold.into(),
@@ -150,11 +150,11 @@ impl Queue {
         self.jobs.get_mut(&id).unwrap()
     }
 
-    fn pass(&mut self, id: JobId, life: Life, now: Moment) {
+    fn pass(&mut self, id: JobId, job_state: JobState, now: Moment) {
         self.changed.insert(id);
         let job = self.job(id);
-        (job.life, job.since, job.due, job.decision.desired) = (life, now, None, Desired::Hold);
-        if matches!(life, Life::Queued | Life::Gone) {
+        (job.job_state, job.since, job.due, job.decision.desired) = (job_state, now, None, Desired::Hold);
+        if matches!(job_state, JobState::Queued | JobState::Gone) {
             job.nodes = NodeSet::default();
         }
     }
@@ -162,13 +162,13 @@ impl Queue {
     pub fn cancel(&mut self, id: JobId, now: Moment) {
         let job = self.job(id);
         job.returns = false;
-        match job.life {
-            Life::Queued => self.pass(id, Life::Gone, now),
-            Life::Granted => self.pass(id, Life::Ending, now),
-            Life::Running if job.ending == Ending::Succeeded || job.script.linger == 0 => {
+        match job.job_state {
+            JobState::Queued => self.pass(id, JobState::Gone, now),
+            JobState::Granted => self.pass(id, JobState::Ending, now),
+            JobState::Running if job.ending == Ending::Succeeded || job.script.linger == 0 => {
                 (job.ending, job.due) = (Ending::Otherwise, Some(now + seconds(job.script.linger)));
             }
-            Life::Running | Life::Ending | Life::Gone => {}
+            JobState::Running | JobState::Ending | JobState::Gone => {}
         }
     }
 
@@ -176,11 +176,11 @@ impl Queue {
     pub fn requeue(&mut self, id: JobId, orderly: bool, now: Moment) {
         let job = self.job(id);
         job.ending = if job.starts > 0 { Ending::Otherwise } else { Ending::Unstarted };
-        if orderly && job.life == Life::Running {
+        if orderly && job.job_state == JobState::Running {
             (job.returns, job.due) = (true, Some(now));
             return;
         }
-        self.pass(id, Life::Queued, now);
+        self.pass(id, JobState::Queued, now);
         let job = self.job(id);
         Arc::make_mut(&mut job.submission).seniority = Seniority([now.0, id.0, 0]);
         (job.returns, job.due, job.requeues) = (false, Some(now + seconds(REQUEUE_DELAY)), job.requeues + 1);
@@ -189,19 +189,19 @@ impl Queue {
     /// Gives a queued job these nodes, whatever Warren has said.
     pub fn grant(&mut self, id: JobId, nodes: NodeSet, now: Moment) {
         self.job(id).nodes = nodes;
-        self.pass(id, Life::Granted, now);
+        self.pass(id, JobState::Granted, now);
     }
 
     /// Ends the epilog, whatever Warren has said.
     pub fn let_go(&mut self, id: JobId, now: Moment) {
-        if self.job(id).returns { self.requeue(id, false, now) } else { self.pass(id, Life::Gone, now) }
+        if self.job(id).returns { self.requeue(id, false, now) } else { self.pass(id, JobState::Gone, now) }
     }
 
     pub fn carry_out(&mut self, id: JobId, decision: Decision, now: Moment) {
         let (style, job) = (self.style, self.job(id));
         job.decision = decision.clone();
-        match (decision.failure, decision.desired, job.life) {
-            (failure, Desired::Release(_), Life::Ending) => {
+        match (decision.failure, decision.desired, job.job_state) {
+            (failure, Desired::Release(_), JobState::Ending) => {
                 job.failure = job.failure.take().or(failure);
                 self.let_go(id, now);
             }
@@ -209,12 +209,12 @@ impl Queue {
                 job.failure.get_or_insert(failure);
                 self.cancel(id, now);
             }
-            (_, Desired::Misplaced(_), Life::Granted) if style == Scheduler::Slurm => {
+            (_, Desired::Misplaced(_), JobState::Granted) if style == Scheduler::Slurm => {
                 self.requeue(id, false, now)
             }
-            (_, Desired::Misplaced(_), Life::Granted) => self.cancel(id, now),
-            (_, Desired::Run(_), Life::Granted) => {
-                self.pass(id, Life::Running, now);
+            (_, Desired::Misplaced(_), JobState::Granted) => self.cancel(id, now),
+            (_, Desired::Run(_), JobState::Granted) => {
+                self.pass(id, JobState::Running, now);
                 self.started.push(id);
                 let job = self.job(id);
                 job.ending = if job.script.exits_0 { Ending::Succeeded } else { Ending::Otherwise };
@@ -263,13 +263,14 @@ impl Queue {
 
     /// Does whatever is due. An allocation in flight lands whatever has been ruled since it set out.
     pub fn advance(&mut self, rng: &mut Rng, now: Moment) {
-        let live = self.jobs.iter().filter(|(_, job)| matches!(job.life, Life::Queued | Life::Running));
+        let live =
+            self.jobs.iter().filter(|(_, job)| matches!(job.job_state, JobState::Queued | JobState::Running));
         for id in live.map(|(id, _)| *id).collect::<Vec<_>>() {
             let job = self.job(id);
-            match (job.due.take_if(|due| *due <= now), job.life) {
-                (Some(_), Life::Running) => self.pass(id, Life::Ending, now),
-                (Some(_), _) if !job.nodes.is_empty() => self.pass(id, Life::Granted, now),
-                (_, Life::Queued) if job.nodes.is_empty() => self.schedule(id, rng, now),
+            match (job.due.take_if(|due| *due <= now), job.job_state) {
+                (Some(_), JobState::Running) => self.pass(id, JobState::Ending, now),
+                (Some(_), _) if !job.nodes.is_empty() => self.pass(id, JobState::Granted, now),
+                (_, JobState::Queued) if job.nodes.is_empty() => self.schedule(id, rng, now),
                 _ => {}
             }
         }
@@ -277,7 +278,8 @@ impl Queue {
 
     fn schedule(&mut self, id: JobId, rng: &mut Rng, now: Moment) {
         let job = &self.jobs[&id];
-        let waits = job.due.is_some() || job.script.after.is_some_and(|it| self.jobs[&it].life != Life::Gone);
+        let waits = job.due.is_some()
+            || job.script.after.is_some_and(|it| self.jobs[&it].job_state != JobState::Gone);
         let readiness = match (job.script.held, waits) {
             (true, _) => Readiness::Held,
             (_, true) => Readiness::Dependent,
@@ -289,7 +291,7 @@ impl Queue {
         } else if let (Readiness::Eligible, Desired::Schedule(allowed)) = (readiness, &job.decision.desired)
             && let Some(nodes) = self.choose(job.script.nodes, allowed.as_ref(), rng)
         {
-            let lands = now + seconds(rng.u64(0..=self.sloth));
+            let lands = now + seconds(rng.u64(0..=self.update_delay));
             let job = self.job(id);
             (job.nodes, job.due) = (nodes, Some(lands));
         }
@@ -297,13 +299,13 @@ impl Queue {
 
     pub fn stage(&self, id: JobId) -> Stage {
         let job = &self.jobs[&id];
-        match job.life {
-            Life::Queued => Stage::Queued(job.readiness),
-            Life::Granted | Life::Running => {
+        match job.job_state {
+            JobState::Queued => Stage::Queued(job.readiness),
+            JobState::Granted | JobState::Running => {
                 Stage::Granted(self.cluster.names(&job.nodes).cloned().collect())
             }
-            Life::Ending if self.style == Scheduler::Slurm => Stage::Ended(Ending::Undisclosed),
-            Life::Ending | Life::Gone => Stage::Ended(job.ending),
+            JobState::Ending if self.style == Scheduler::Slurm => Stage::Ended(Ending::Undisclosed),
+            JobState::Ending | JobState::Gone => Stage::Ended(job.ending),
         }
     }
 
@@ -316,7 +318,7 @@ impl Queue {
         let is_remembered = |job: &Batch| {
             self.style == Scheduler::Slurm && !job.script.vanishes && now < job.since + seconds(300)
         };
-        let known = self.jobs.iter().filter(|(_, job)| job.life != Life::Gone || is_remembered(job));
+        let known = self.jobs.iter().filter(|(_, job)| job.job_state != JobState::Gone || is_remembered(job));
         known.map(|(id, _)| *id).collect()
     }
 

@@ -4,7 +4,7 @@ use warren::internals::engine::Query;
 use warren::internals::lifecycle::{Ending, Phase, State};
 use warren::internals::model::{JobId, NodeState, Scheduler};
 
-use super::{Life, Mishap, OPERATOR, OWNER, Script, World};
+use super::{JobState, OPERATOR, OWNER, Script, StateFault, World};
 
 const JOBDW: &str = "jobdw type=xfs capacity=100GiB name=work";
 const COPY_OUT: &str = "copy_out source=$DW_JOB_work destination=/lus/out";
@@ -55,11 +55,11 @@ impl World {
         world.come_to_rest();
     }
 
-    /// Submits a job, and runs until `state` is asked for and `mishap` befalls it.
+    /// Submits a job, and runs until `state` is asked for and meets `state_fault`.
     #[track_caller]
-    pub fn strike(&mut self, script: Script, state: State, mishap: Mishap) -> JobId {
+    pub fn submit_with_fault(&mut self, script: Script, state: State, state_fault: StateFault) -> JobId {
         let id = self.submit(script);
-        self.befall(id, state, mishap);
+        self.inject(id, state, state_fault);
         self.until(|world| world.find(id).is_some_and(|job| job.phase == Phase::Entering(state)));
         id
     }
@@ -67,7 +67,7 @@ impl World {
     #[track_caller]
     pub fn start(&mut self, script: Script) -> JobId {
         let id = self.submit(script);
-        self.until_life(id, Life::Running);
+        self.until_job_state(id, JobState::Running);
         id
     }
 
@@ -80,7 +80,7 @@ impl World {
     #[track_caller]
     pub fn until_over(&mut self, id: JobId) -> u64 {
         self.until(|world| {
-            world.job(id).life == Life::Gone && world.find(id).is_some_and(|job| job.is_over())
+            world.job(id).job_state == JobState::Gone && world.find(id).is_some_and(|job| job.is_over())
         })
     }
 

@@ -12,7 +12,7 @@ use warren::internals::model::{
     Volume, VolumeName, VolumeState, WorkflowName, hostlist,
 };
 
-use super::flow::{Flow, Mishap, trouble};
+use super::flow::{Flow, StateFault, trouble};
 
 pub const CAPACITY: Bytes = Bytes::gib(1000);
 
@@ -24,7 +24,7 @@ pub struct Instance {
     held: BTreeMap<RabbitName, Bytes>,
 }
 
-/// What cannot be undone, for the audit to judge.
+/// What cannot be undone, for the audit to check.
 pub enum Change {
     DroppedResults { job: JobId, by_hand: bool },
     Created(JobId),
@@ -45,10 +45,10 @@ pub struct Storage {
     pub instances: BTreeMap<VolumeName, Instance>,
     pub absent: BTreeSet<NodeName>,
     pub dead_nodes: BTreeSet<NodeName>,
-    pub mishaps: BTreeMap<(JobId, State), Mishap>,
-    pub deeds: Vec<Change>,
+    pub faults: BTreeMap<(JobId, State), StateFault>,
+    pub changes: Vec<Change>,
     /// Jobs that have had a workflow deleted by hand.
-    pub meddled: BTreeSet<JobId>,
+    pub changed_by_hand: BTreeSet<JobId>,
     pub history: Vec<(Moment, Snapshot)>,
     /// When work that is under way will next get somewhere.
     pub due: Option<Moment>,
@@ -100,7 +100,7 @@ impl Storage {
     pub fn delete_by_hand(&mut self, job: JobId, now: Moment) {
         let Some(flow) = self.flow_of(job).filter(|flow| !flow.shown.deleting) else { return };
         (flow.deleted_by_hand, flow.shown.deleting, flow.entered) = (true, true, now);
-        self.meddled.insert(job);
+        self.changed_by_hand.insert(job);
     }
 
     /// `target` is the workflow as the sender knew it: like the real back end's, a request holds for that one alone.
@@ -180,20 +180,21 @@ impl Storage {
     fn drive(&mut self, flow: &mut Flow, now: Moment) -> bool {
         let state = flow.working_on().unwrap();
         if state == State::Teardown && std::mem::take(&mut flow.uncopied) {
-            self.deeds.push(Change::DroppedResults { job: flow.job.unwrap(), by_hand: flow.deleted_by_hand });
+            self.changes
+                .push(Change::DroppedResults { job: flow.job.unwrap(), by_hand: flow.deleted_by_hand });
         }
-        let mishap = flow.job.and_then(|job| self.mishaps.get(&(job, state))).cloned();
-        if let Some(Err(until)) = mishap.as_ref().map(|mishap| flow.suffer(mishap, now)) {
+        let state_fault = flow.job.and_then(|job| self.faults.get(&(job, state))).cloned();
+        if let Some(Err(until)) = state_fault.as_ref().map(|state_fault| flow.suffer(state_fault, now)) {
             self.due = self.due.into_iter().chain(until).min();
             return false;
         }
         let outcome = match state {
             State::Proposal => self.volumes_of(flow).map(|_| true),
-            State::Setup => self.set_up(flow, &mishap),
+            State::Setup => self.set_up(flow, &state_fault),
             State::DataIn => Ok(true),
-            State::PreRun => self.mount(flow, &mishap),
-            State::PostRun => match (self.unmount(flow, &mishap), &mishap) {
-                (true, Some(Mishap::FailedContainer)) => Err("the container failed".into()),
+            State::PreRun => self.mount(flow, &state_fault),
+            State::PostRun => match (self.unmount(flow, &state_fault), &state_fault) {
+                (true, Some(StateFault::FailedContainer)) => Err("the container failed".into()),
                 (is_done, _) => Ok(is_done),
             },
             State::DataOut => {
@@ -201,7 +202,7 @@ impl Storage {
                 flow.uncopied &= !reachable;
                 Ok(reachable)
             }
-            State::Teardown => Ok(self.unmount(flow, &mishap) && self.tear_down(flow, &mishap)),
+            State::Teardown => Ok(self.unmount(flow, &state_fault) && self.tear_down(flow, &state_fault)),
         };
         flow.shown.status = match &outcome {
             Ok(true) => Status::Ready,
@@ -211,14 +212,15 @@ impl Storage {
         outcome == Ok(true)
     }
 
-    fn answers(&self, rabbit: &RabbitName, mishap: &Option<Mishap>) -> bool {
+    fn answers(&self, rabbit: &RabbitName, state_fault: &Option<StateFault>) -> bool {
         let health = &self.topology.rabbits()[self.topology.position(rabbit).unwrap()].health;
         !matches!(health, Health::Unfit { state, .. } if state == "offline")
-            && !matches!(mishap, Some(Mishap::Rabbit(hung)) if hung == rabbit)
+            && !matches!(state_fault, Some(StateFault::Rabbit(hung)) if hung == rabbit)
     }
 
-    fn obeys(&self, node: &NodeName, mishap: &Option<Mishap>) -> bool {
-        !self.dead_nodes.contains(node) && !matches!(mishap, Some(Mishap::Node(hung)) if hung == node)
+    fn obeys(&self, node: &NodeName, state_fault: &Option<StateFault>) -> bool {
+        !self.dead_nodes.contains(node)
+            && !matches!(state_fault, Some(StateFault::Node(hung)) if hung == node)
     }
 
     /// The persistent volumes that it uses, which must all be active.
@@ -234,7 +236,7 @@ impl Storage {
             .ok_or_else(|| "the persistent storage is not active".into())
     }
 
-    fn set_up(&mut self, flow: &mut Flow, mishap: &Option<Mishap>) -> Result<bool, String> {
+    fn set_up(&mut self, flow: &mut Flow, state_fault: &Option<StateFault>) -> Result<bool, String> {
         for name in self.volumes_of(flow)? {
             let Instance { volume, consumers, .. } = self.instances.get_mut(&name).unwrap();
             consumers.insert(flow.uid);
@@ -242,7 +244,7 @@ impl Storage {
         }
         let mut layout = flow.layout();
         let wanted = layout.len();
-        layout.retain(|rabbit, _| flow.made.contains(rabbit) || self.answers(rabbit, mishap));
+        layout.retain(|rabbit, _| flow.made.contains(rabbit) || self.answers(rabbit, state_fault));
         flow.made = layout.keys().cloned().collect();
         let whole = layout.len() == wanted;
         if let Command::CreatePersistent { name, .. } = flow.first_command() {
@@ -259,7 +261,7 @@ impl Storage {
         Ok(whole)
     }
 
-    fn mount(&self, flow: &mut Flow, mishap: &Option<Mishap>) -> Result<bool, String> {
+    fn mount(&self, flow: &mut Flow, state_fault: &Option<StateFault>) -> Result<bool, String> {
         if !flow.mounts() {
             return Ok(true);
         }
@@ -276,20 +278,22 @@ impl Storage {
         }
         let can_mount = |node: &&NodeName| {
             let rabbit = rabbit_of(node);
-            self.obeys(node, mishap) && self.answers(&rabbit.name, mishap) && !rabbit.unlinked.contains(*node)
+            self.obeys(node, state_fault)
+                && self.answers(&rabbit.name, state_fault)
+                && !rabbit.unlinked.contains(*node)
         };
         flow.mounted.extend(flow.computes.iter().filter(can_mount).cloned());
         Ok(flow.mounted.len() == flow.computes.len())
     }
 
-    fn unmount(&self, flow: &mut Flow, mishap: &Option<Mishap>) -> bool {
-        flow.mounted.retain(|node| !self.obeys(node, mishap) && !self.absent.contains(node));
+    fn unmount(&self, flow: &mut Flow, state_fault: &Option<StateFault>) -> bool {
+        flow.mounted.retain(|node| !self.obeys(node, state_fault) && !self.absent.contains(node));
         flow.mounted.is_empty()
     }
 
     /// Teardown does not ask how it was reached.
-    fn tear_down(&mut self, flow: &mut Flow, mishap: &Option<Mishap>) -> bool {
-        flow.held.retain(|rabbit, _| !self.answers(rabbit, mishap));
+    fn tear_down(&mut self, flow: &mut Flow, state_fault: &Option<StateFault>) -> bool {
+        flow.held.retain(|rabbit, _| !self.answers(rabbit, state_fault));
         if !flow.held.is_empty() {
             return false;
         }
@@ -303,21 +307,21 @@ impl Storage {
         };
         let Some(instance) = self.instances.get_mut(name) else { return true };
         let is_own = instance.parent == Some(flow.uid);
-        let doomed = match (flow.first_command(), flow.shown.deleting) {
+        let is_removed = match (flow.first_command(), flow.shown.deleting) {
             (_, true) => is_own,
             (Command::DestroyPersistent { .. }, false) => {
-                self.deeds.push(Change::Destroyed(name.clone(), flow.job));
+                self.changes.push(Change::Destroyed(name.clone(), flow.job));
                 true
             }
             (_, false) => {
                 if is_own && flow.whole {
                     instance.parent = None;
-                    self.deeds.extend(flow.job.map(Change::Created));
+                    self.changes.extend(flow.job.map(Change::Created));
                 }
                 false
             }
         };
-        if doomed {
+        if is_removed {
             assert!(instance.consumers.is_empty(), "volume {name} is destroyed under a user");
             self.instances.remove(name);
         }

@@ -19,7 +19,7 @@ use super::network::Network;
 use super::process::open_store;
 use super::queue::{Batch, Queue};
 use super::storage::Storage;
-use super::{Life, Mishap, Script, seconds};
+use super::{JobState, Script, StateFault, seconds};
 
 pub const OWNER: u32 = 1000;
 pub const OPERATOR: u32 = 500;
@@ -41,7 +41,7 @@ pub struct World {
     /// Jobs whose owners have given up their copy-out.
     pub(super) abandoned: BTreeSet<JobId>,
     /// Jobs whose results went with a workflow that was deleted by hand.
-    pub(super) robbed: BTreeSet<JobId>,
+    pub(super) deleted_by_hand: BTreeSet<JobId>,
     /// Jobs whose volumes came to stay.
     pub(super) creators: BTreeSet<JobId>,
     pub(super) database: String,
@@ -73,7 +73,7 @@ impl World {
             turns: 0,
             verbose: false,
             abandoned: BTreeSet::new(),
-            robbed: BTreeSet::new(),
+            deleted_by_hand: BTreeSet::new(),
             creators: BTreeSet::new(),
             database,
             answer: None,
@@ -94,7 +94,7 @@ impl World {
             self.network.land(&mut self.storage, self.now);
             for (id, reply, reflects) in self.network.deliver(self.now) {
                 if let Some(process) = self.hosts.process.as_mut().filter(|_| self.hosts.backends == id) {
-                    process.hear(reply, reflects);
+                    process.receive(reply, reflects);
                 }
             }
             self.audit();
@@ -121,13 +121,13 @@ impl World {
         self.turns += 1;
         let is_answer =
             |effect: &Effect| matches!(effect, Effect::FollowUp(..) | Effect::Notify(Notice::Answer(..)));
-        let dies = !effects.iter().any(is_answer) && self.rng.f32() < self.hosts.mortality;
+        let dies = !effects.iter().any(is_answer) && self.rng.f32() < self.hosts.crash_rate;
         if dies {
             effects.truncate(self.rng.usize(0..=effects.len()));
         }
         for effect in effects {
             if self.verbose {
-                self.narrate(&effect);
+                self.trace(&effect);
             }
             match effect {
                 Effect::Notify(notice) => self.take_notice(notice),
@@ -151,17 +151,18 @@ impl World {
         true
     }
 
-    fn narrate(&self, effect: &Effect) {
+    fn trace(&self, effect: &Effect) {
         match effect {
             Effect::Apply(task) => println!("{} {:.70}", self.now, format!("{:?}", task.order)),
             Effect::Notify(Notice::Started(_)) => println!("{} an engine starts", self.now),
             Effect::Notify(Notice::Outage(outage)) => println!("{} waiting for {}", self.now, outage.cause),
             Effect::Notify(Notice::Turn(output, _)) => {
                 for (id, decision) in &output.decisions {
-                    let (life, desired) = (self.queue.jobs[id].life, format!("{:?}", decision.desired));
+                    let (job_state, desired) =
+                        (self.queue.jobs[id].job_state, format!("{:?}", decision.desired));
                     let doing = self.find(*id).map(|job| format!("{:?}, {}", job.phase, job.reason()));
                     println!(
-                        "{} job {id} is {life:?}: {desired:.40}; {}",
+                        "{} job {id} is {job_state:?}: {desired:.40}; {}",
                         self.now,
                         doing.unwrap_or_default()
                     );
@@ -203,8 +204,8 @@ impl World {
     }
 
     #[track_caller]
-    pub fn until_life(&mut self, id: JobId, life: Life) -> u64 {
-        self.until(|world| world.job(id).life == life)
+    pub fn until_job_state(&mut self, id: JobId, job_state: JobState) -> u64 {
+        self.until(|world| world.job(id).job_state == job_state)
     }
 
     #[track_caller]
@@ -214,8 +215,8 @@ impl World {
 
     /// Ends every fault and hold, and runs until nothing more will ever happen.
     pub fn come_to_rest(&mut self) {
-        (self.network.luck, self.network.usual, self.hosts.mortality) = Default::default();
-        self.storage.mishaps.clear();
+        (self.network.fault_rate, self.network.usual, self.hosts.crash_rate) = Default::default();
+        self.storage.faults.clear();
         self.storage.dead_nodes.clear();
         self.storage.alter_rabbits(|rabbit| rabbit.unlinked.clear());
         ["rabbit0", "rabbit1"].into_iter().for_each(|rabbit| self.storage.set_health(rabbit, None));
@@ -240,16 +241,17 @@ impl World {
         self.queue.cancel(id, self.now);
     }
 
-    pub fn befall(&mut self, id: JobId, state: State, mishap: Mishap) {
-        self.storage.mishaps.insert((id, state), mishap);
+    pub fn inject(&mut self, id: JobId, state: State, state_fault: StateFault) {
+        self.storage.faults.insert((id, state), state_fault);
     }
 
     pub fn crash_node(&mut self, node: &str) {
         self.storage.dead_nodes.insert(node.into());
         self.queue.set_state(node, NodeState::Down);
         let position = self.queue.cluster.position(node).unwrap();
-        let victim = self.queue.jobs.iter().find(|(_, job)| job.nodes.contains(position)).map(|(id, _)| *id);
-        victim.into_iter().for_each(|id| self.cancel(id));
+        let affected =
+            self.queue.jobs.iter().find(|(_, job)| job.nodes.contains(position)).map(|(id, _)| *id);
+        affected.into_iter().for_each(|id| self.cancel(id));
     }
 
     /// The scheduler's side of a job.

@@ -68,11 +68,11 @@ impl TestCluster {
     pub fn delete_workflow(&self, name: &str) {
         let path = self.path(&format!("workflows/{name}"));
         let uid = |workflow: Option<Value>| Some(workflow?["metadata"]["uid"].clone());
-        let doomed = uid(self.admin.find(&path).unwrap());
+        let deleted = uid(self.admin.find(&path).unwrap());
         self.admin.delete(&path).unwrap();
         wait_for("the workflow to go", || {
             let present = uid(self.admin.find(&path).ok()?);
-            (present.is_none() || present != doomed).then_some(())
+            (present.is_none() || present != deleted).then_some(())
         });
     }
 

@@ -77,11 +77,11 @@ impl TestCluster {
     }
 
     /// Says how the copy of one slice, such as `rabbit0-1`, behaves from now on.
-    pub fn steer(&self, workflow: &str, directive: usize, slice: &str, mover: Mover) {
+    pub fn set_mover(&self, workflow: &str, directive: usize, slice: &str, mover: Mover) {
         let (rabbit, index) = slice.rsplit_once('-').unwrap();
         let movement = format!("{rabbit}.{}{workflow}-{directive}-{index}", self.movement_prefix());
         match &self.own {
-            Some(own) => own.stand_in.steer(movement, mover),
+            Some(own) => own.stand_in.set_mover(movement, mover),
             None => {
                 // The script must never read half an order.
                 let [draft, order] =

@@ -70,12 +70,12 @@ impl Proxy {
     }
 
     /// Decides on every request from now on. It may block, to hold one back.
-    pub fn meddle(&self, meddler: impl Fn(&Request) -> Meddling + Send + Sync + 'static) {
+    pub fn intercept(&self, meddler: impl Fn(&Request) -> Meddling + Send + Sync + 'static) {
         *self.shared.meddler.lock().unwrap() = Arc::new(meddler);
     }
 
     pub fn behave(&self) {
-        self.meddle(|_| Meddling::Pass);
+        self.intercept(|_| Meddling::Pass);
     }
 
     pub fn drop_watches(&self) {

@@ -134,7 +134,7 @@ impl StandIn {
         injections.retain(|it| it.namespace != namespace || workflow.is_some_and(|name| it.workflow != name));
     }
 
-    pub fn steer(&self, movement: String, mover: Mover) {
+    pub fn set_mover(&self, movement: String, mover: Mover) {
         self.0.movers.lock().unwrap().insert(movement.clone(), mover);
         self.0.run_movement(&movement);
     }

@@ -8,7 +8,6 @@ use serde_json::Value;
 
 use super::reason::Detail;
 use super::{Activity, Blockers, Cause, CommandError, Failure, Note, Progress, State, Variables};
-use crate::directive::Directive;
 use crate::model::{Claim, Moment, NodeName, hostlist};
 use crate::placement::{Candidate, ClaimKind, QueueState, Readiness, Spec, Update, Verdict};
 
@@ -184,7 +183,7 @@ impl Job {
     }
 
     pub fn owes_copy_out(&self) -> bool {
-        self.ran && self.spec().directives.iter().any(Directive::copies_out)
+        self.ran && self.spec().copies_out()
     }
 
     pub fn is_copying_out(&self) -> bool {

@@ -61,7 +61,7 @@ impl Spec {
     }
 
     pub fn copies_out(&self) -> bool {
-        self.commands().any(|command| matches!(command, Command::CopyOut { .. }))
+        self.directives.iter().any(Directive::copies_out)
     }
 
     pub fn changes_a_volume(&self) -> bool {

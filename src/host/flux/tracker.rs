@@ -11,7 +11,7 @@ use super::operations::{self, Operation};
 use super::resources::Occupancy;
 use super::tracked::{Replay, Tracked};
 use crate::config::Config;
-use crate::directive::{Directive, Rules, Source};
+use crate::directive::{Rules, Source};
 use crate::engine::{Input, Submission};
 use crate::lifecycle::{CopyOut, Decision, Ending, Stage};
 use crate::model::{Cluster, JobId, Moment, NodeSet, Request, Scheduler, VolumeName};
@@ -82,10 +82,7 @@ impl Tracker {
 
     pub fn copies_out(&self, source: Source) -> bool {
         let draft = Submission::draft(0, source, Request::nodes(1));
-        admission::outline(&draft, Scheduler::Flux, self.rules.as_deref())
-            .directives
-            .iter()
-            .any(Directive::copies_out)
+        admission::outline(&draft, Scheduler::Flux, self.rules.as_deref()).copies_out()
     }
 
     pub fn add_dependent(&mut self, parent: JobId, child: JobId) {

@@ -192,6 +192,10 @@ fn the_management_host_crashes_in_each_state(setup: Setup) {
     let Some(sandbox) = setup.start() else { return };
     let directives = "jobdw type=xfs capacity=1GiB name=work; copy_in source=/lus/global/in destination=$DW_JOB_work/; \
                       copy_out source=$DW_JOB_work/ destination=/lus/global/out";
+    if !sandbox.setup.flux {
+        // Slurm may show a job as staging out for this long after the crash.
+        sandbox.admin("echo MinJobAge=20 >>/etc/slurm/slurm.conf");
+    }
     for state in State::ALL {
         sandbox.cluster().inject(EVERY, state, Fault::Hang);
         let job = sandbox.job(directives).nodes(2).script("echo ran").submit();
@@ -205,7 +209,6 @@ fn the_management_host_crashes_in_each_state(setup: Setup) {
         // Flux gives up on a job whose nodes' prolog was cut short.
         let may_fail = sandbox.setup.flux && (State::Setup..=State::PreRun).contains(&state);
         assert!((ran && copied) || (!ran && may_fail), "after a crash in {state}: {}", job.why());
-        sandbox.drain();
         sandbox.assert_nothing_is_left();
         sandbox.until("every node is up", || sandbox.unavailable().is_empty());
     }

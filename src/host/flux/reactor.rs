@@ -43,6 +43,8 @@ enum Rpc {
     NodeOrder,
     Marks,
     QueueStatus(String),
+    /// Any request would do. A scheduler answers none until it has started.
+    Scheduler,
 }
 
 /// Fields are dropped in order: whatever can call back goes before what it would use.
@@ -173,6 +175,9 @@ impl Reactor {
             self.ask(c"resource.journal", &json!({}), Broker::STREAMING, Rpc::Journal);
         }
         self.refresh_status();
+        if self.tracker.borrow().scheduler_start == Hold::Open && !self.is_in_flight(Rpc::Scheduler) {
+            self.ask(c"sched.resource-status", &json!({}), 0, Rpc::Scheduler);
+        }
         // Flux announces neither the start nor the stop of a queue.
         let queues: Vec<_> = self.tracker.borrow().queues.keys().cloned().collect();
         for name in queues.into_iter().filter(|name| !self.is_in_flight(Rpc::QueueStatus(name.clone()))) {
@@ -384,6 +389,9 @@ impl Reactor {
                 let mut tracker = self.tracker.borrow_mut();
                 tracker.change(id, |job| job.flags.artifacts = Hold::Closed);
                 tracker.dirty.insert(id);
+            }
+            (Rpc::Scheduler, response) => {
+                self.tracker.borrow_mut().scheduler_was_asked(response.is_ok(), now())
             }
             (Rpc::Marks, response) => {
                 self.tracker.borrow_mut().handle_marks_response(response.and_then(Future::payload))

@@ -19,6 +19,9 @@ use crate::placement::{Readiness, Snapshot};
 use crate::runtime::admission::{self, Rejection};
 use crate::runtime::{JobProgress, Outage};
 
+/// In seconds from the start of the broker.
+const LONGEST_SCHEDULER_START: f64 = 300.0;
+
 #[derive(Default)]
 pub(super) struct Tracker {
     pub jobs: HashMap<JobId, Box<Tracked>>,
@@ -47,6 +50,9 @@ pub(super) struct Tracker {
     stopped_queues: BTreeSet<String>,
     /// When this broker started, on the clock of the eventlogs.
     pub broker_start: f64,
+    /// Open from when a job is found to have held nodes across a restart, until the scheduler has started. Flux does
+    /// not tell a scheduler that is starting of nodes that are freed, so it would count them as taken for good.
+    pub scheduler_start: Hold,
     pub occupancy: Occupancy,
     pub busy_sent: NodeSet,
     pub follows_idle_nodes: bool,
@@ -209,6 +215,10 @@ impl Tracker {
             }
         };
         if let Some(job) = self.jobs.get_mut(&id) {
+            let is_old_grant = |event: &Event| event.name == "alloc" && event.timestamp < self.broker_start;
+            if self.scheduler_start == Hold::Unopened && eventlog.iter().any(is_old_grant) {
+                self.scheduler_start = Hold::Open;
+            }
             job.recover(eventlog, self.broker_start);
             self.dirty.insert(id);
         } else if self.ended_unseen.as_mut().is_some_and(|ended_unseen| ended_unseen.remove(&id)) {
@@ -271,7 +281,17 @@ impl Tracker {
                     self.jobs.len(),
                 )
             });
-        next.filter(|_| !self.stop_inferring(id))
+        let may_free_nodes = job.history.is_ending()
+            && matches!(next, Some(Operation::FinishProlog(..) | Operation::FinishEpilog(..)));
+        let must_wait = may_free_nodes && self.scheduler_start == Hold::Open;
+        next.filter(|_| !must_wait && !self.stop_inferring(id))
+    }
+
+    pub fn scheduler_was_asked(&mut self, has_answered: bool, now: Moment) {
+        if has_answered || now.0 as f64 / 1000.0 > self.broker_start + LONGEST_SCHEDULER_START {
+            self.scheduler_start = Hold::Closed;
+            self.mark_all_dirty();
+        }
     }
 
     /// A job has got nodes or gone, so the oldest one whose constraint lags takes its place at the front.
@@ -331,6 +351,25 @@ fn progress(history: &History) -> JobProgress {
 mod tests {
     use super::super::tracked::tests::inferred;
     use super::*;
+
+    #[test]
+    fn nodes_held_across_a_restart_are_freed_only_once_the_scheduler_answers() {
+        let (mut tracker, id) = (Tracker { broker_start: 10.0, ..Tracker::default() }, JobId(0));
+        tracker.track(Tracked { replay: Replay::Fetching(Vec::new()), ..inferred(&serde_json::Value::Null) });
+        let context = serde_json::json!({
+            "description": "dws-epilog", "rabbit_workflow": Scheduler::Flux.workflow(id), "status": 0, "final": true,
+        });
+        let event = |name: &str| Event { timestamp: 5.0, name: name.into(), context: context.clone() };
+        tracker.recover(id, Ok(["memo", "alloc", "finish", "epilog-start", "release"].map(event).into()));
+        tracker.change(id, |job| {
+            job.decision = Some(crate::lifecycle::Desired::Release(BTreeMap::new()).into())
+        });
+        let mut after = |has_answered| {
+            tracker.scheduler_was_asked(has_answered, Moment(11_000));
+            tracker.next_operation(id, Moment(11_000))
+        };
+        assert_eq!([after(false), after(true)], [None, Some(Operation::FinishEpilog("dws-epilog", 0))]);
+    }
 
     #[test]
     fn a_failed_fetch_of_an_eventlog_is_repeated_and_tells_the_engine_nothing() {

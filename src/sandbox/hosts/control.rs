@@ -82,12 +82,8 @@ impl Host {
     }
 
     fn has_booted(&self) -> bool {
-        // Entering before its first process exists would take that process's place.
-        let has_systemd = self
-            .pid("boot")
-            .is_some_and(|boot| Path::new(&format!("/proc/{boot}/root/run/systemd/private")).exists());
         let is_active = ["systemctl", "is-active", "multi-user.target"];
-        has_systemd && self.nsenter().is_ok_and(|mut nsenter| run_tool(nsenter.args(is_active)).is_ok())
+        self.nsenter().is_ok_and(|mut nsenter| run_tool(nsenter.args(is_active)).is_ok())
     }
 }
 

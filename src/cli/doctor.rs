@@ -8,7 +8,7 @@ use crate::directive::printable;
 use crate::engine::Query;
 use crate::engine::report::Diagnosis;
 use crate::host::slurm;
-use crate::node::setup;
+use crate::node::setup::{self, Mistake};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -21,9 +21,10 @@ pub fn run(format: Format) -> anyhow::Result<ExitCode> {
         compare_versions,
     );
     let of_slurm = slurm::is_present().then(setup::slurm::mistakes).into_iter().flatten();
-    diagnosis
-        .problems
-        .extend(setup::flux::mistakes().into_iter().chain(of_slurm).map(|mistake| mistake.to_string()));
+    for mistake in setup::flux::mistakes().into_iter().chain(of_slurm) {
+        let list = if mistake == Mistake::NoListen { &mut diagnosis.advice } else { &mut diagnosis.problems };
+        list.push(mistake.to_string());
+    }
     format.print(&diagnosis, |Diagnosis { version, problems, advice }| {
         let line = |style, label, text: &str| format!("{style}{label}{style:#}: {}\n", printable(text));
         let ok = problems

@@ -86,6 +86,11 @@ fn doctor_finds_each_mistake_in_slurms_set_up(setup: Setup) {
         ["/etc/warren.toml", "s/:6820/:6821/", "true"],
         "nothing answers at rabbit.listen",
     );
+    assert!(
+        sandbox
+            .admin_on(NODE, "rm /etc/warren.toml; warren doctor")
+            .contains("advice: this node has no rabbit.listen")
+    );
     sandbox.finish();
 }
 

@@ -127,6 +127,13 @@ impl<'a> Tenant<'a> {
         );
         let seen = sandbox.try_on(host, Some(self.uid), &look).text;
         assert!(seen.contains(&self.secret) && seen.contains("belongs to another user"), "{seen}");
+        let listing = sandbox
+            .try_on(host, Some(self.uid), sandbox.either("flux jobs -Aano {id}", "scontrol show bbstat"))
+            .text;
+        assert!(
+            !listing.lines().any(|line| other.jobs().any(|id| line.split(' ').next() == Some(id))),
+            "{listing}"
+        );
         let workflow = other.running.why()["workflow"].as_str().unwrap().to_owned();
         let leaks =
             |line: &&str| line.contains(&other.secret) || line.contains(&format!("token-of-{workflow}"));

@@ -26,6 +26,11 @@ pub enum Mistake {
         "nothing answers at rabbit.listen ({0}), so tasks ask through slurmctld; give it the controller's value, and open the port"
     )]
     Listen(String),
+    /// A node that was set up from the first release is like this, and works.
+    #[error(
+        "this node has no rabbit.listen, so its tasks ask through slurmctld; give it the controller's /etc/warren.toml"
+    )]
+    NoListen,
     #[error("{} is flux-coral2's, and works against Warren's hook; remove it", .0.display())]
     Coral2Hook(PathBuf),
     #[error("{nodes}: {finding}")]

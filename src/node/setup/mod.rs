@@ -6,3 +6,5 @@ mod files;
 pub mod flux;
 mod mistake;
 pub mod slurm;
+
+pub use mistake::Mistake;

@@ -88,7 +88,8 @@ fn node(conf: &Shown, config: Option<&Config>) -> Vec<Option<Mistake>> {
         hook("TaskProlog", "slurm/task-prolog"),
         hook("Prolog", "slurm/prolog.d/warren"),
         not_running("warren-node.timer"),
-        (!answers && !listen.is_empty()).then(|| Mistake::Listen(listen.join(", "))),
+        (!answers)
+            .then(|| if listen.is_empty() { Mistake::NoListen } else { Mistake::Listen(listen.join(", ")) }),
     ]
 }
 

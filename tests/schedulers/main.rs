@@ -46,6 +46,7 @@ mod hosts_users;
 mod job;
 mod long_queue;
 mod lost_records;
+mod rabbits;
 mod recovery;
 mod sandbox;
 mod service;

@@ -39,6 +39,8 @@ pub struct Setup {
     pub dws: bool,
     pub hosts: bool,
     /// Whether it changes the rabbits, and so needs a cluster to itself.
+    alone: bool,
+    /// Whether it needs the stand-in's fault switches.
     faults: bool,
     keys: String,
     tables: String,
@@ -82,7 +84,11 @@ impl Setup {
     }
 
     pub fn with_faults(self) -> Self {
-        Self { faults: true, ..self }
+        Self { faults: true, ..self.alone() }
+    }
+
+    pub fn alone(self) -> Self {
+        Self { alone: true, ..self }
     }
 
     /// `None`, having said so, if the test must be skipped.
@@ -97,11 +103,7 @@ impl Setup {
         }
         let home = tempfile::Builder::new().permissions(Permissions::from_mode(0o777)).tempdir().unwrap();
         fs::set_permissions(home.path(), Permissions::from_mode(0o777)).unwrap();
-        let dws = if self.dws {
-            Some(Dws::start(self.faults, Size::new(2, if self.hosts { 2 } else { 4 }))?)
-        } else {
-            None
-        };
+        let dws = if self.dws { Some(Dws::start(&self)?) } else { None };
         let user = match is_root() {
             true if self.hosts => USERS[0],
             true if !self.flux => NOBODY,
@@ -124,10 +126,11 @@ pub struct Dws {
 }
 
 impl Dws {
-    fn start(faults: bool, size: Size) -> Option<Self> {
+    fn start(setup: &Setup) -> Option<Self> {
         static SHARED: Mutex<Weak<TestCluster>> = Mutex::new(Weak::new());
         static TURN: Mutex<()> = Mutex::new(());
-        if faults {
+        let size = Size::new(2, if setup.hosts { 2 } else { 4 });
+        if setup.faults || (setup.alone && std::env::var_os("DWS_KUBECONFIG").is_none()) {
             return Some(Self { cluster: TestCluster::start_with_faults(size)?, _shared: None, _turn: None });
         }
         let shared = {

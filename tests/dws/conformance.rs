@@ -29,7 +29,8 @@ struct Job {
 impl Job {
     /// In a directive, `@` stands for the global directory.
     fn new(name: &'static str, directives: &[&str]) -> Option<Self> {
-        Some(Self::on(Site::conforming(false)?, Site::open, name, directives))
+        // A rabbit runs one Lustre management server at a time.
+        Some(Self::on(Site::conforming(directives.contains(&LUSTRE))?, Site::open, name, directives))
     }
 
     fn on(
@@ -298,8 +299,7 @@ fn a_running_copy_shows_what_its_mover_prints() {
 
 #[test]
 fn a_node_that_is_stuck_on_the_first_volume_is_the_only_one_named() {
-    let Some(site) = Site::conforming(false) else { return };
-    let mut job = Job::on(site, Site::open, "stuck", &[XFS, SECOND]);
+    let Some(mut job) = Job::new("stuck", &[XFS, SECOND]) else { return };
     job.hang(State::PostRun, "compute3");
     job.enter(&["compute2", "compute3"], State::PostRun);
     job.until_blocked_by(&["compute3"]);

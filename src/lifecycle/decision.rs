@@ -55,6 +55,13 @@ pub enum Desired {
 }
 
 impl Decision {
+    /// Whether a failure has kept or deleted results that were still to be copied out.
+    pub fn copy_out_failed(&self) -> bool {
+        let later =
+            self.notes.iter().filter_map(|note| if let Note::Failure(it) = note { Some(it) } else { None });
+        self.failure.iter().chain(later).any(|failure| failure.results.is_some())
+    }
+
     /// For a job that has no record yet, because Warren itself is waiting for something.
     pub fn on_hold(awaited: impl ToString) -> Self {
         Self {

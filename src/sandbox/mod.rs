@@ -51,6 +51,10 @@ fn start_and_run(
     processes: &mut Processes,
     command: Vec<OsString>,
 ) -> anyhow::Result<u8> {
+    if scheduler == Scheduler::Flux {
+        let profile = include_str!("../../etc/flux/profile.sh");
+        site.set("FLUX_JOBS_FORMAT_DEFAULT", profile.rsplit('\'').nth(1).unwrap_or("default"));
+    }
     match scheduler {
         _ if hosts => hosts::start(scheduler, site, processes)?,
         Scheduler::Flux => flux::start(site, processes)?,

@@ -100,9 +100,11 @@ fn a_failed_copy_out_keeps_the_data_until_it_is_retried(setup: Setup) {
     let error = job.reaches("Kept").why()["error"].to_string();
     assert!(error.contains("/out") && error.contains("The data is kept"), "{error}");
     assert_eq!(job.ends(), !sandbox.setup.flux, "only Flux can fail a job that has exited 0");
-    assert!(
-        sandbox.setup.flux
-            || sandbox.sh(&format!("squeue -t all -ho %r -j {}", job.id)).contains("The data is kept")
+    let listing = sandbox.sh(sandbox.either("flux jobs -a", "squeue -t all -ho %r"));
+    assert_eq!(
+        listing.matches(sandbox.either("CD copy-out failed", "The data is kept")).count(),
+        1,
+        "{listing}"
     );
     next.waits_for("failed copy-out");
     assert!(sandbox.refusal("warren doctor").contains("has kept its data"));

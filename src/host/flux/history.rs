@@ -23,8 +23,8 @@ pub(super) const CONSTRAINTS_EVENT: &str = "dws_constraints";
 /// Those of Flux's perilog plugin, which runs the nodes' hooks.
 pub(super) const NODE_PROLOG: &str = "job-manager.prolog";
 pub(super) const NODE_EPILOG: &str = "job-manager.epilog";
-/// The job's workflow, why it waits, and its rabbits.
-pub(super) const MEMOS: [&str; 3] = ["rabbit_workflow", "rabbit_reason", "rabbits"];
+/// The job's workflow, why it waits, whether its copy-out failed, and its rabbits.
+pub(super) const MEMOS: [&str; 4] = ["rabbit_workflow", "rabbit_reason", "rabbit_error", "rabbits"];
 /// Begins a dependency whose only job is to show a reason in `flux jobs`.
 pub(super) const REASON_PREFIX: &str = "dw: ";
 
@@ -98,13 +98,13 @@ pub(super) struct History {
     pub aborted_by: Option<u32>,
     pub environment_posted: bool,
     /// The texts of [`MEMOS`].
-    pub memos: [Option<Box<str>>; 3],
+    pub memos: [Option<Box<str>>; 4],
 }
 
 impl History {
     /// That of a job which Warren has handed to the scheduler.
     pub fn scheduled(workflow: &WorkflowName, ranks: Ranks) -> Self {
-        let memos = [Some(workflow.to_string().into()), None, None];
+        let memos = [Some(workflow.to_string().into()), None, None, None];
         Self { dependency: Hold::Closed, left_depend: true, ranks, memos, ..Self::default() }
     }
 

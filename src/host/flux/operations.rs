@@ -136,8 +136,14 @@ fn memo(history: &History, decision: &Decision, workflow: &WorkflowName) -> Opti
         .filter(|_| history.dependency != Hold::Open)
         .map(|reason| clipped(reason, LONGEST_NOTE));
     let [.., shown_rabbits] = &history.memos;
-    let wanted =
-        [Some(&**workflow), reason.as_deref(), decision.rabbits.as_deref().or(shown_rabbits.as_deref())];
+    // Flux fixes a job's result when its tasks exit, so `flux jobs` can show this in no other way.
+    let error = decision.copy_out_failed().then_some("copy-out failed");
+    let wanted = [
+        Some(&**workflow),
+        reason.as_deref(),
+        error,
+        decision.rabbits.as_deref().or(shown_rabbits.as_deref()),
+    ];
     let context: Map<_, _> = (MEMOS.into_iter().zip(wanted).zip(&history.memos))
         .filter(|((_, wanted), shown)| *wanted != shown.as_deref())
         .map(|((key, wanted), _)| (key.into(), json!(wanted)))

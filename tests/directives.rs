@@ -86,8 +86,10 @@ fn every_shared_case_comes_out_right() {
 }
 
 #[test]
-fn nnfs_own_ruleset_judges_alike() {
-    let Some(ruleset) = shared("nnf-ruleset.yaml", "nnfs_own_ruleset_judges_alike") else { return };
+fn nnfs_own_ruleset_gives_the_same_verdicts() {
+    let Some(ruleset) = shared("nnf-ruleset.yaml", "nnfs_own_ruleset_gives_the_same_verdicts") else {
+        return;
+    };
     assert_cases(&site(&format!("ruleset = {ruleset:?}")), &ruleset.with_file_name("directives.jsonl"));
 }
 

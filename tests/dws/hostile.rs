@@ -117,7 +117,7 @@ fn a_long_first_look_is_not_an_outage_while_pages_keep_coming() {
 }
 
 #[test]
-fn cut_and_expired_watches_miss_nothing_and_are_not_blindness() {
+fn cut_and_expired_watches_miss_nothing_and_are_no_outage() {
     let Some(site) = Site::anywhere() else { return };
     let proxy = Proxy::to(&site.cluster);
     let (mut dws, mut other) = (site.open_through(&proxy), site.open());

@@ -88,13 +88,13 @@ impl Client<'_> {
         Ok(volumes)
     }
 
-    /// The rabbits whose mover has not let a deleted copy go.
+    /// The rabbits whose mover has not let a deleted copy go. A job's own copies are not the mover's.
     fn stopping_copies(&self, name: &str) -> Vec<RabbitName> {
         let cache = self.shared.cache();
         let stopping = cache
             .data_movements
             .under(name)
-            .filter(|copy| copy.deleting && copy.slice.is_some() && copy.directive.is_some());
+            .filter(|copy| copy.deleting && copy.slice.is_some() && copy.state != Some(State::PostRun));
         stopping.map(|copy| copy.namespace.as_str().into()).collect()
     }
 

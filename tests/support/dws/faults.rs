@@ -114,7 +114,8 @@ impl TestCluster {
             .unwrap();
     }
 
-    /// Leaves what the copy-offload server would after a copy that failed.
+    /// Leaves what the copy-offload server would after a copy that failed. The server needs a kubelet, so
+    /// the labels follow `Create` in nnf-dm's `daemons/copy-offload/pkg/driver/driver.go`.
     pub fn fail_offloaded_copy(&self, workflow: &str) {
         let stored = self.admin.get(&self.path(&format!("workflows/{workflow}"))).unwrap();
         let mut labels = json!({ "nnf.cray.hpe.com/teardown_state": "PostRun", format!("{GROUP}/owner.kind"): "Workflow" });

@@ -115,6 +115,10 @@ fn a_job_loses_a_node_and_keeps_its_results(setup: Setup) {
     let job = sandbox.start_writer("reboot");
     sandbox.power("--crash", "compute1");
     sandbox.power("--boot", "compute1");
+    // Slurm does not notice so quick a reboot, and srun may wait for the lost task until the owner gives up.
+    if !sandbox.setup.flux {
+        job.cancel();
+    }
     sandbox.await_results(&job, "reboot");
     assert!(["", "compute1"].contains(&sandbox.unavailable().as_str()));
     is_back("compute1");

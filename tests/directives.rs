@@ -53,7 +53,7 @@ fn assert_refused(rules: &Rules, source: impl Fn(&str) -> Source, rows: &[&str])
 fn shared(file: &str, test: &str) -> Option<PathBuf> {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data").join(file);
     if !path.exists() {
-        let _ = writeln!(std::io::stderr(), "SKIPPED: {test}");
+        let _ = writeln!(std::io::stderr(), "SKIPPED: {test} (it needs ../shared/data)");
     }
     path.exists().then_some(path)
 }

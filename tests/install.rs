@@ -44,7 +44,7 @@ const PROMISED: [&str; 22] = [
 ];
 
 fn skip(what: &str) {
-    let _ = writeln!(std::io::stderr(), "SKIPPED: {}: {what}", std::thread::current().name().unwrap());
+    let _ = writeln!(std::io::stderr(), "SKIPPED: {} ({what})", std::thread::current().name().unwrap());
 }
 
 /// CI has every tool, so there a missing one fails the test.

@@ -88,7 +88,11 @@ struct Flux {
 impl Flux {
     fn start() -> Option<Self> {
         if which::which("flux").is_err() {
-            let _ = writeln!(io::stderr(), "SKIPPED: {}", thread::current().name().unwrap());
+            let _ = writeln!(
+                io::stderr(),
+                "SKIPPED: {} (flux is not on PATH)",
+                thread::current().name().unwrap()
+            );
             return None;
         }
         let home = TempDir::new().unwrap();

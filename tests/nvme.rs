@@ -64,7 +64,11 @@ impl Run {
 fn runs(prefixes: &[&'static str]) -> Vec<Run> {
     let Some(steps) = &*STEPS else {
         assert!(env::var_os("CI").is_none(), "CI needs the guest: export WARREN_GUEST=$(scripts/guest)");
-        let _ = writeln!(io::stderr(), "SKIPPED: {}", thread::current().name().unwrap());
+        let _ = writeln!(
+            io::stderr(),
+            "SKIPPED: {} (WARREN_GUEST names no guest)",
+            thread::current().name().unwrap()
+        );
         return Vec::new();
     };
     prefixes.iter().map(|prefix| Run { steps, prefix }).collect()

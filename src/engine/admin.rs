@@ -136,6 +136,7 @@ impl Engine {
         let mut report =
             Change { dry_run, action: format!("destroy persistent volume {name}"), affects, job: None };
         if !dry_run {
+            // The tally keeps the name that the first release stored.
             let number = self.jobs.store.add("errands", 1)?;
             let spec = Spec {
                 id: JobId::internal(number),

@@ -30,8 +30,6 @@ pub struct Abilities {
     pub only_user: Option<u32>,
     /// Smaller allocations are rounded up to this.
     pub smallest_allocation: Bytes,
-    /// Whether tools other than Warren can make volumes.
-    pub shared_with_other_tools: bool,
 }
 
 /// The rabbits in name order, and the nodes wired to each.

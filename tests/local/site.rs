@@ -36,7 +36,12 @@ macro_rules! needs_root {
 pub(crate) use needs_root;
 
 pub fn skip() {
-    writeln!(std::io::stderr(), "SKIPPED: {}", std::thread::current().name().unwrap()).ok();
+    writeln!(
+        std::io::stderr(),
+        "SKIPPED: {} (it needs root and loop devices)",
+        std::thread::current().name().unwrap()
+    )
+    .ok();
 }
 
 pub fn owner() -> Owner {

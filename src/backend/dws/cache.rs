@@ -80,12 +80,8 @@ stored! {
 
 impl Cache {
     pub fn new(opening: &Opening) -> Self {
-        let abilities = Abilities {
-            containers: true,
-            only_user: None,
-            smallest_allocation: SMALLEST_ALLOCATION,
-            shared_with_other_tools: true,
-        };
+        let abilities =
+            Abilities { containers: true, only_user: None, smallest_allocation: SMALLEST_ALLOCATION };
         Self {
             namespace: opening.config.namespace.clone(),
             machine: Machine { abilities, ..Machine::default() },

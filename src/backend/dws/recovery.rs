@@ -34,7 +34,7 @@ impl Client<'_> {
             // Slices are dealt out by position, so a shorter Computes would move them under mounted nodes.
             State::PreRun => {
                 let mounts = self.mounts(workflow).await?;
-                let late = hostlist::encode(&mounts.not_mounted(workflow, nodes));
+                let late = hostlist::encode(mounts.not_mounted(workflow, nodes));
                 if !late.is_empty() {
                     return Err(Fault::Transient(format!("{late} has not mounted")));
                 }

@@ -144,6 +144,7 @@ impl Engine {
     }
 
     /// The record of a job, finished or not.
+    #[cfg(feature = "internals")]
     pub fn job(&self, id: JobId) -> Option<Job> {
         self.jobs.recall(id)
     }

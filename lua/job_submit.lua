@@ -54,19 +54,42 @@ local function ended_jobs()
     return table.concat(ids, " ")
 end
 
+-- Slurm makes slurm.jobs again at most once a second, so it can lack the job that was just submitted.
+-- These are the markers that were given out since it was made, and since the time before.
+---@type table?, table<string, boolean>, table<string, boolean>
+local listed, newer, older = nil, {}, {}
+
+---@param marker string
+local function remember(marker)
+    if listed ~= slurm.jobs then
+        listed, newer, older = slurm.jobs, {}, newer
+    end
+    newer[marker] = marker ~= "" or nil
+end
+
 -- Makes a job wait for the copy-outs of the jobs that it depends on. Nothing here refuses a job.
 ---@param job table
 local function await_copy_outs(job)
-    local parents = {}
+    local parents, recent = {}, {}
+    for _, markers in ipairs({ newer, older }) do
+        for marker in pairs(markers) do
+            recent[#recent + 1] = marker
+        end
+    end
     for id in job.dependency:gmatch("%d+") do
-        local marker = slurm.jobs[id] and (slurm.jobs[id].burst_buffer or ""):match("#WARREN %S+")
-        parents[#parents + 1] = marker and id .. " " .. marker
+        local parent = slurm.jobs[id]
+        if parent then
+            local marker = (parent.burst_buffer or ""):match("#WARREN %S+")
+            parents[#parents + 1] = marker and id .. " " .. marker
+        elseif #recent > 0 then
+            parents[#parents + 1] = id
+        end
     end
     if #parents == 0 then
         return
     end
     local ok, reply = call(function() return true end,
-        "slurm.dependency", job.dependency, table.concat(parents, "\n"))
+        "slurm.dependency", job.dependency, table.concat(parents, "\n"), table.concat(recent, "\n"))
     if ok then
         local dependency, hold, warnings = reply:match("^([^\n]*)\n([^\n]*)\n(.*)$")
         job.dependency = dependency
@@ -109,6 +132,7 @@ function warren.submit(job)
     if job.dependency then
         pcall(await_copy_outs, job)
     end
+    remember(marker)
     return slurm.SUCCESS
 end
 

@@ -33,6 +33,23 @@ assert(warren.modify({ begin_time = 0 }, { burst_buffer = marker }, {}, 1000.0) 
 assert(submit("#!/bin/sh\n#DW jobdw type=xfs capacity=1GiB name=50%d\n") == -1)
 assert(told[#told]:find("`50%d`", 1, true), told[#told])
 
+-- Slurm's list of jobs lags, so a parent that is not in it may be one that was just submitted.
+local function amended(dependency)
+    local job = { script = "#!/bin/sh\ntrue\n", user_id = 1000.0, dependency = dependency }
+    assert(_G.slurm_job_submit(job, {}, 1000) == 0)
+    return job.dependency
+end
+_G.slurm.jobs = { ["6"] = {} }
+assert(amended("afterok:6:7") == "afterok:6:7")
+local _, copier = submit("#!/bin/sh\n#DW jobdw type=xfs capacity=1GiB name=work\n"
+    .. "#DW copy_out source=$DW_JOB_work/ destination=/out\n")
+assert(amended("afterok:6:7") == "afterok:6:7,afterburstbuffer:7")
+for _ = 1, 2 do
+    _G.slurm.jobs = { ["7"] = { burst_buffer = copier } }
+    submit("#!/bin/sh\ntrue\n")
+end
+assert(amended("afterok:7:8") == "afterok:7:8,afterburstbuffer:7")
+
 dofile("lua/burst_buffer.lua")
 local hooks = "job_process pools setup data_in test_data_in real_size paths pre_run post_run data_out "
     .. "test_data_out job_teardown get_status"

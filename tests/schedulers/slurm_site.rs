@@ -27,8 +27,12 @@ fn dependents_wait_for_a_copy_out_and_tasks_get_only_their_own_variables(setup: 
     assert!(reader.ends());
     assert_eq!(reader.output(), "kept\n");
 
-    let failed = sandbox.job_with_results("bad").submit();
-    let early = after(&failed).submit();
+    // Within one second, most likely, in which job_submit's list of jobs does not change.
+    let (first, second) =
+        (sandbox.job_with_results("bad").command(), after(&sandbox.known_job("$id")).command());
+    let ids = sandbox.sh(&format!("id=$({first}); echo $id $({second})"));
+    let [failed, early] =
+        [0, 1].map(|position| sandbox.known_job(ids.split_whitespace().nth(position).unwrap()));
     sandbox.until_exists("begun-bad");
     fs::write(sandbox.path("out-bad"), "a file, where the copy needs a directory").unwrap();
     sandbox.open("bad");

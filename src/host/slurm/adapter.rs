@@ -325,7 +325,8 @@ impl Adapter {
         let mut change = Change::of(&job.row, stage, &decision, &self.cluster, returns(Hook::Setup))
             .with_age_priority(|| self.conf.age_priority(now.since(job.eligible_since)));
         change.holds_dependents = returns(Hook::DataOut) && job.is_uncopied(&decision);
-        let change = Some(change).filter(|change| !change.is_empty() && !self.postponed.contains(&id));
+        let can_wait = self.postponed.contains(&id) && !change.holds_dependents;
+        let change = Some(change).filter(|change| !change.is_empty() && !can_wait);
         if change.is_some() && !can_update {
             self.dirty.insert(id);
             return None;

@@ -3,6 +3,8 @@
 //! At submission each gets an `afterburstbuffer` dependency too. Slurm fulfils that however the copy ends, so
 //! the service holds them before it lets a failed `data_out` return.
 
+use std::cell::LazyCell;
+
 use super::command::{CommandError, run, table};
 use super::marker::Marker;
 use super::settings;
@@ -18,15 +20,21 @@ fn why_held(parent: &str) -> String {
     )
 }
 
-/// `parents` has a line of id and marker for each of Warren's jobs that `dependency` names. The lines of the
-/// reply are the new dependency, `hold` or nothing, and then any warnings.
-pub(super) fn amend(dependency: &str, parents: &str) -> String {
+/// `parents` has a line of id and marker for each of Warren's jobs that `dependency` names. A job that is too new
+/// to be looked up has only its id, and may have any of the `recent` markers. The lines of the reply are the new
+/// dependency, `hold` or nothing, and then any warnings.
+pub(super) fn amend(dependency: &str, parents: &str, recent: &str) -> String {
     let settings = settings::load(&Config::path()).ok();
     let rules = settings.as_ref().and_then(|settings| settings.rules.as_deref().ok());
+    let copies_out = |line: &str| {
+        let parent = Marker::find(line).map(|marker| Submission::draft(0, marker.source, Request::nodes(1)));
+        parent.is_some_and(|parent| admission::outline(&parent, Scheduler::Slurm, rules).copies_out())
+    };
+    let any_recent = LazyCell::new(|| recent.lines().any(copies_out));
     let owing = parents.lines().filter_map(|line| {
-        let (id, marker) = line.split_once(' ')?;
-        let parent = Submission::draft(0, Marker::find(marker)?.source, Request::nodes(1));
-        admission::outline(&parent, Scheduler::Slurm, rules).copies_out().then_some(JobId(id.parse().ok()?))
+        let (id, owes) =
+            line.split_once(' ').map_or_else(|| (line, *any_recent), |(id, it)| (id, copies_out(it)));
+        owes.then_some(JobId(id.parse().ok()?))
     });
     let uncopied = settings.as_ref().map(|it| SnapshotFile::in_state_dir(&it.config.state_dir).uncopied());
     amended(dependency, &owing.collect::<Vec<_>>(), &uncopied.unwrap_or_default())

@@ -57,7 +57,9 @@ pub(super) fn perform(operation: &str, arguments: &[&str]) -> Option<anyhow::Res
             submit::modify(number(uid)?, burst_buffer, comment, nodes == "true", begin_time)
                 .map_err(Into::into)
         }
-        ("dependency", &[dependency, parents]) => return Some(Ok(dependents::amend(dependency, parents))),
+        ("dependency", &[dependency, parents, recent]) => {
+            return Some(Ok(dependents::amend(dependency, parents, recent)));
+        }
         ("status", words) => return Some(Ok(hooks::status(words))),
         ("paths", &[_, script, path_file]) => hooks::paths(job()?, script.as_ref(), path_file.as_ref()),
         ("setup", [_]) => hooks::wait(Hook::Setup, job()?),

@@ -104,12 +104,12 @@ fn await_clean_up(site: &Site, processes: &mut Processes) {
         }
         jobs.iter().all(|job| job.state == "Kept") || Instant::now() > deadline
     });
-    for job in jobs {
-        warn(&match job.state.as_str() {
-            "Kept" => {
-                format!("the sandbox ends, and the data that job {} could not copy out goes with it", job.id)
-            }
-            state => format!("the sandbox ends with job {} in {state}: {}", job.id, job.reason),
-        });
+    let (kept, unfinished): (Vec<_>, Vec<_>) = jobs.into_iter().partition(|job| job.state == "Kept");
+    for job in kept {
+        warn(&format!("the sandbox ends, and the data that job {} could not copy out goes with it", job.id));
+    }
+    if let Some(JobSummary { id, state, reason, .. }) = unfinished.first() {
+        let count = counted(unfinished.len() as u64, "job");
+        warn(&format!("the sandbox ends with {count} unfinished, such as job {id} in {state}: {reason}"));
     }
 }

@@ -59,7 +59,7 @@ def questions(bench: Bench, slurm: Slurm, what: str) -> Iterator[Figure]:
             calls = [pool.submit(call, number) for number in range(CALLERS * is_asked)]
             delays = []
             while len(delays) < 3 or not all(asked.done() for asked in calls):
-                delays.append(timed(lambda: slurm.run("srun", "--bb", XFS, "-n1", "true")))
+                delays.append(timed(lambda: slurm.run("srun", "--quiet", "--bb", XFS, "-n1", "true")))
             latencies.extend(took for asked in calls for took in asked.result())
             return statistics.median(delays)
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::client;
 use super::output::Format;
+use crate::directive::printable;
 use crate::engine::Query;
 use crate::engine::report::TaskEnvironment;
 use crate::lifecycle::NODE_PLACEHOLDER;
@@ -28,6 +29,16 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let is_prolog = args.slurm_run.is_some();
+    print(args).inspect_err(|error| {
+        // Slurm discards a TaskProlog's standard error, and puts such a line in the task's output.
+        if is_prolog {
+            anstream::println!("print warren: {}", printable(&format!("{error:#}")));
+        }
+    })
+}
+
+fn print(args: Args) -> anyhow::Result<ExitCode> {
     let query = Query::Environment { job: args.job };
     let response =
         if args.slurm_run.is_some() { ask_slurm_patiently(&query)? } else { client::respond(&query)? };

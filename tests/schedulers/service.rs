@@ -125,6 +125,19 @@ fn other_hosts_cost_slurmctld_nothing(setup: Setup) {
         let stranger = sandbox.try_as(Some(1), &format!("WARREN_CONFIG={config} warren why {id}"));
         assert!(stranger.text.contains("belongs to another user"), "{}", stranger.text);
     }
+
+    // As after a restart of the service in mid-query. A task asks again only if the answer is "unready".
+    let socket = r#""$(dirname "$SLURM_CONF")/munge.socket""#;
+    let used =
+        sandbox.sh(&format!("c=$(munge -n -S {socket}); echo $c | unmunge -S {socket} >/dev/null; echo $c"));
+    let mut reply = String::new();
+    sandbox.until("it is answered", || {
+        reply = sandbox.sh(&format!("scontrol show bbstat warren-signed {used}"));
+        !reply.contains("again")
+    });
+    assert!(reply.contains("unready") && reply.contains("Replayed"), "{reply}");
+    let prolog = sandbox.refusal("warren task-environment --job 999 --node compute0 --slurm-run 999.0");
+    assert!(prolog.starts_with("print warren: there is no record of job 999"), "{prolog}");
     sandbox.open("gate");
     sandbox.finish();
 }

@@ -163,6 +163,8 @@ impl Server {
                     (reply, _) => reply,
                 }
             }
+            // A new credential may do. MUNGE takes each once, and an earlier service may have died with this one.
+            Ok(Err(error @ CredentialError::Munge(_))) => Reply::Done(Response::Unready(error.to_string())),
             Ok(Err(error)) => Reply::Done(Response::error(error)),
             Err(error) => Reply::Done(Response::error(error)),
         }

@@ -212,7 +212,9 @@ fn fail_in_part(job: &mut Job) {
     job.enter(NODES, State::DataOut);
     let trouble = until_troubled(&mut job.dws, job.name);
     assert_eq!(trouble.message, "the copy of slice rabbit0-1 failed: exit status 1: no space left");
-    assert_eq!((trouble.directive, job.outcomes().join(" ")), (Some(2), "Success Failed Success".into()));
+    assert_eq!(trouble.directive, Some(2));
+    // The failure shows while the other slices may still be copying.
+    wait_for("the other copies", || (job.outcomes() == ["Success", "Failed", "Success"]).then_some(()));
     wait_for("DWS's error", || {
         (job.stored("workflows", job.name)["status"]["status"] == "Error").then_some(())
     });

@@ -5,6 +5,7 @@
 
 #![deny(unsafe_code)]
 
+mod agent;
 mod backend;
 mod cli;
 mod config;
@@ -19,6 +20,7 @@ mod node;
 mod placement;
 mod runtime;
 mod sandbox;
+mod slice;
 #[allow(unsafe_code)]
 mod sys;
 
@@ -32,6 +34,7 @@ pub mod internals {
     macro_rules! expose {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
-    expose!(backend, config, copy, directive, engine, lifecycle, model, placement, runtime);
+    expose!(agent, backend, config, copy, directive, engine, lifecycle, model, placement, runtime);
     pub use crate::host::slurm::SnapshotFile;
+    pub use crate::sys::loop_device::detach_images;
 }

@@ -1,13 +1,17 @@
-//! What the engine may count on from any back end. Each case runs against `local` and against `dws`.
+//! What the engine may count on from any back end. Each case runs against `local`, `nodes` and `dws`.
 
 #![allow(clippy::unwrap_used)]
 
+#[path = "support/agents.rs"]
+pub mod agents;
 #[path = "support/dws/mod.rs"]
 pub mod cluster;
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
+use agents::Agents;
 use cluster::{Driver, OWNER, Size, TestCluster, opening, proposal};
 use rustix::process::{getegid, geteuid};
 use serde_json::{Value, json};
@@ -17,20 +21,23 @@ use warren::internals::backend::local::{self, Local};
 use warren::internals::backend::{Backend, Fault, Order};
 use warren::internals::config::{BackendKind, Config};
 use warren::internals::lifecycle::{Action, Blockers, Reply, State, Status};
-use warren::internals::model::{Bytes, Claim, FsType, Health, Holder, Machine, Owner, Spread, VolumeState};
+use warren::internals::model::{
+    Bytes, Claim, FsType, Health, Holder, Machine, Owner, RabbitName, Spread, VolumeState,
+};
 
 const SCRATCH: &str = "jobdw type=xfs capacity=1GiB name=my-scratch";
 const CREATE: &str = "create_persistent type=gfs2 capacity=1GiB name=kept";
 const USE: &str = "persistentdw name=kept";
 const DESTROY: &str = "destroy_persistent name=kept";
-/// Two on `rabbit0` and one on `rabbit1`.
+/// Where there are rabbits, two are on `rabbit0` and one is on `rabbit1`.
 const NODES: &[&str] = &["compute0", "compute1", "compute4"];
 
-/// One installation on two rabbits of four nodes.
+/// One installation on two rabbits of four nodes, or on the disks of [`NODES`].
 struct Site {
     config: Config,
     cluster: Option<TestCluster>,
-    _home: TempDir,
+    agents: Option<Agents>,
+    _home: Option<TempDir>,
     _turn: Option<MutexGuard<'static, ()>>,
 }
 
@@ -48,7 +55,12 @@ impl Site {
         std::fs::write(&mapping, json!({ "computes": computes, "rabbits": rabbits }).to_string()).unwrap();
         let (backend, state_dir) = (BackendKind::Local, home.path().join("state"));
         let config = Config { backend, state_dir, mapping: Some(mapping), ..Config::default() };
-        Some(Self { config, cluster: None, _home: home, _turn: None })
+        Some(Self { config, cluster: None, agents: None, _home: Some(home), _turn: None })
+    }
+
+    fn nodes() -> Option<Self> {
+        let agents = Agents::start(NODES)?;
+        Some(Self { config: agents.config(), cluster: None, agents: Some(agents), _home: None, _turn: None })
     }
 
     fn dws() -> Option<Self> {
@@ -63,7 +75,8 @@ impl Site {
         Some(Self {
             config: cluster::config(&cluster, home.path()),
             cluster: Some(cluster),
-            _home: home,
+            agents: None,
+            _home: Some(home),
             _turn: turn,
         })
     }
@@ -72,6 +85,7 @@ impl Site {
         let mut process = Driver::open(opening(self.config.clone()), |opening| -> Box<dyn Backend> {
             match opening.config.backend {
                 BackendKind::Dws => Box::new(Dws::open(opening)),
+                BackendKind::Nodes => Box::new(agents::open(opening)),
                 BackendKind::Local => {
                     Box::new(Local::open_with(opening, env!("CARGO_BIN_EXE_warren").into()))
                 }
@@ -92,6 +106,7 @@ impl Site {
                 seen.machine.allocations.iter().any(|allocation| allocation.holder != Holder::Other);
             seen.workflows.is_empty() && seen.machine.volumes.is_empty() && !is_held
         });
+        self.agents.iter().for_each(Agents::assert_nothing_is_left);
         if let Some(cluster) = &self.cluster {
             cluster::wait_for("no object to be left", || cluster.leftovers().is_empty().then_some(()));
         }
@@ -100,18 +115,29 @@ impl Site {
 
 impl Drop for Site {
     fn drop(&mut self) {
-        if self.cluster.is_none() {
+        if self.config.backend == BackendKind::Local {
             local::quiesce(&self.config.state_dir).unwrap();
         }
     }
 }
 
-/// The bytes held on `rabbit0` and on `rabbit1`.
-fn held(machine: &Machine, holder: &Holder) -> [Bytes; 2] {
-    ["rabbit0", "rabbit1"].map(|rabbit| {
-        let its = machine.allocations.iter().filter(|it| it.holder == *holder && &*it.rabbit == rabbit);
-        its.map(|allocation| allocation.bytes).sum()
-    })
+/// The bytes held on each rabbit that holds any.
+fn held(machine: &Machine, holder: &Holder) -> BTreeMap<RabbitName, Bytes> {
+    let mut held = BTreeMap::new();
+    for allocation in machine.allocations.iter().filter(|it| it.holder == *holder && it.bytes > Bytes::ZERO) {
+        *held.entry(allocation.rabbit.clone()).or_default() += allocation.bytes;
+    }
+    held
+}
+
+impl Site {
+    /// How many of [`NODES`] each rabbit has.
+    fn shares(&self) -> BTreeMap<RabbitName, u32> {
+        match self.agents {
+            Some(_) => NODES.iter().map(|node| ((*node).into(), 1)).collect(),
+            None => [("rabbit0".into(), 2), ("rabbit1".into(), 1)].into(),
+        }
+    }
 }
 
 fn make_volume(process: &mut Process) {
@@ -142,10 +168,11 @@ fn assert_turned_away(process: &mut Process, directive: &str, words: [&str; 2]) 
     }
 }
 
-/// Makes two tests of each case. Every case must leave nothing behind.
+/// Makes a test of each case for each back end. Every case must leave nothing behind.
 macro_rules! contract {
     ($($case:ident,)*) => {
         contract!(on_local, local, $($case)*);
+        contract!(on_nodes, nodes, $($case)*);
         contract!(on_dws, dws, $($case)*);
     };
     ($module:ident, $site:ident, $($case:ident)*) => {
@@ -185,13 +212,12 @@ contract! {
 fn the_machine_is_described(site: &Site) {
     let Machine { topology, abilities, .. } = site.open().machine;
     let rabbit = &topology.rabbits()[0];
-    assert_eq!(
-        (&*rabbit.name, rabbit.nodes.join(" ").as_str()),
-        ("rabbit0", "compute0 compute1 compute2 compute3")
-    );
-    assert!(
-        rabbit.health == Health::Ready && rabbit.unlinked.is_empty() && rabbit.capacity > Bytes::gib(1024)
-    );
+    let (name, nodes, least) = match site.agents {
+        Some(_) => ("compute0", "compute0", Bytes::gib(4)),
+        None => ("rabbit0", "compute0 compute1 compute2 compute3", Bytes::gib(1024)),
+    };
+    assert_eq!((&*rabbit.name, rabbit.nodes.join(" ").as_str()), (name, nodes));
+    assert!(rabbit.health == Health::Ready && rabbit.unlinked.is_empty() && rabbit.capacity >= least);
     assert!(abilities.smallest_allocation <= Bytes::gib(4));
 }
 
@@ -224,21 +250,33 @@ fn a_job_goes_through_every_state_and_gets_its_variables(site: &Site) {
 
 fn every_type_of_storage_can_be_had_in_one_job(site: &Site) {
     let mut process = site.open();
-    let directives = FsType::ALL.map(|kind| format!("jobdw type={kind} capacity=1GiB name=a-{kind}"));
-    let workflow = process.run("job", &directives.each_ref().map(String::as_str), NODES, State::PreRun);
-    assert!(FsType::ALL.iter().all(|kind| workflow.variables.contains_key(&format!("DW_JOB_a_{kind}"))));
+    let pools = &process.machine.abilities.pools;
+    let kinds =
+        FsType::ALL.into_iter().filter(|kind| pools.is_empty() || pools.iter().any(|it| it.serves(*kind)));
+    let kinds = Vec::from_iter(kinds);
+    let directives =
+        Vec::from_iter(kinds.iter().map(|kind| format!("jobdw type={kind} capacity=1GiB name=a-{kind}")));
+    let workflow =
+        process.run("job", &Vec::from_iter(directives.iter().map(String::as_str)), NODES, State::PreRun);
+    assert!(
+        kinds.len() >= 3
+            && kinds.iter().all(|kind| workflow.variables.contains_key(&format!("DW_JOB_a_{kind}")))
+    );
     process.finish("job");
 }
 
 fn space_is_held_from_setup_until_teardown_is_ready(site: &Site) {
     let (mut process, holder) = (site.open(), Holder::Workflow("job".into()));
     let slice = process.run("job", &[SCRATCH], NODES, State::Proposal).needs[0].bytes;
-    assert_eq!(held(&process.machine, &holder), [Bytes::ZERO; 2]);
+    assert_eq!(held(&process.machine, &holder), [].into());
     process.enter("job", NODES, State::Setup);
-    assert_eq!(held(&process.machine, &holder), [slice * 2, slice]);
+    assert_eq!(
+        held(&process.machine, &holder),
+        site.shares().into_iter().map(|(rabbit, count)| (rabbit, slice * count.into())).collect()
+    );
     process.until_ready("job");
     process.act("job", Action::Advance(State::Teardown));
-    process.until("the space", |seen| held(&seen.machine, &holder) == [Bytes::ZERO; 2]);
+    process.until("the space", |seen| held(&seen.machine, &holder) == [].into());
     process.finish("job");
 }
 
@@ -332,13 +370,14 @@ fn a_volume_outlives_its_creator_and_goes_with_its_destroyer(site: &Site) {
     make_volume(&mut process);
     let volume = process.machine.volumes["kept"].clone();
     assert_eq!((volume.kind, volume.owner, volume.shared), (FsType::Gfs2, process.owner.uid, false));
-    assert_eq!(volume.slices, [("rabbit0".into(), 2), ("rabbit1".into(), 1)].into());
+    assert_eq!(volume.slices, site.shares());
     assert_eq!(
-        held(&process.machine, &Holder::Volume("kept".into())).into_iter().sum::<Bytes>(),
+        held(&process.machine, &Holder::Volume("kept".into())).into_values().sum::<Bytes>(),
         volume.bytes
     );
 
-    let user = process.run("user", &[USE], &["compute2", "compute5"], State::PreRun);
+    let nodes = if site.agents.is_some() { ["compute0", "compute4"] } else { ["compute2", "compute5"] };
+    let user = process.run("user", &[USE], &nodes, State::PreRun);
     assert!(user.needs.is_empty() && user.variables["DW_PERSISTENT_kept"].starts_with('/'));
     assert_eq!(process.machine.volumes["kept"], volume);
     process.finish("user");
@@ -396,11 +435,12 @@ fn a_volume_that_is_missing_or_anothers_cannot_be_used(site: &Site) {
 
 fn a_rabbit_is_disabled_with_a_reason_and_enabled_again(site: &Site) {
     let mut process = site.open();
+    let rabbit = process.machine.topology.rabbits()[1].name.clone();
     let health = |seen: &Process| seen.machine.topology.rabbits()[1].health.clone();
-    process.backend.apply(&Order::Disable("rabbit1".into(), Some("a bad fan".into()))).unwrap();
+    process.backend.apply(&Order::Disable(rabbit.clone(), Some("a bad fan".into()))).unwrap();
     process.look();
     let disabled = health(&process);
-    process.backend.apply(&Order::Disable("rabbit1".into(), None)).unwrap();
+    process.backend.apply(&Order::Disable(rabbit.clone(), None)).unwrap();
     assert_eq!(disabled, Health::Unfit { state: "disabled".into(), reason: "a bad fan".into() });
     process.until("the rabbit", |seen| health(seen) == Health::Ready);
 }

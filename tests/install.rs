@@ -18,13 +18,14 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 const SAMPLE: &str = include_str!("../etc/warren.toml");
 
 /// What a site's own files name, so none of it may move.
-const PROMISED: [&str; 22] = [
+const PROMISED: [&str; 23] = [
     "bin/flux-getrabbit",
     "bin/flux-rabbitmapping",
     "bin/warren",
     "include/warren.h",
     concat!("lib/warren/", env!("CARGO_PKG_VERSION"), "/libwarren.so"),
     "lib/warren/libwarren.so",
+    "lib/systemd/system/warren-agent.service",
     "lib/systemd/system/warren-node.service",
     "lib/systemd/system/warren-node.timer",
     "lib/systemd/system/warren-reconcile.service",
@@ -262,5 +263,8 @@ fn the_sample_configuration_shows_the_defaults() {
 #[test]
 fn the_sample_configuration_has_every_key_and_no_other() {
     assert_eq!(KEYS.into_iter().find(|key| !SAMPLE.contains(&format!("\n#{key} = "))), None);
-    assert_eq!(sample_with(|_| true).warnings, [""; 0]);
+    assert_eq!(
+        sample_with(|_| true).warnings,
+        ["rabbit.pools is ignored; set backend = \"nodes\" to use it"]
+    );
 }

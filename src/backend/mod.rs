@@ -2,16 +2,18 @@
 
 pub mod dws;
 pub mod local;
+pub mod nodes;
 mod open;
+mod records;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub use open::{first_look, open};
+pub use open::{first_look, foreseen_variables, open};
 
 use crate::config::Config;
 use crate::lifecycle::{Action, Reply, Workflow};
-use crate::model::{Machine, NodeName, RabbitName, Scheduler, WorkflowName};
+use crate::model::{Cluster, Machine, NodeName, RabbitName, Scheduler, WorkflowName};
 
 pub trait Backend: Send + Sync {
     /// What has changed since the last successful call; the first gives everything. It never
@@ -21,6 +23,9 @@ pub trait Backend: Send + Sync {
     /// Asks for a change and returns once the request is durable, not once the work is done. It may
     /// block for a bounded time, and is called from several threads, but for one workflow at a time.
     fn apply(&self, order: &Order) -> Result<Reply, Fault>;
+
+    /// Told the scheduler's nodes after opening, and whenever they change. It never waits.
+    fn set_cluster(&self, _cluster: &Cluster) {}
 
     /// What `warren doctor` should say that [`Self::observe`] does not. It may block briefly.
     fn problems(&self) -> Vec<String> {
@@ -54,6 +59,8 @@ pub enum Order {
     Disable(RabbitName, Option<String>),
     /// Say which nodes are (`true`) or are no longer (`false`) beyond reach, so that no unmount waits for them.
     MarkAbsent(BTreeMap<NodeName, bool>),
+    /// Take this rabbit's slices out of every persistent volume, and delete them if it ever returns.
+    GiveUp(RabbitName),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -67,6 +74,13 @@ pub enum Fault {
 }
 
 impl Fault {
+    /// The answer to [`Order::GiveUp`] of every back end but one.
+    pub fn cannot_give_up() -> Self {
+        Self::Refused(
+            "only the nodes back end can give slices up; `warren destroy` removes a whole volume".into(),
+        )
+    }
+
     /// What every back end answers to an order that needs a workflow which is not there. It is transient
     /// because the next observation says so too, and the lifecycle decides what follows from that.
     pub fn no_workflow(name: &str) -> Self {

@@ -1,4 +1,4 @@
-//! The commands that change something: `disable`, `enable`, `release`, `destroy` and `copy-out`.
+//! The commands that change something: `disable`, `enable`, `give-up`, `release`, `destroy` and `copy-out`.
 //! They differ only in the query that they send.
 
 use std::process::ExitCode;
@@ -30,6 +30,13 @@ pub struct Disable {
 #[derive(clap::Args)]
 pub struct Enable {
     rabbit: String,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(clap::Args)]
+pub struct GiveUp {
+    node: String,
     #[command(flatten)]
     options: Options,
 }
@@ -81,6 +88,12 @@ impl Enable {
             &Query::Enable { rabbit: self.rabbit.into(), dry_run: self.options.dry_run },
             self.options.format,
         )
+    }
+}
+
+impl GiveUp {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        perform(&Query::GiveUp { node: self.node.into(), dry_run: self.options.dry_run }, self.options.format)
     }
 }
 

@@ -112,7 +112,7 @@ impl RabbitMapping {
             (config.backend, config.kubeconfig) = (BackendKind::Dws, self.kubeconfig);
         }
         let mapping = match config.backend {
-            BackendKind::Local => mapping(&config)?,
+            BackendKind::Local | BackendKind::Nodes => mapping(&config)?,
             BackendKind::Dws => {
                 let machine = first_look(config).map_err(|reason| anyhow!("cannot reach {reason}"))?;
                 let mut mapping = Mapping::of(machine.topology.rabbits());

@@ -1,6 +1,7 @@
 //! The `warren` command: one file a subcommand.
 
 mod admin;
+mod agent;
 mod check;
 mod client;
 mod coral2;
@@ -11,7 +12,7 @@ mod metrics;
 mod node;
 mod output;
 mod plan;
-mod rabbits;
+mod pools;
 mod sandbox;
 mod script;
 mod serve;
@@ -28,7 +29,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::directive::printable;
 
-/// Rabbit storage for Flux and Slurm jobs.
+/// Storage for Flux and Slurm jobs, from their #DW lines.
 #[derive(Parser)]
 #[command(name = "warren", version, max_term_width = 100)]
 struct Cli {
@@ -48,15 +49,18 @@ enum Command {
     Jobs(jobs::Args),
     /// List the volumes
     Volumes(output::Format),
-    /// List the rabbits, with their health and space
-    Rabbits(output::Format),
+    /// List the nodes' disks and the CSI pools, or the rabbits, with their health and space
+    #[command(visible_alias = "rabbits")]
+    Pools(output::Format),
     /// Retry or abandon a job's copy-out
     #[command(subcommand)]
     CopyOut(admin::CopyOut),
-    /// Keep new jobs with directives off a rabbit
+    /// Keep new jobs with directives off a rabbit, or off a node's disk
     Disable(admin::Disable),
-    /// Open a disabled rabbit again
+    /// Open a disabled rabbit or disk again
     Enable(admin::Enable),
+    /// Give up the slices of a node that will not come back with its disk
+    GiveUp(admin::GiveUp),
     /// Free the nodes of a job whose storage is stuck
     Release(admin::Release),
     /// Destroy a persistent volume, once the jobs that use it are done
@@ -67,6 +71,8 @@ enum Command {
     Metrics,
     /// Run Warren's service beside slurmctld, as SlurmUser
     Serve(serve::Args),
+    /// Run Warren's agent on a compute node, as root, for the nodes back end
+    Agent(agent::Args),
     /// Have the service read Slurm's whole queue now, and start one if there is none
     Reconcile(serve::Args),
     /// Check and heal a compute node's NVMe devices and mounts
@@ -93,15 +99,17 @@ pub fn main() -> ExitCode {
         Command::Why(args) => why::run(args),
         Command::Jobs(args) => jobs::run(args),
         Command::Volumes(format) => volumes::run(format),
-        Command::Rabbits(format) => rabbits::run(format),
+        Command::Pools(format) => pools::run(format),
         Command::CopyOut(args) => args.run(),
         Command::Disable(args) => args.run(),
         Command::Enable(args) => args.run(),
+        Command::GiveUp(args) => args.run(),
         Command::Release(args) => args.run(),
         Command::Destroy(args) => args.run(),
         Command::Doctor(format) => doctor::run(format),
         Command::Metrics => metrics::run(),
         Command::Serve(args) => args.serve(),
+        Command::Agent(args) => agent::run(args),
         Command::Reconcile(args) => args.reconcile(),
         Command::Node(args) => node::run(args),
         Command::Sandbox(args) => sandbox::run(args),

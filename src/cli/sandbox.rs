@@ -32,9 +32,9 @@ pub struct Args {
     /// How many compute nodes are wired to each
     #[arg(long, default_value_t = 4, value_parser = value_parser!(u32).range(1..=64))]
     nodes_per_rabbit: u32,
-    /// The space on each rabbit
-    #[arg(long, default_value = "30TiB", value_parser = |text: &str| parse_size::parse_size(text))]
-    capacity: u64,
+    /// The space on each rabbit, or with --hosts on each node's disk [default: 30TiB, or what the disk has]
+    #[arg(long, value_parser = |text: &str| parse_size::parse_size(text))]
+    capacity: Option<u64>,
     /// A TOML file whose [rabbit] keys add to or override the sandbox's own
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -70,6 +70,6 @@ fn start(args: Args) -> anyhow::Result<ExitCode> {
     };
     let Args { hosts, rabbits, nodes_per_rabbit, capacity, config, dir, command, .. } = args;
     let options =
-        Options { scheduler, hosts, rabbits, nodes_per_rabbit, capacity: Bytes(capacity), config, dir };
+        Options { scheduler, hosts, rabbits, nodes_per_rabbit, capacity: capacity.map(Bytes), config, dir };
     sandbox::run(&options, command).map(ExitCode::from)
 }

@@ -28,7 +28,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     match args.part {
         Part::State { state_dir, workflow } => local::work(&state_dir, &workflow)?,
         Part::Quiesce { state_dir } => local::quiesce(&state_dir)?,
-        Part::Copy => local::copy_as_user()?,
+        Part::Copy => crate::slice::copy_as_user()?,
         Part::Serve { config } => {
             crate::sys::daemon::detach()?;
             log::to_syslog();

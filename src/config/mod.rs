@@ -1,6 +1,7 @@
 //! The `[rabbit]` table. `docs/configuration.md` describes each key.
 
 mod mapping;
+mod pools;
 mod rules;
 
 use std::collections::BTreeMap;
@@ -12,11 +13,14 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 pub use mapping::{MappedRabbit, Mapping};
+pub use pools::{CsiPool, PoolConfig, PoolKind};
 
-use crate::model::{FsType, nearest, parse_duration};
+use crate::model::{FsType, Pool, PoolName, nearest, parse_duration};
 
 /// Where the command and Slurm look when `WARREN_CONFIG` is not set.
 pub const DEFAULT_PATH: &str = "/etc/warren.toml";
+
+const AGENT_PORT: NonZeroU16 = NonZeroU16::new(6821).expect("it is not zero");
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default)]
@@ -30,6 +34,11 @@ pub struct Config {
     pub global_roots: Option<Vec<PathBuf>>,
     pub ruleset: Option<PathBuf>,
     pub mapping: Option<PathBuf>,
+    pub pools: BTreeMap<PoolName, PoolConfig>,
+    pub agent_port: NonZeroU16,
+    /// The name or uid of the only user whom an agent obeys.
+    pub runtime_user: Option<String>,
+    pub munge_socket: Option<String>,
     pub kubeconfig: Option<PathBuf>,
     pub dws_api_version: Option<String>,
     pub nnf_api_version: Option<String>,
@@ -69,6 +78,10 @@ impl Default for Config {
             global_roots: None,
             ruleset: None,
             mapping: None,
+            pools: BTreeMap::new(),
+            agent_port: AGENT_PORT,
+            runtime_user: None,
+            munge_socket: None,
             kubeconfig: None,
             dws_api_version: None,
             nnf_api_version: None,
@@ -95,7 +108,7 @@ impl Default for Config {
 }
 
 /// Every key, for suggestions and for the test that the manual lists them all.
-pub const KEYS: [&str; 28] = [
+pub const KEYS: [&str; 32] = [
     "backend",
     "namespace",
     "state_dir",
@@ -103,6 +116,10 @@ pub const KEYS: [&str; 28] = [
     "global_roots",
     "ruleset",
     "mapping",
+    "pools",
+    "agent_port",
+    "runtime_user",
+    "munge_socket",
     "kubeconfig",
     "dws_api_version",
     "nnf_api_version",
@@ -131,6 +148,7 @@ pub const KEYS: [&str; 28] = [
 pub enum BackendKind {
     Dws,
     Local,
+    Nodes,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -245,11 +263,23 @@ impl Config {
         Self { warnings, epilog_timeout, ..config }.checked()
     }
 
-    fn checked(self) -> Result<Self, ConfigError> {
+    /// Empty unless the back end is `nodes`.
+    pub fn pool_summaries(&self) -> Vec<Pool> {
+        let pools = self.pools.iter().filter(|_| self.backend == BackendKind::Nodes);
+        pools.map(|(name, pool)| pool.summary(name)).collect()
+    }
+
+    fn checked(mut self) -> Result<Self, ConfigError> {
         let wrong = |key: &str, message: String| Err(ConfigError::Value { key: key.into(), message });
         let is_label = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
         if !(1..=63).contains(&self.namespace.len()) || !self.namespace.chars().all(is_label) {
             return wrong("namespace", format!("{:?} must be 1 to 63 of a-z, 0-9 and -", self.namespace));
+        }
+        match (self.backend, pools::check(&self.pools)) {
+            (BackendKind::Nodes, Err(error)) => return wrong("pools", error.to_string()),
+            (BackendKind::Nodes, Ok(())) => {}
+            _ if self.pools.is_empty() => {}
+            _ => self.warnings.push("rabbit.pools is ignored; set backend = \"nodes\" to use it".into()),
         }
         let roots = self.global_roots.iter().flatten().map(|root| ("global_roots", root));
         let relative = roots.chain([("state_dir", &self.state_dir)]).find(|(_, path)| !path.is_absolute());
@@ -261,8 +291,10 @@ impl Config {
 }
 
 fn unknown_key(key: &str) -> String {
-    let closest = || KEYS.into_iter().min_by_key(|known| strsim::levenshtein(known, key));
-    let known = nearest(key, KEYS).or_else(closest).unwrap_or_default();
+    let in_a_pool = key.strip_prefix("pools.").and_then(|rest| rest.split_once('.'));
+    let (word, keys) = in_a_pool.map_or((key, &KEYS[..]), |(_, word)| (word, &pools::KEYS));
+    let closest = || keys.iter().copied().min_by_key(|known| strsim::levenshtein(known, word));
+    let known = nearest(word, keys.iter().copied()).or_else(closest).unwrap_or_default();
     format!("unknown key rabbit.{key} is ignored; the nearest known key is {known}")
 }
 

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::{Config, ConfigError, Preset, read_text};
+use super::{BackendKind, Config, ConfigError, Preset, read_text};
 use crate::directive::{ArgumentRule, CommandRule, Pattern, Rules, ValueRule};
 
 impl Config {
@@ -16,8 +16,10 @@ impl Config {
         let mut rules = Rules {
             presets: self.presets.iter().map(|(name, preset)| (name.clone(), texts(preset))).collect(),
             global_roots: roots.map(|roots| roots.iter().map(|root| root.display().to_string()).collect()),
-            reaches_a_shell: self.backend == super::BackendKind::Dws,
-            ..Rules::default()
+            ..match self.backend {
+                BackendKind::Dws => Rules::default(),
+                BackendKind::Local | BackendKind::Nodes => Rules::without_dws(self.pool_summaries()),
+            }
         };
         if let Some(path) = &self.ruleset {
             rules.adopt(

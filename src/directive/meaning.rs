@@ -129,6 +129,10 @@ impl Directive {
         &self.command
     }
 
+    pub fn profile(&self) -> Option<&str> {
+        self.text.split(' ').find_map(|word| word.strip_prefix("profile="))
+    }
+
     /// Whether it is a `copy_out`, or lets the job ask for copies as it runs.
     pub fn copies_out(&self) -> bool {
         let mut required = self.text.split(' ').filter_map(|word| word.strip_prefix("requires="));

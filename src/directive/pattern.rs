@@ -33,7 +33,7 @@ impl Pattern {
         })
     }
 
-    pub(super) fn matches(&self, text: &str) -> bool {
+    pub fn matches(&self, text: &str) -> bool {
         match self {
             Self::OneOf(words) => words.iter().any(|word| word == text),
             Self::Name => is_identifier(text, b'-'),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::pattern::Pattern;
-use crate::model::FsType;
+use crate::model::{FsType, Pool};
 
 #[derive(Clone, Debug)]
 pub struct Rules {
@@ -15,6 +15,8 @@ pub struct Rules {
     pub global_roots: Option<Vec<String>>,
     /// The back end puts values into shell commands without quoting them, as NNF does with a copy's paths.
     pub reaches_a_shell: bool,
+    /// If there are any, each new volume must come from one of these.
+    pub pools: Vec<Pool>,
 }
 
 #[derive(Clone, Debug)]
@@ -51,6 +53,18 @@ pub enum ValueRule {
 /// NNF's rules.
 impl Default for Rules {
     fn default() -> Self {
+        Self::with_types(FsType::ALL.map(FsType::name).into())
+    }
+}
+
+impl Rules {
+    /// NNF's rules, with the words that only Warren's own back ends know.
+    pub fn without_dws(pools: Vec<Pool>) -> Self {
+        let types = FsType::ALL.map(FsType::name).into_iter().chain([FsType::SHARED]).collect();
+        Self { reaches_a_shell: false, pools, ..Self::with_types(types) }
+    }
+
+    fn with_types(types: Vec<&str>) -> Self {
         let keyed = |key, value, required| ArgumentRule {
             key,
             value,
@@ -62,7 +76,7 @@ impl Default for Rules {
         let optional = |key, value| keyed(Pattern::one_of([key]), value, false);
         let name = || ValueRule::Text(Pattern::Name);
         let size = || ValueRule::Text(Pattern::Capacity);
-        let kind = || required("type", ValueRule::Text(Pattern::one_of(FsType::ALL.map(FsType::name))));
+        let kind = || required("type", ValueRule::Text(Pattern::one_of(types.clone())));
         let unique_name = |scope: &str| ArgumentRule {
             unique_within: Some(format!("{scope}_name")),
             ..required("name", name())
@@ -99,11 +113,10 @@ impl Default for Rules {
             presets: BTreeMap::new(),
             global_roots: None,
             reaches_a_shell: true,
+            pools: Vec::new(),
         }
     }
-}
 
-impl Rules {
     /// Takes a site's rules in place of ours, for the commands that they cover.
     pub fn adopt(&mut self, site: Vec<CommandRule>) {
         self.commands.retain(|ours| site.iter().all(|theirs| theirs.command != ours.command));

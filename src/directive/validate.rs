@@ -41,7 +41,7 @@ impl Rules {
                 drafts.extend(self.draft(statement, &mut taken, &mut report));
             }
         }
-        volumes::check(&drafts, &mut report);
+        volumes::check(&drafts, &self.pools, &mut report);
         references::check(&drafts, self, &mut report);
         let mut directives = Vec::new();
         if report.faults() == 0 {

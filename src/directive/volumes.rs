@@ -1,22 +1,23 @@
-//! What NNF demands of volumes beyond its ruleset, and would otherwise say only once the job is queued.
+//! What a back end demands of volumes beyond the ruleset, and would otherwise say only once the job is queued.
 
 use std::collections::HashSet;
 
 use super::advice;
 use super::arguments::Draft;
 use super::diagnostic::Report;
-use super::text::{Word, quoted};
-use crate::model::FsType;
+use super::text::{Word, listed, quoted};
+use crate::model::{Bytes, FsType, Pool};
 
 /// A persistent volume's name becomes a Kubernetes label value.
 const LONGEST_PERSISTENT_NAME: usize = 63;
 
-pub fn check(drafts: &[Draft<'_>], report: &mut Report) {
+pub fn check(drafts: &[Draft<'_>], pools: &[Pool], report: &mut Report) {
     let mut variables = HashSet::new();
     for draft in drafts {
         if matches!(draft.command, "jobdw" | "create_persistent") {
             check_type(draft, report);
-            check_capacity(draft, report);
+            check_capacity(draft, pools, report);
+            check_pool(draft, pools, report);
         }
         let names_volume =
             matches!(draft.command, "jobdw" | "create_persistent" | "persistentdw" | "destroy_persistent");
@@ -39,11 +40,39 @@ fn check_type(draft: &Draft<'_>, report: &mut Report) {
     }
 }
 
-fn check_capacity(draft: &Draft<'_>, report: &mut Report) {
+fn check_pool(draft: &Draft<'_>, pools: &[Pool], report: &mut Report) {
+    let Some(word) = draft.value("type").filter(|_| !pools.is_empty()) else { return };
+    let (Ok(kind), profile) = (word.text.parse::<FsType>(), draft.value("profile")) else { return };
+    let bytes = draft.value("capacity").and_then(|capacity| parse_size::parse_size(capacity.text).ok());
+    let Err(error) = Pool::choose(pools, kind, Bytes(bytes.unwrap_or(0)), profile.map(|word| word.text))
+    else {
+        return;
+    };
+    let serving: Vec<_> =
+        pools.iter().filter(|pool| pool.serves(kind)).map(|pool| format!("profile={}", pool.name)).collect();
+    match (serving.is_empty(), kind.is_sliced()) {
+        (false, _) => report.fault(
+            profile.unwrap_or(word),
+            error.to_string(),
+            format!("write {}", listed(&serving, "or")),
+        ),
+        (true, true) => report.fault(
+            word,
+            error.to_string(),
+            "write type=shared, for one file system that all nodes share",
+        ),
+        (true, false) => {
+            report.fault(word, error.to_string(), "write type=xfs, for a file system on each node")
+        }
+    }
+}
+
+fn check_capacity(draft: &Draft<'_>, pools: &[Pool], report: &mut Report) {
     let Some(capacity) = draft.value("capacity") else {
         // The profile of a standalone Lustre MGT forbids a capacity, and profiles are the site's.
-        let may_be_mgt =
-            draft.written_value("type") == Some("lustre") && draft.written_value("profile").is_some();
+        let may_be_mgt = pools.is_empty()
+            && draft.written_value("type") == Some("lustre")
+            && draft.written_value("profile").is_some();
         if draft.command == "create_persistent" && draft.written_value("capacity").is_none() && !may_be_mgt {
             let help = "add capacity=10GiB; only a lustre profile for a standalone MGT goes without";
             report.fault(draft.word, "create_persistent is missing capacity", help);

@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 
 use super::report::Change;
 use super::{Answer, Engine, FollowUp, QueryError};
-use crate::backend::Order;
+use crate::backend::{Fault, Order};
+use crate::config::BackendKind;
 use crate::lifecycle::{Action, CommandError, Job, Stage};
 use crate::model::{
-    Claim, JobId, Moment, Owner, RabbitName, Request, VolumeName, WorkflowName, hostlist, nearest,
+    Claim, Health, JobId, Moment, Owner, Rabbit, RabbitName, Request, VolumeName, WorkflowName, hostlist,
+    nearest,
 };
 use crate::placement::{Readiness, Seniority, Spec};
 
@@ -16,17 +18,20 @@ fn unknown<'a>(kind: &'static str, name: &str, known: impl Iterator<Item = &'a s
 }
 
 impl Engine {
+    fn rabbit(&self, name: &RabbitName) -> Result<&Rabbit, QueryError> {
+        let rabbits = self.machine()?.topology.rabbits();
+        let kind = if self.settings.config.backend == BackendKind::Nodes { "disk" } else { "rabbit" };
+        let rabbit = rabbits.iter().find(|rabbit| rabbit.name == *name);
+        rabbit.ok_or_else(|| unknown(kind, name, rabbits.iter().map(|rabbit| &*rabbit.name)))
+    }
+
     pub(super) fn disable(
         &self,
         name: &RabbitName,
         reason: Option<&String>,
         dry_run: bool,
     ) -> Result<Answer, QueryError> {
-        let machine = self.machine()?;
-        let rabbits = machine.topology.rabbits();
-        let rabbit = rabbits.iter().find(|rabbit| rabbit.name == *name);
-        let rabbit =
-            rabbit.ok_or_else(|| unknown("rabbit", name, rabbits.iter().map(|rabbit| &*rabbit.name)))?;
+        let (machine, rabbit) = (self.machine()?, self.rabbit(name)?);
         let (verb, open, users) = match reason {
             Some(_) => ("disable", "closed", "its users wait"),
             None => ("enable", "open", "its users go on"),
@@ -45,6 +50,32 @@ impl Engine {
         let report = Change { dry_run, action: format!("{verb} {name}"), affects, job: None };
         Ok(Answer::of(report)?
             .then((!dry_run).then(|| FollowUp::Apply(Order::Disable(name.clone(), reason.cloned())))))
+    }
+
+    pub(super) fn give_up(&self, node: &RabbitName, dry_run: bool) -> Result<Answer, QueryError> {
+        if self.settings.config.backend != BackendKind::Nodes {
+            return Err(Fault::cannot_give_up().into());
+        }
+        let volumes = self.machine()?.volumes.iter().filter(|(_, volume)| volume.slices.contains_key(node));
+        let mut affects = Vec::from_iter(volumes.map(|(name, volume)| match volume.slices.len() {
+            1 => format!("persistent volume {name}: destroyed, since this is its only slice"),
+            count => {
+                format!("persistent volume {name}: loses 1 of its {count} slices, and is marked damaged")
+            }
+        }));
+        // A node that is in no pool any more may still hold slices.
+        match self.rabbit(node) {
+            Ok(rabbit) if rabbit.health == Health::Ready => return Err(QueryError::Healthy(node.clone())),
+            Err(unknown) if affects.is_empty() => return Err(unknown),
+            _ => {}
+        }
+        let is_there = |claim: &Claim| claim.nodes.iter().any(|other| **other == **node);
+        if let Some(job) = self.jobs.active().find(|job| job.claim().is_some_and(is_there)) {
+            return Err(QueryError::StillUsed { job: job.spec().label.clone(), node: node.clone() });
+        }
+        affects.push(format!("{node}: if it comes back, those slices are deleted from its disk"));
+        let report = Change { dry_run, action: format!("give up the slices on {node}"), affects, job: None };
+        Ok(Answer::of(report)?.then((!dry_run).then(|| FollowUp::Apply(Order::GiveUp(node.clone())))))
     }
 
     pub(super) fn release(&mut self, job: Job, dry_run: bool, now: Moment) -> Result<Answer, QueryError> {

@@ -14,7 +14,11 @@ impl Engine {
     ) -> Result<Answer, QueryError> {
         let caller = *caller;
         match query {
-            Query::Disable { .. } | Query::Enable { .. } | Query::Release { .. } | Query::Destroy { .. }
+            Query::Disable { .. }
+            | Query::Enable { .. }
+            | Query::GiveUp { .. }
+            | Query::Release { .. }
+            | Query::Destroy { .. }
                 if !self.settings.is_administrator(caller) =>
             {
                 Err(QueryError::NotAdministrator)
@@ -34,6 +38,7 @@ impl Engine {
             Query::Statistics => Answer::of(self.statistics()?),
             Query::Disable { rabbit, reason, dry_run } => self.disable(rabbit, Some(reason), *dry_run),
             Query::Enable { rabbit, dry_run } => self.disable(rabbit, None, *dry_run),
+            Query::GiveUp { node, dry_run } => self.give_up(node, *dry_run),
             Query::Release { job, dry_run } => {
                 match self.id_of(job).filter(|id| self.jobs.unreadable.contains_key(id)) {
                     Some(id) => self.discard_record(id, *dry_run, now),

@@ -47,7 +47,7 @@ impl Engine {
             }
             (Err(error), _) => return bare(Forecast::Wait, error.to_string()),
         };
-        let needs = estimate(&directives);
+        let needs = estimate(&directives, &machine.abilities.pools);
         let space = needs.iter().map(|need| {
             let per_node = (need.spread == Spread::PerNode).then_some(need.bytes);
             let total_bytes = per_node.map_or(need.bytes, |bytes| bytes * nodes.into());

@@ -8,12 +8,13 @@ use super::report::{
     JobDetail, JobSummary, RabbitSummary, Statistics, TaskEnvironment, Timing, VolumeSummary,
 };
 use super::{Answer, Engine, FollowUp, QueryError};
-use crate::backend::{NotReady, local};
+use crate::backend::NotReady;
 use crate::config::BackendKind;
 use crate::directive::Command;
 use crate::lifecycle::{Cause, Job, Phase, State};
-use crate::model::{Bytes, FsType, Health, Machine, Moment, VolumeName, hostlist};
+use crate::model::{Bytes, FsType, Health, Machine, Moment, PoolName, VolumeName, hostlist};
 use crate::placement::{Ledger, Pick, QueueState, Snapshot, Verdict};
+use crate::slice;
 
 /// How many finished jobs `warren jobs --all` adds.
 const RECENT: u32 = 1000;
@@ -162,7 +163,9 @@ impl Engine {
             owner,
             size_bytes: Bytes::ZERO,
             backing: match self.settings.config.backend {
-                BackendKind::Local => local::backing(kind).into(),
+                BackendKind::Local => slice::backing(kind).into(),
+                BackendKind::Nodes if kind.is_sliced() => "the nodes' disks".into(),
+                BackendKind::Nodes => "a CSI driver".into(),
                 BackendKind::Dws => "rabbits".into(),
             },
             users: Vec::new(),
@@ -187,6 +190,7 @@ impl Engine {
                 capacity_bytes: usage.total,
                 used_bytes: usage.used,
                 unlinked: rabbit.unlinked.iter().cloned().collect(),
+                pool: PoolName::among(&rabbit.labels),
             }
         });
         Ok(summaries.collect())

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::StoreError;
 use super::submission::Awaited;
-use crate::backend::Order;
+use crate::backend::{Fault, Order};
 use crate::directive::Source;
 use crate::lifecycle::{CommandError, Reason};
 use crate::model::{RabbitName, VolumeName, WorkflowName};
@@ -44,6 +44,10 @@ pub enum Query {
         rabbit: RabbitName,
         dry_run: bool,
     },
+    GiveUp {
+        node: RabbitName,
+        dry_run: bool,
+    },
     Release {
         job: String,
         dry_run: bool,
@@ -73,6 +77,12 @@ pub enum QueryError {
     Unreadable(String),
     #[error("there is no {kind} {name:.80}; {}", hint(kind, nearest))]
     Unknown { kind: &'static str, name: String, nearest: Option<String> },
+    #[error("{0} is healthy; to give its slices up all the same, first run `warren disable {0}`")]
+    Healthy(RabbitName),
+    #[error("job {job} still has storage on {node}; let it end, or abandon its copy-out, and try again")]
+    StillUsed { job: String, node: RabbitName },
+    #[error(transparent)]
+    Backend(#[from] Fault),
     #[error("job {label} has no storage mounted: {reason}")]
     NotMounted { label: String, reason: Box<Reason> },
     #[error("jobs with directives are waiting for {0}")]
@@ -88,9 +98,10 @@ pub enum QueryError {
 }
 
 fn hint(kind: &str, nearest: &Option<String>) -> String {
+    let command = if kind == "disk" { "pool" } else { kind };
     nearest
         .as_ref()
-        .map_or_else(|| format!("`warren {kind}s` lists them"), |known| format!("did you mean {known}?"))
+        .map_or_else(|| format!("`warren {command}s` lists them"), |known| format!("did you mean {known}?"))
 }
 
 #[derive(Clone, Debug)]

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::lifecycle::{Progress, Variables};
-use crate::model::{Bytes, FsType, NodeName, RabbitName, VolumeName};
+use crate::model::{Bytes, FsType, NodeName, PoolName, RabbitName, VolumeName};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct JobSummary {
@@ -74,6 +74,9 @@ pub struct RabbitSummary {
     pub capacity_bytes: Bytes,
     pub used_bytes: Bytes,
     pub unlinked: Vec<NodeName>,
+    /// On the nodes back end.
+    #[serde(default)]
+    pub pool: Option<PoolName>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

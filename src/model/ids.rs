@@ -56,8 +56,10 @@ macro_rules! names {
 names! {
     /// A compute node.
     NodeName,
-    /// A storage node.
+    /// A storage node. On the nodes back end, a node's own disk or a CSI pool.
     RabbitName,
+    /// A pool of the nodes back end.
+    PoolName,
     /// The `name=` of a `jobdw` or of a persistent volume.
     VolumeName,
     /// A job's workflow in the back end.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Allocation, Bytes, NodeName, RabbitName, VolumeName, hostlist};
+use super::{Allocation, Bytes, NodeName, Pool, RabbitName, VolumeName, hostlist};
 
 /// The parts are shared so that one can change without copying or comparing the others.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +30,12 @@ pub struct Abilities {
     pub only_user: Option<u32>,
     /// Smaller allocations are rounded up to this.
     pub smallest_allocation: Bytes,
+    /// Empty on a back end that has none.
+    #[serde(default)]
+    pub pools: Vec<Pool>,
+    /// Set when a volume cannot have the same path on every node.
+    #[serde(default)]
+    pub paths_differ: bool,
 }
 
 /// The rabbits in name order, and the nodes wired to each.
@@ -64,6 +70,11 @@ impl From<Topology> for Vec<Rabbit> {
 impl Topology {
     pub fn with_external_nodes(self, nodes: BTreeSet<NodeName>) -> Self {
         Self { external: Some(nodes), ..self }
+    }
+
+    /// The same in all but its rabbits.
+    pub fn with_rabbits(&self, rabbits: Vec<Rabbit>) -> Self {
+        Self { external: self.external.clone(), ..rabbits.into() }
     }
 
     /// Whether the back end can mount anything on `node`.
@@ -131,11 +142,14 @@ pub enum FsType {
     Xfs,
     Gfs2,
     Raw,
+    #[serde(alias = "shared")]
     Lustre,
 }
 
 impl FsType {
     pub const ALL: [Self; 4] = [Self::Xfs, Self::Gfs2, Self::Raw, Self::Lustre];
+    /// Warren's plainer name for `lustre`, which DWS does not know.
+    pub const SHARED: &str = "shared";
 
     pub fn name(self) -> &'static str {
         match self {
@@ -160,7 +174,7 @@ impl FromStr for FsType {
     type Err = UnknownFsType;
     fn from_str(name: &str) -> Result<Self, UnknownFsType> {
         let known = Self::ALL.into_iter().find(|kind| kind.name() == name);
-        known.ok_or_else(|| UnknownFsType(name.into()))
+        known.or((name == Self::SHARED).then_some(Self::Lustre)).ok_or_else(|| UnknownFsType(name.into()))
     }
 }
 

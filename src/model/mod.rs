@@ -6,14 +6,16 @@ pub mod hostlist;
 mod ids;
 mod machine;
 mod node_set;
+mod pool;
 mod space;
 mod time;
 
 pub use bytes::Bytes;
 pub use cluster::{Cluster, Filter, Node, NodeState, Request, Size, TooDeep};
-pub use ids::{JobId, NodeName, Owner, RabbitName, Scheduler, VolumeName, WorkflowName};
+pub use ids::{JobId, NodeName, Owner, PoolName, RabbitName, Scheduler, VolumeName, WorkflowName};
 pub use machine::{Abilities, FsType, Health, Machine, Rabbit, Topology, Volume, VolumeState};
 pub use node_set::NodeSet;
+pub use pool::Pool;
 pub use space::{Allocation, Allotment, Claim, Holder, Need, Spread};
 pub use time::{Moment, Span, parse_duration};
 

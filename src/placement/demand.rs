@@ -8,13 +8,17 @@ use super::node_map::Shares;
 use super::reason::{Listed, Slices, SlicesOn};
 use super::{NodeMap, Spec};
 use crate::directive::{Command, Directive};
-use crate::model::{Bytes, FsType, Need, RabbitName, Request, Spread, Volume, VolumeName, hostlist};
+use crate::model::{
+    Bytes, FsType, Need, Pool, PoolName, RabbitName, Request, Spread, Volume, VolumeName, hostlist,
+};
 
 /// What the directives would need if a back end added nothing. Proposal gives the real figures.
-pub fn estimate(directives: &[Directive]) -> Vec<Need> {
+pub fn estimate(directives: &[Directive], pools: &[Pool]) -> Vec<Need> {
     let need = |(directive, text): (usize, &Directive)| {
         let (kind, bytes) = text.command().new_volume()?;
+        let pool = Pool::choose(pools, kind, bytes, text.profile()).ok();
         let (label, spread) = match kind {
+            FsType::Lustre if pool.is_some() => (FsType::SHARED, Spread::Single),
             FsType::Lustre => ("ost", Spread::Across { count: None, scale: None }),
             sliced => (sliced.name(), Spread::PerNode),
         };
@@ -23,7 +27,7 @@ pub fn estimate(directives: &[Directive]) -> Vec<Need> {
             label: label.into(),
             spread,
             bytes,
-            rabbit_labels: Vec::new(),
+            rabbit_labels: pool.iter().map(|pool| pool.name.label()).collect(),
             exclusive: Vec::new(),
         })
     };
@@ -32,7 +36,7 @@ pub fn estimate(directives: &[Directive]) -> Vec<Need> {
 
 impl Command {
     /// The type and capacity of the volume that this makes, if it makes one and says how large.
-    pub(super) fn new_volume(&self) -> Option<(FsType, Bytes)> {
+    pub fn new_volume(&self) -> Option<(FsType, Bytes)> {
         match self {
             Self::JobDw { kind, capacity, .. } => Some((*kind, *capacity)),
             Self::CreatePersistent { kind, capacity, .. } => Some((*kind, (*capacity)?)),
@@ -42,6 +46,10 @@ impl Command {
 }
 
 impl Need {
+    pub fn pool(&self) -> Option<PoolName> {
+        PoolName::among(&self.rabbit_labels)
+    }
+
     pub(super) fn is_local(&self) -> bool {
         matches!(self.spread, Spread::PerNode | Spread::PerRabbit)
     }
@@ -61,11 +69,16 @@ pub(super) struct Demand<'a> {
 }
 
 impl<'a> Demand<'a> {
-    pub fn of(spec: &'a Spec, needs: Option<&'a [Need]>, volumes: &'a BTreeMap<VolumeName, Volume>) -> Self {
+    pub fn of(
+        spec: &'a Spec,
+        needs: Option<&'a [Need]>,
+        volumes: &'a BTreeMap<VolumeName, Volume>,
+        pools: &[Pool],
+    ) -> Self {
         let laid_out = |(_, volume): &(_, &Volume)| !volume.slices.is_empty();
         Self {
             request: &spec.request,
-            needs: needs.map_or_else(|| estimate(&spec.directives).into(), Cow::Borrowed),
+            needs: needs.map_or_else(|| estimate(&spec.directives, pools).into(), Cow::Borrowed),
             volumes: spec.uses().filter_map(|name| volumes.get_key_value(name)).filter(laid_out).collect(),
             persists: spec.creates().is_some(),
             has_container: spec.commands().any(|command| matches!(command, Command::Container { .. })),

@@ -5,7 +5,7 @@ use super::demand::Demand;
 use super::node_map::Shares;
 use super::reason::ExclusionReason;
 use super::view::View;
-use crate::model::{NodeSet, Size};
+use crate::model::{Need, NodeSet, Size};
 
 /// Nodes that a job cannot have, and why.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,14 +35,19 @@ impl Eligibility {
             Self { eligible, permitted, unsuitable: unsuitable.clone(), exclusions: Vec::new() };
         eligibility.exclude(&node_map.excluded, || ExclusionReason::Closed);
         eligibility.exclude(&unsuitable, || ExclusionReason::Constraints);
-        if demand.needs_a_rabbit() {
-            eligibility.forbid(&node_map.groups[node_map.rabbitless()], || ExclusionReason::NoRabbit);
-        } else if demand.mounts_a_volume() {
-            eligibility.forbid(&node_map.unserved, || ExclusionReason::UnknownNode);
+        for pool in demand.local_needs().filter_map(Need::pool) {
+            let label = pool.label();
+            let members = node_map.nodes_on(|rabbit| node_map.rabbits()[rabbit].labels.contains(&label));
+            eligibility.forbid(&(&all - &members), || ExclusionReason::NotInPool(pool));
         }
         if let Some(quota) = quota {
             let elsewhere = &all - &node_map.nodes_of(quota.keys().copied());
             eligibility.forbid(&elsewhere, || ExclusionReason::NoSlice(demand.sliced_names()));
+        }
+        if demand.needs_a_rabbit() {
+            eligibility.forbid(&node_map.groups[node_map.rabbitless()], || ExclusionReason::NoRabbit);
+        } else if demand.mounts_a_volume() {
+            eligibility.forbid(&node_map.unserved, || ExclusionReason::UnknownNode);
         }
         for label in demand.local_needs().flat_map(|need| &need.rabbit_labels) {
             let unlabelled = node_map.nodes_on(|rabbit| !node_map.rabbits()[rabbit].labels.contains(label));

@@ -116,7 +116,7 @@ impl<'a> Grant<'a> {
 
     fn lay_out(&self, view: View) -> Result<Vec<Allotment>, Obstacle> {
         lay_out(view, RabbitUsage::free, self.demand.needs.iter(), &self.shares)
-            .map_err(|needed| view.no_space(needed))
+            .map_err(|needed| view.no_space(&self.demand, needed))
     }
 
     /// The verdict if no amount of waiting would make space for the job on these nodes.

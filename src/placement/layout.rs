@@ -123,13 +123,16 @@ impl<'a> PartialLayout<'a> {
                 .find_map(|count| self.spread(pool, need, count)),
         };
         let anywhere = || fit(&self.pool(need, 0..self.node_map.rabbitless()));
-        fit(&own).or_else(anywhere).ok_or_else(|| SpaceNeeded::Lustre {
-            bytes: need.bytes,
-            target: need.label.clone(),
-            count,
-            exclusive: need.exclusive.first().cloned(),
-            // Every rabbit has NNF's own label, so only one that the site added explains anything.
-            label: need.rabbit_labels.iter().find(|label| !label.ends_with("/storage=Rabbit")).cloned(),
+        let in_pool = need.pool().map(|pool| SpaceNeeded::InPool { bytes: need.bytes, pool });
+        fit(&own).or_else(anywhere).ok_or_else(|| {
+            in_pool.unwrap_or_else(|| SpaceNeeded::Lustre {
+                bytes: need.bytes,
+                target: need.label.clone(),
+                count,
+                exclusive: need.exclusive.first().cloned(),
+                // Every rabbit has NNF's own label, so only one that the site added explains anything.
+                label: need.rabbit_labels.iter().find(|label| !label.ends_with("/storage=Rabbit")).cloned(),
+            })
         })
     }
 

@@ -126,7 +126,10 @@ impl View<'_> {
                 Err(needed) => missing_space = Some(needed),
             }
         }
-        Err(missing_space.map_or_else(|| self.shortfall(requirements), |needed| self.no_space(needed)))
+        Err(missing_space.map_or_else(
+            || self.shortfall(requirements),
+            |needed| self.no_space(&requirements.demand, needed),
+        ))
     }
 
     /// Any nodes of one rabbit will do. Across several, only naming the very nodes keeps 2+2 from becoming 3+1.

@@ -74,7 +74,9 @@ fn decide<'a>(
     entries.sort_unstable_by(|a, b| {
         a.seniority.cmp(&b.seniority).then_with(|| a.job.spec.id.cmp(&b.job.spec.id))
     });
-    let nodes_of = |spec: &Spec| node_count(node_map, &Demand::of(spec, None, &machine.volumes));
+    let nodes_of = |spec: &Spec| {
+        node_count(node_map, &Demand::of(spec, None, &machine.volumes, &machine.abilities.pools))
+    };
     let mut queue = VolumeQueue::form(&mut entries, machine, inputs.policy, nodes_of, inputs.failures);
     let ideal = Ledger::ideal(&machine.topology, machine.abilities.smallest_allocation);
     let mut ledger = Ledger::actual(machine, entries.iter().map(|entry| entry.job));

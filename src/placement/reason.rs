@@ -9,14 +9,14 @@ use serde::{Deserialize, Serialize};
 use thiserror::Error;
 
 use crate::directive::Crossing;
-use crate::model::{Bytes, FsType, Health, NodeName, RabbitName, VolumeName, counted};
+use crate::model::{Bytes, FsType, Health, NodeName, PoolName, RabbitName, VolumeName, counted};
 
 /// Why a job can never run.
 #[derive(Clone, Debug, PartialEq, Eq, Error, Serialize, Deserialize)]
 pub enum Refusal {
     #[error("the local back end is not running as root, so it serves uid {only} alone, not uid {uid}")]
     OtherUser { only: u32, uid: u32 },
-    #[error("the local back end cannot run a container; remove the #DW container line")]
+    #[error("only the dws back end can run a container; remove the #DW container line")]
     NoContainers,
     #[error("only an administrator may use create_persistent here (restrict_persistent_creation)")]
     CreationRestricted,
@@ -156,6 +156,8 @@ pub enum Obstacle {
     NoSpace(Box<SpaceNeeded>),
     #[error("there is no space for {needed}: the rabbits hold {total} in all, the largest {largest}")]
     TooLarge { needed: Box<SpaceNeeded>, total: Bytes, largest: Bytes },
+    #[error("there is no space for {needed}: pool {pool} holds at most {largest}{}", if *per_node { " a node" } else { "" })]
+    TooLargeForPool { needed: Box<SpaceNeeded>, pool: PoolName, largest: Bytes, per_node: bool },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Display, Serialize, Deserialize)]
@@ -192,6 +194,10 @@ pub enum SpaceNeeded {
         exclusive: Option<String>,
         label: Option<String>,
     },
+    InPool {
+        bytes: Bytes,
+        pool: PoolName,
+    },
 }
 
 impl fmt::Display for SpaceNeeded {
@@ -207,6 +213,7 @@ impl fmt::Display for SpaceNeeded {
             Self::OnRabbit { count, bytes, kind, rabbit } => {
                 write!(f, "{count} x {bytes} of {kind} on {rabbit}")
             }
+            Self::InPool { bytes, pool } => write!(f, "{bytes} in pool {pool}"),
             Self::Lustre { bytes, target, count, exclusive, label } => {
                 write!(f, "{bytes} of lustre {target}")?;
                 if let Some(count @ 2..) = count {
@@ -233,6 +240,8 @@ pub enum ExclusionReason {
     NoRabbit,
     #[display("wired to no rabbit, and not among DWS's externalComputeNodes")]
     UnknownNode,
+    #[display("not in pool {_0}")]
+    NotInPool(PoolName),
     #[display("not wired to the first slices of {_0}")]
     NoSlice(Listed<VolumeName>),
     #[display("on a rabbit that lacks the label {_0}")]
@@ -279,6 +288,11 @@ pub enum Notice {
         "volume {_0} is damaged: some of what an earlier job wrote to it was lost, so files may be cut short"
     )]
     Damaged(VolumeName),
+    #[display(
+        "on this one machine a volume's path differs by node, so let each task read its own variable, \
+         as in sh -c './solver \"$DW_JOB_name\"'; a path passed from the script leads to the first node's slice"
+    )]
+    PathsDiffer,
     #[display("{crossing} ({directive})")]
     Crossing { crossing: Crossing, directive: String },
 }

@@ -13,7 +13,7 @@ impl View<'_> {
         let (node_map, nodes) = (self.node_map, &requirements.eligibility.eligible);
         let with_any_space = Pool { node_map, nodes, busy: &NodeSet::default(), node_limit: &|_| u32::MAX };
         if with_any_space.select(requirements).is_some() {
-            return self.no_space(self.space_needed(requirements));
+            return self.no_space(&requirements.demand, self.space_needed(requirements));
         }
         let on_one_rabbit =
             requirements.quota.as_ref().and_then(|quota| self.missed_quota(requirements, quota));

@@ -26,7 +26,7 @@ impl Snapshot {
         let unsure = |name: &VolumeName| unsure(name) || self.registry.in_doubt.contains_key(name);
         let ideal = Ledger::ideal(&self.node_map.topology, self.abilities.smallest_allocation);
         let at_best = View { node_map: &self.node_map, ledger: &ideal, busy: None };
-        let mut demand = Demand::of(spec, None, &self.registry.volumes);
+        let mut demand = Demand::of(spec, None, &self.registry.volumes, &self.abilities.pools);
         demand.volumes.retain(|(name, _)| !unsure(name));
         let nodes = node_count(&self.node_map, &demand);
         for name in spec.volumes().filter(|name| !unsure(name)) {
@@ -47,7 +47,7 @@ impl Snapshot {
 
     /// What the owner of a job on so many `nodes` should be told, though it will run.
     pub fn notices(&self, spec: &Spec, nodes: u32) -> Vec<Notice> {
-        let demand = Demand::of(spec, None, &self.registry.volumes);
+        let demand = Demand::of(spec, None, &self.registry.volumes, &self.abilities.pools);
         let notice = |&(name, volume): &(&VolumeName, &Volume)| {
             let slices: u32 = volume.slices.values().sum();
             (nodes < slices).then(|| Notice::PartialView { volume: name.clone(), nodes, slices })
@@ -59,6 +59,8 @@ impl Snapshot {
         });
         let damaged = demand.volumes.iter().filter(|(_, volume)| volume.state == VolumeState::Damaged);
         let damaged = damaged.map(|&(name, _)| Notice::Damaged(name.clone()));
-        damaged.chain(demand.sliced_volumes().filter_map(notice)).chain(crossings).collect()
+        let has_slices = demand.mounts_a_volume() && demand.needs_a_rabbit();
+        let paths = (self.abilities.paths_differ && nodes > 1 && has_slices).then_some(Notice::PathsDiffer);
+        damaged.chain(paths).chain(demand.sliced_volumes().filter_map(notice)).chain(crossings).collect()
     }
 }

@@ -3,7 +3,7 @@
 use super::demand::Demand;
 use super::reason::{Obstacle, SpaceNeeded};
 use super::{Candidate, Ledger, NodeMap, Policy};
-use crate::model::{JobId, Machine, NodeSet};
+use crate::model::{JobId, Machine, Need, NodeSet, PoolName};
 
 #[derive(Clone, Copy)]
 pub struct PlanInputs<'a> {
@@ -18,7 +18,7 @@ pub struct PlanInputs<'a> {
 
 impl<'a> PlanInputs<'a> {
     pub(super) fn demand(self, job: &'a Candidate) -> Demand<'a> {
-        Demand::of(&job.spec, job.needs.as_deref(), &self.machine.volumes)
+        Demand::of(&job.spec, job.needs.as_deref(), &self.machine.volumes, &self.machine.abilities.pools)
     }
 }
 
@@ -57,12 +57,23 @@ impl View<'_> {
         Ok(())
     }
 
-    pub fn no_space(self, needed: SpaceNeeded) -> Obstacle {
+    pub fn no_space(self, demand: &Demand, needed: SpaceNeeded) -> Obstacle {
         if !self.is_at_best() {
             return Obstacle::NoSpace(needed.into());
         }
-        let sizes = || self.ledger.rabbits.iter().map(|usage| usage.total);
+        let is_local = !matches!(needed, SpaceNeeded::Lustre { .. } | SpaceNeeded::InPool { .. });
+        let pool = demand.needs.iter().filter(|need| need.is_local() == is_local).find_map(Need::pool);
+        let label = pool.as_ref().map(PoolName::label);
+        let rabbits = || self.node_map.rabbits().iter().zip(&self.ledger.rabbits);
+        let sizes = || {
+            let serving =
+                rabbits().filter(|(rabbit, _)| label.iter().all(|label| rabbit.labels.contains(label)));
+            serving.map(|(_, usage)| usage.total)
+        };
         let (total, largest) = (sizes().sum(), sizes().max().unwrap_or_default());
+        if let Some(pool) = pool {
+            return Obstacle::TooLargeForPool { needed: needed.into(), pool, largest, per_node: is_local };
+        }
         Obstacle::TooLarge { needed: needed.into(), total, largest }
     }
 }

@@ -15,7 +15,7 @@ use super::tasks;
 use crate::backend::{self, Backend, Fault, NotReady, Observation, Opening};
 use crate::config::Config;
 use crate::engine::{FollowUp, Input, MOST_IN_FLIGHT, Question, Settings, Store, StoreError};
-use crate::model::{Moment, Scheduler};
+use crate::model::{Cluster, Moment, Scheduler};
 
 pub fn now() -> Moment {
     Moment(SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64))
@@ -59,6 +59,7 @@ impl Worker {
             notify: Arc::new(notify),
             waiting: Arc::default(),
             backend: None,
+            cluster: None,
             number: 0,
         };
         let run = move || _ = guard(|| run(Runtime::new(system), scheduler, &inbox));
@@ -130,6 +131,7 @@ struct System {
     /// Answers that the back end must complete. All the nodes of a job that want its token share one thread.
     waiting: Arc<Mutex<Vec<(FollowUp, u64, Response)>>>,
     backend: Option<Arc<dyn Backend>>,
+    cluster: Option<Arc<Cluster>>,
     /// Counts the back ends that have been opened.
     number: u64,
 }
@@ -145,6 +147,7 @@ impl Platform for System {
             site: store.site()?,
             wake: Arc::new(move || _ = messages.send(Message::Backend(number, None))),
         }));
+        self.share_cluster();
         Ok(store)
     }
 
@@ -154,7 +157,15 @@ impl Platform for System {
 }
 
 impl System {
-    fn carry_out(&self, effect: Effect) {
+    fn share_cluster(&self) {
+        self.backend.iter().zip(&self.cluster).for_each(|(backend, cluster)| backend.set_cluster(cluster));
+    }
+
+    fn carry_out(&mut self, effect: Effect) {
+        if let Effect::Notify(Notice::Cluster(cluster)) = &effect {
+            self.cluster = Some(cluster.clone());
+            self.share_cluster();
+        }
         let (messages, notify, number) = (self.messages.clone(), self.notify.clone(), self.number);
         let wake = move |input| _ = messages.send(Message::Backend(number, input));
         match effect {

@@ -9,6 +9,7 @@ use toml::{Value, toml};
 
 use super::processes::{Processes, START_UP};
 use super::site::{CORES, Site};
+use super::views;
 use crate::model::hostlist;
 
 pub(super) fn start(site: &mut Site, processes: &mut Processes) -> anyhow::Result<()> {
@@ -23,6 +24,7 @@ pub(super) fn start(site: &mut Site, processes: &mut Processes) -> anyhow::Resul
 
     let mut flux = site.command("flux");
     flux.arg("start").args([format!("--test-size={size}"), format!("--test-hosts={hosts}")]);
+    flux.arg(format!("--wrap={}", site.path(views::WRAPPER).display()));
     // A node whose broker is lost is down, and the instance goes on.
     flux.arg("--test-exit-mode=leader").arg("--test-rundir").arg(site.path("flux/run"));
     flux.arg("--config-path").arg(site.path("flux/conf.d")).arg(format!("-Sconf.shell_initrc={initrc}"));

@@ -6,6 +6,7 @@ mod options;
 mod processes;
 mod site;
 mod slurm;
+mod views;
 
 use std::ffi::OsString;
 use std::process::Command;
@@ -14,7 +15,8 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 
 use crate::backend::local;
-use crate::engine::report::JobSummary;
+use crate::config::BackendKind;
+use crate::engine::report::{JobSummary, RabbitSummary};
 use crate::model::{Scheduler, counted};
 pub use hosts::Host;
 pub use options::Options;
@@ -32,17 +34,24 @@ pub fn run(options: &Options, command: Vec<OsString>) -> anyhow::Result<u8> {
     let mut processes = Processes::new()?;
     let mut site = Site::build(options)?;
     // A sandbox that was killed may have left mounts in a kept directory.
-    local::quiesce(&site.config.state_dir)?;
+    put_away(&site)?;
     let status = start_and_run(options, &mut site, &mut processes, command);
     if options.hosts {
         processes.await_daemons();
     }
     processes.end_all();
-    if let Err(error) = local::quiesce(&site.config.state_dir) {
+    if let Err(error) = put_away(&site) {
         // Removing the directory would reach into whatever is still mounted there.
         return Err(error).with_context(|| format!("cannot clean up {}", site.keep().display()));
     }
     status
+}
+
+/// Leaves only the persistent volumes' files.
+fn put_away(site: &Site) -> std::io::Result<()> {
+    local::quiesce(&site.config.state_dir)?;
+    views::remove(site)?;
+    hosts::detach_disks(&site.config)
 }
 
 fn start_and_run(
@@ -51,6 +60,7 @@ fn start_and_run(
     processes: &mut Processes,
     command: Vec<OsString>,
 ) -> anyhow::Result<u8> {
+    views::set_up(site, hosts)?;
     if scheduler == Scheduler::Flux {
         let profile = include_str!("../../etc/flux/profile.sh");
         site.set("FLUX_JOBS_FORMAT_DEFAULT", profile.rsplit('\'').nth(1).unwrap_or("default"));
@@ -59,6 +69,9 @@ fn start_and_run(
         _ if hosts => hosts::start(scheduler, site, processes)?,
         Scheduler::Flux => flux::start(site, processes)?,
         Scheduler::Slurm => slurm::start(site, processes)?,
+    }
+    if site.config.backend == BackendKind::Nodes {
+        await_agents(site, processes);
     }
     // So that the very first job is judged at submission.
     let ready = site
@@ -92,6 +105,17 @@ fn start_and_run(
     status.with_context(|| format!("cannot run {}", program.display()))
 }
 
+/// One that never answers is for the command to find.
+fn await_agents(site: &Site, processes: &mut Processes) {
+    let deadline = Instant::now() + CLEAN_UP;
+    let _ = processes.wait_until(None, || {
+        let listing = site.output("warren", &["pools", "--json"]).unwrap_or_default();
+        let disks = serde_json::from_str::<Vec<RabbitSummary>>(&listing);
+        disks.is_ok_and(|disks| disks.iter().all(|disk| disk.state != "unreachable"))
+            || Instant::now() > deadline
+    });
+}
+
 /// Waits for the cancelled jobs' results to be copied out and their storage removed.
 fn await_clean_up(site: &Site, processes: &mut Processes) {
     let (mut deadline, mut jobs) = (Instant::now() + CLEAN_UP, Vec::<JobSummary>::new());
@@ -102,14 +126,18 @@ fn await_clean_up(site: &Site, processes: &mut Processes) {
         if jobs.iter().any(|job| job.state == "DataOut") {
             deadline = Instant::now() + CLEAN_UP;
         }
-        jobs.iter().all(|job| job.state == "Kept") || Instant::now() > deadline
+        for job in jobs.iter().filter(|job| job.state == "Kept") {
+            if site.output("warren", &["copy-out", "abandon", &job.id]).is_ok() {
+                warn(&format!(
+                    "the sandbox ends, and the data that job {} could not copy out goes with it",
+                    job.id
+                ));
+            }
+        }
+        jobs.is_empty() || Instant::now() > deadline
     });
-    let (kept, unfinished): (Vec<_>, Vec<_>) = jobs.into_iter().partition(|job| job.state == "Kept");
-    for job in kept {
-        warn(&format!("the sandbox ends, and the data that job {} could not copy out goes with it", job.id));
-    }
-    if let Some(JobSummary { id, state, reason, .. }) = unfinished.first() {
-        let count = counted(unfinished.len() as u64, "job");
+    if let Some(JobSummary { id, state, reason, .. }) = jobs.first() {
+        let count = counted(jobs.len() as u64, "job");
         warn(&format!("the sandbox ends with {count} unfinished, such as job {id} in {state}: {reason}"));
     }
 }

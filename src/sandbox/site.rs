@@ -10,12 +10,12 @@ use std::{env, io};
 
 use anyhow::Context;
 use tempfile::TempDir;
-use toml::{Table, toml};
+use toml::{Table, Value, toml};
 
 use super::options::Options;
 use crate::backend::first_look;
 use crate::config::{self, BackendKind, Config, MappedRabbit, Mapping};
-use crate::model::{NodeName, RabbitName, Scheduler, hostlist};
+use crate::model::{Bytes, NodeName, RabbitName, Scheduler, hostlist};
 
 pub(super) const CORES: u32 = 4;
 /// With separate hosts, the scheduler's.
@@ -49,8 +49,12 @@ impl Site {
             .tempdir()?;
         let mapping = default_mapping(options);
         fs::write(root.path().join("mapping.json"), serde_json::to_vec_pretty(&mapping)?)?;
-        let settings = settings(options, root.path())?;
+        let settings = settings(options, root.path(), &mapping)?;
         let config = Config::from_table(settings["rabbit"].clone())?;
+        anyhow::ensure!(
+            options.hosts || config.backend != BackendKind::Nodes,
+            "the nodes back end needs --hosts"
+        );
         config.warnings.iter().for_each(|warning| warn(warning));
         fs::write(root.path().join("warren.toml"), toml::to_string(&settings)?)?;
 
@@ -166,21 +170,29 @@ fn default_mapping(Options { rabbits, nodes_per_rabbit, capacity, .. }: &Options
         let nodes: Vec<NodeName> = (0..*nodes_per_rabbit)
             .map(|n| format!("compute{}", number * nodes_per_rabbit + n).into())
             .collect();
-        mapping
-            .rabbits
-            .insert(rabbit.clone(), MappedRabbit { capacity: *capacity, hostlist: hostlist::encode(&nodes) });
+        mapping.rabbits.insert(
+            rabbit.clone(),
+            MappedRabbit {
+                capacity: capacity.unwrap_or(Bytes::gib(30 << 10)),
+                hostlist: hostlist::encode(&nodes),
+            },
+        );
         mapping.computes.extend(nodes.into_iter().map(|node| (node, rabbit.clone())));
     }
     mapping
 }
 
-fn settings(options: &Options, root: &Path) -> anyhow::Result<Table> {
+fn settings(options: &Options, root: &Path, mapping: &Mapping) -> anyhow::Result<Table> {
     let mut settings = options.config.as_deref().map(config::read_file).transpose()?.unwrap_or_default();
     let given =
         settings.remove("rabbit").and_then(|table| table.try_into::<Table>().ok()).unwrap_or_default();
     let state_dir =
         std::path::absolute(options.dir.clone().unwrap_or_else(|| root.join("state")))?.display().to_string();
-    let backend = if given.contains_key("kubeconfig") { "dws" } else { "local" };
+    let backend = match (given.contains_key("kubeconfig"), options.hosts) {
+        (true, _) => "dws",
+        (false, true) => "nodes",
+        (false, false) => "local",
+    };
     let mut rabbit = toml! {
         backend = backend
         state_dir = state_dir
@@ -195,8 +207,31 @@ fn settings(options: &Options, root: &Path) -> anyhow::Result<Table> {
     if rabbit["backend"].as_str() == Some("local") {
         rabbit.entry("mapping").or_insert(root.join("mapping.json").display().to_string().into());
     }
+    if rabbit["backend"].as_str() == Some("nodes")
+        && let Value::Table(pools) = rabbit.entry("pools").or_insert(Table::new().into())
+    {
+        add_default_pool(pools, options, mapping);
+    }
     settings.insert("rabbit".into(), rabbit.into());
     Ok(settings)
+}
+
+/// `disk`, on every node, unless there is another disk pool. Its keys can be set one by one.
+fn add_default_pool(pools: &mut Table, options: &Options, mapping: &Mapping) {
+    let is_disk = |pool: &Value| pool.get("kind").and_then(Value::as_str) == Some("disk");
+    if !pools.contains_key("disk") && pools.values().any(is_disk) {
+        return;
+    }
+    let nodes = hostlist::encode(mapping.computes.keys());
+    let mut ours = toml! {
+        kind = "disk"
+        nodes = nodes
+        path = "/var/lib/warren-disk"
+    };
+    ours.extend(options.capacity.map(|capacity| ("capacity".into(), format!("{}B", capacity.0).into())));
+    if let Value::Table(theirs) = pools.entry("disk").or_insert(Table::new().into()) {
+        ours.into_iter().for_each(|(key, value)| _ = theirs.entry(key).or_insert(value));
+    }
 }
 
 fn nodes(config: Config, default: Mapping) -> Vec<NodeName> {

@@ -15,6 +15,7 @@ use nix::unistd::{Uid, User};
 
 use super::processes::{Processes, START_UP};
 use super::site::{CORES, Site};
+use super::views;
 use crate::engine::Store;
 use crate::model::NodeName;
 
@@ -59,8 +60,11 @@ fn launch(site: &Site, processes: &mut Processes) -> anyhow::Result<()> {
 
     // A node that misses the controller's first ping stays unresponsive for minutes.
     for node in &site.nodes {
-        let mut slurmd = site.command(daemon("slurmd")?);
-        processes.start_daemon(slurmd.args(["-D", "-N", node]), &path(&format!("{node}.log")))?;
+        let mut slurmd = views::on_node(site, node);
+        processes.start_daemon(
+            slurmd.arg(daemon("slurmd")?).args(["-D", "-N", node]),
+            &path(&format!("{node}.log")),
+        )?;
     }
     let is_listening = |node: &NodeName| {
         fs::read_to_string(path(&format!("{node}.log"))).is_ok_and(|log| log.contains("slurmd started on"))

@@ -196,7 +196,7 @@ impl Contest {
                 directives: job.spec().directives.iter().map(|directive| directive.text().into()).collect(),
                 state,
                 status: Status::Ready,
-                needs: estimate(&job.spec().directives),
+                needs: estimate(&job.spec().directives, &[]),
                 variables: BTreeMap::new(),
                 progress: None,
                 deleting: false,

@@ -173,7 +173,7 @@ fn jobs_carry_on_after_a_time_without_the_plugin(setup: Setup) {
         .script(r#"echo saved >"${DW_JOB_work:?}/result"; until [ -e gate ]; do sleep 0.2; done"#)
         .submit();
     sandbox.until("both have their variables", || {
-        sandbox.admin("find state/local/jobs -name result -follow | wc -l") != "0"
+        sandbox.admin("find state/local -name result -follow | wc -l") != "0"
     });
     sandbox.sh(&format!("flux job wait-event -p exec {} shell.start", creator.id));
 
@@ -198,13 +198,17 @@ fn a_starting_shell_waits_for_its_variables(setup: Setup) {
     let Some(sandbox) = setup.options("--rabbits=1 --nodes-per-rabbit=1").start() else { return };
     let slow_start = "os.execute('touch in-rc; until [ -e gate ]; do sleep 0.1; done; touch past-rc')";
     std::fs::write(sandbox.path("slow.lua"), slow_start).unwrap();
-    let job = sandbox.job(SCRATCH).option("-o userrc=$PWD/slow.lua", "").script("echo $DW_JOB_work").submit();
+    let job = sandbox
+        .job(SCRATCH)
+        .option("-o userrc=$PWD/slow.lua", "")
+        .script(r#"ls -d "${DW_JOB_work:?}""#)
+        .submit();
     sandbox.until("its shell has begun", || sandbox.path("in-rc").exists());
     sandbox.admin("flux jobtap remove libwarren.so");
     sandbox.open("gate");
     sandbox.until("its shell goes on", || sandbox.path("past-rc").exists());
     sandbox.admin("flux jobtap load \"$WARREN_LIBRARY\"");
-    assert!(job.succeeds().output().ends_with("/compute0\n"));
+    assert!(job.succeeds().output().contains("/fluxjob-"));
     sandbox.finish();
 }
 

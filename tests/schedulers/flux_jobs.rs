@@ -181,7 +181,11 @@ flux --parent submit --urgency=hold --output=other.env -S dw='jobdw type=gfs2 ca
     let bare = sandbox.read("bare");
     let ending = |end: &str| bare.lines().filter(|line| line.ends_with(end)).count();
     let workflow = outer.why()["workflow"].as_str().unwrap().to_owned();
-    assert_eq!(["/compute0", "/compute1", &workflow].map(ending), [1, 1, 2], "{bare}");
+    let paths = match crate::sandbox::is_root() {
+        true => ending(&format!("/first/{workflow}/0")),
+        false => ending("/compute0").min(1) + ending("/compute1").min(1),
+    };
+    assert_eq!([paths, ending(&workflow)], [2, 2], "{bare}");
 
     for job in sandbox.read("later").lines().map(|id| sandbox.known_job(id)) {
         job.hold(false);

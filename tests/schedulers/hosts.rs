@@ -16,12 +16,20 @@ impl Setup {
         setup
     }
 
-    pub fn flux_hosts() -> Self {
+    pub fn flux_nodes() -> Self {
         Self::fluxion().with_hosts()
     }
 
-    pub fn slurm_hosts() -> Self {
+    pub fn slurm_nodes() -> Self {
         Self::slurm().with_hosts()
+    }
+
+    pub fn flux_hosts() -> Self {
+        Self::flux_nodes().keys("backend = 'local'")
+    }
+
+    pub fn slurm_hosts() -> Self {
+        Self::slurm_nodes().keys("backend = 'local'")
     }
 
     pub fn flux_hosts_on_dws() -> Self {
@@ -47,6 +55,10 @@ impl Setup {
 }
 
 impl Sandbox {
+    pub fn has_agents(&self) -> bool {
+        self.path("state/disks").exists()
+    }
+
     pub fn command_on(&self, host: &str, uid: Option<u32>, script: &str) -> Command {
         let (mut command, uid) = (Command::new(WARREN), uid.unwrap_or(0).to_string());
         command.args([

@@ -8,7 +8,7 @@ use crate::job::Job;
 use crate::sandbox::{Sandbox, Setup};
 
 on!([] + [slurm_hosts, flux_hosts, slurm_hosts_on_dws, flux_hosts_on_dws]: a_job_loses_a_node_and_keeps_its_results);
-on!([] + [slurm_hosts, flux_hosts]: the_management_host_crashes_under_running_and_waiting_jobs);
+on!([] + [slurm_hosts, flux_hosts, slurm_nodes, flux_nodes]: the_management_host_crashes_under_running_and_waiting_jobs);
 on!([] + [slurm_hosts_on_dws, flux_hosts_on_dws]: the_management_host_crashes_in_each_state);
 
 impl Sandbox {
@@ -48,7 +48,7 @@ impl Sandbox {
     }
 
     /// As an administrator does for the one node that was at fault.
-    fn return_to_service(&self, node: &str) {
+    pub fn return_to_service(&self, node: &str) {
         self.until(&format!("{node} is back"), || {
             let resume = self.either(
                 format!("flux resource undrain {node}"),

@@ -6,7 +6,7 @@ use crate::hosts::{MANAGEMENT, USERS};
 use crate::job::Job;
 use crate::sandbox::{Sandbox, Setup};
 
-on!([slurm_hosts] + [flux_hosts, slurm_hosts_on_dws, flux_hosts_on_dws]: two_users_run_at_once_and_are_kept_apart);
+on!([slurm_hosts] + [flux_hosts, slurm_nodes, flux_nodes, slurm_hosts_on_dws, flux_hosts_on_dws]: two_users_run_at_once_and_are_kept_apart);
 
 /// One user's things. `secret` is in their directives, their paths and their data, and nowhere else.
 struct Tenant<'a> {

@@ -46,6 +46,7 @@ mod hosts_users;
 mod job;
 mod long_queue;
 mod lost_records;
+mod pools;
 mod rabbits;
 mod recovery;
 mod sandbox;

@@ -351,12 +351,19 @@ impl Sandbox {
         if let Some(dws) = &self.dws {
             return self.until("DWS has nothing left", || dws.cluster.leftovers().is_empty());
         }
-        let mounts = "grep -hF \"$PWD/state/\" /proc/self/mounts /sys/block/loop*/loop/backing_file 2>/dev/null || true";
-        assert_eq!(self.admin(mounts), "");
-        assert_eq!(
-            self.admin("find state/local/jobs state/local/private/images -mindepth 1 2>/dev/null || true"),
-            ""
-        );
+        if self.has_agents() {
+            let disks = || fs::read_dir(self.path("state/disks")).unwrap().map(Result::unwrap);
+            let is_empty = |disk: fs::DirEntry| {
+                fs::read_dir(disk.path().join("images")).into_iter().flatten().count() == 0
+            };
+            self.until("every disk is empty", || disks().all(is_empty));
+            let mounts = "! grep ' /run/warren/' /proc/self/mounts";
+            return disks().for_each(|disk| drop(self.admin_on(disk.file_name().to_str().unwrap(), mounts)));
+        }
+        let mounts = r#"grep -hF -e "$PWD/state/" -e "${WARREN_LIBRARY%/*}/nodes/" /proc/self/mounts /sys/block/loop*/loop/backing_file"#;
+        assert_eq!(self.admin(&format!("{mounts} 2>/dev/null || true")), "");
+        let places = "state/local/jobs state/local/nodes/*/ state/local/private/images";
+        assert_eq!(self.admin(&format!("find {places} -mindepth 1 2>/dev/null || true")), "");
     }
 }
 

@@ -150,7 +150,7 @@ fn one_user_cannot_touch_what_is_anothers(setup: Setup) {
         assert!(refusal(&format!("warren {command}")).contains("only an administrator"));
     }
     assert_eq!(sandbox.try_as(Some(1), "warren jobs --json").text, "[]");
-    refusal(&format!("ls state/local/jobs/bb{id}/0/first/"));
+    refusal(&format!("ls state/local/nodes/first/bb{id}/0/"));
     let claims_to_be_root = r#"scontrol show bbstat 0 0 warren-plain "$(printf '{"query":"jobs","finished":true}' | base64 | tr -d =)""#;
     assert!(!sandbox.try_as(Some(1), claims_to_be_root).text.contains("Running"));
     sandbox.open("gate");

@@ -103,7 +103,7 @@ impl Site {
     /// Queues an eligible job whose Proposal is done.
     pub fn submit(&mut self, id: u64, nodes: u32, directives: &str) -> &mut Candidate {
         let spec = spec(id, Request::nodes(nodes), directives);
-        let needs = Some(estimate(&spec.directives));
+        let needs = Some(estimate(&spec.directives, &self.machine.abilities.pools));
         self.jobs.entry(id).or_insert(Candidate { needs, ..Candidate::new(spec, Readiness::Eligible) })
     }
 

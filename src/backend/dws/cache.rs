@@ -81,7 +81,7 @@ stored! {
 impl Cache {
     pub fn new(opening: &Opening) -> Self {
         let abilities =
-            Abilities { containers: true, only_user: None, smallest_allocation: SMALLEST_ALLOCATION };
+            Abilities { containers: true, smallest_allocation: SMALLEST_ALLOCATION, ..Abilities::default() };
         Self {
             namespace: opening.config.namespace.clone(),
             machine: Machine { abilities, ..Machine::default() },

@@ -112,6 +112,7 @@ impl Backend for Dws {
                 Order::Workflow(name, action) => return act(&client, name, action).await,
                 Order::Disable(rabbit, reason) => client.disable(rabbit, reason.as_deref()).await?,
                 Order::MarkAbsent(nodes) => client.mark_absent(nodes).await?,
+                Order::GiveUp(_) => return Err(Fault::cannot_give_up()),
             }
             Ok(Reply::Done)
         })

@@ -1,92 +1,74 @@
-//! Applies orders to the records, and keeps a worker running for each workflow that needs one.
+//! Keeps a worker running for each workflow that needs one.
 
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::layout::{Layout, variables};
+use super::inspect;
+use super::layout::Layout;
 use super::lease::{self, Lease};
 use super::mapping_file::MappingFile;
-use super::record::{Outcome, WorkflowRecord};
-use super::store::{Store, StoreError, Stored, Tables};
-use super::{inspect, transitions};
-use crate::backend::{Fault, Opening};
-use crate::lifecycle::{Action, Reply, State};
-use crate::model::WorkflowName;
+use super::views::Views;
+use crate::backend::records::{
+    Outcome, Records, Storage, StoreError, Stored, Tables, WorkflowRecord, locked, variables,
+};
+use crate::backend::{Fault, NotReady, Opening};
+use crate::lifecycle::{Blockers, Variables};
+use crate::model::{Abilities, RabbitName, Topology, WorkflowName};
+use crate::sys::credentials::is_privileged;
 
 /// How long an order waits for the worker that it killed. After that, the watcher starts the next.
 const HANDOVER: Duration = Duration::from_millis(500);
 
 /// Shared by the watcher's thread and the callers'.
 pub struct Controller {
-    pub opening: Opening,
+    opening: Opening,
     pub layout: Layout,
-    pub mapping: Mutex<MappingFile>,
+    mapping: Mutex<MappingFile>,
     /// Set until the observer has been woken to try again.
     pub observation_failed: AtomicBool,
     program: PathBuf,
-    /// Two connections, so that a read never waits for a write. Each is opened when first needed.
-    reader: Mutex<Option<Store>>,
-    writer: Mutex<Option<Store>>,
+    records: Records,
 }
 
-impl Controller {
-    pub fn new(opening: Opening, program: PathBuf) -> Self {
-        Self {
-            layout: Layout::new(&opening.config.state_dir),
-            mapping: Mutex::new(MappingFile::new(opening.config.mapping.clone())),
-            observation_failed: AtomicBool::default(),
-            opening,
-            program,
-            reader: Mutex::default(),
-            writer: Mutex::default(),
+impl Storage for Controller {
+    fn opening(&self) -> &Opening {
+        &self.opening
+    }
+
+    fn records(&self) -> &Records {
+        &self.records
+    }
+
+    fn topology(&self) -> Result<Arc<Topology>, NotReady> {
+        locked(&self.mapping).topology().map_err(|error| NotReady::Unavailable(error.to_string()))
+    }
+
+    fn abilities(&self) -> Abilities {
+        let only_user = (!is_privileged()).then(|| rustix::process::geteuid().as_raw());
+        Abilities {
+            only_user,
+            paths_differ: matches!(self.layout.views, Views::ByJob(_)),
+            ..Abilities::default()
         }
     }
 
-    pub fn act(&self, name: &WorkflowName, action: &Action) -> Result<Reply, Fault> {
-        let found = match action {
-            Action::Create(proposal) => {
-                self.write(|tables| transitions::create(tables, &self.opening, name, proposal)).map(|()| true)
-            }
-            Action::SetUp(claim) => {
-                let topology = locked(&self.mapping).topology();
-                let topology = topology.map_err(|error| Fault::Transient(format!("waiting for {error}")))?;
-                self.change(name, |tables, record| transitions::set_up(tables, record, claim, &topology))
-            }
-            Action::Advance(state) => {
-                self.change(name, |tables, record| transitions::advance(tables, record, *state))
-            }
-            Action::Force(nodes) => self.change(name, |_, record| transitions::force(record, nodes)),
-            Action::Retry => self.change(name, transitions::retry),
-            Action::Delete => self.change(name, transitions::delete),
-            Action::FindBlockers => {
-                return Ok(Reply::Blockers(
-                    self.read(|tables| inspect::blockers(tables, &self.layout, name))?,
-                ));
-            }
-            Action::Collect => {
-                let collect = |record: WorkflowRecord| {
-                    inspect::records(&record, &variables(&self.opening.config, name, &record.directives))
-                };
-                return Ok(Reply::Records(
-                    self.read(|tables| tables.workflow(name))?.map(collect).unwrap_or_default(),
-                ));
-            }
-            Action::Token => {
-                let found = self.read(|tables| tables.workflow(name))?;
-                return found.map(|_| Reply::Token(None)).ok_or_else(|| Fault::no_workflow(name));
-            }
-        }?;
-        if found || matches!(action, Action::Delete | Action::Advance(State::Teardown)) {
-            Ok(Reply::Done)
-        } else {
-            Err(Fault::no_workflow(name))
-        }
+    fn variables(&self, record: &WorkflowRecord) -> Variables {
+        let view = |directive| self.layout.views.variable(&record.name, directive);
+        variables(&record.namespace, &record.name, &record.directives, view)
     }
 
-    /// Edits a record, stops the worker that the edit overtakes, and starts the one that is needed.
-    /// Says whether there was such a record.
+    fn blockers(&self, tables: Tables<'_>, record: &WorkflowRecord) -> Stored<Blockers> {
+        inspect::blockers(tables, &self.layout, record)
+    }
+
+    fn give_up(&self, _: &RabbitName) -> Result<(), Fault> {
+        Err(Fault::cannot_give_up())
+    }
+
+    /// Stops the worker that the edit overtakes, and starts the one that is needed.
     fn change(
         &self,
         name: &WorkflowName,
@@ -94,7 +76,7 @@ impl Controller {
     ) -> Result<bool, Fault> {
         let lease_path = self.layout.lease(name);
         let mut stopped = false;
-        let changed = self.write(|tables| -> Result<_, Fault> {
+        let changed = self.records.write(|tables| -> Result<_, Fault> {
             let Some(before) = tables.workflow(name)? else { return Ok(None) };
             let mut record = before.clone();
             edit(tables, &mut record)?;
@@ -113,10 +95,40 @@ impl Controller {
         }
         Ok(true)
     }
+}
+
+impl Controller {
+    pub fn new(opening: Opening, program: PathBuf) -> Self {
+        let layout = Layout::new(&opening.config.state_dir);
+        Self {
+            layout: layout.clone(),
+            mapping: Mutex::new(MappingFile::new(opening.config.mapping.clone())),
+            observation_failed: AtomicBool::default(),
+            opening,
+            program,
+            records: Records::new(move || layout.open_store()),
+        }
+    }
+
+    /// What the watcher does: it wakes the observer for each change, and replaces dead workers.
+    pub fn watch(self: Arc<Self>) -> impl FnMut(bool) {
+        let mut announced = None;
+        move |is_poll| {
+            if is_poll {
+                self.restart_workers();
+            }
+            let current =
+                (self.records.read(|tables| tables.revisions()).ok(), locked(&self.mapping).refresh());
+            let recovered = current.0.is_some() && self.observation_failed.swap(false, Relaxed);
+            if announced.replace(current) != Some(current) || recovered {
+                (self.opening.wake)();
+            }
+        }
+    }
 
     fn start_worker(&self, name: &WorkflowName, lease: Lease) -> Stored<()> {
         let Err(error) = lease.spawn_worker(&self.program, &self.layout, name) else { return Ok(()) };
-        self.write(|tables| match tables.workflow(name)?.filter(WorkflowRecord::is_pending) {
+        self.records.write(|tables| match tables.workflow(name)?.filter(WorkflowRecord::is_pending) {
             Some(record) if !lease::is_held(&self.layout.lease(name)) => tables
                 .save_workflow(&WorkflowRecord { outcome: Outcome::Troubled(error.to_string()), ..record }),
             _ => Ok(()),
@@ -124,8 +136,8 @@ impl Controller {
     }
 
     /// Starts a worker for each workflow that has lost its own.
-    pub fn restart_workers(&self) {
-        let pending = self.read(|tables| tables.pending()).unwrap_or_default();
+    fn restart_workers(&self) {
+        let pending = self.records.read(|tables| tables.pending()).unwrap_or_default();
         let abandoned = pending.iter().filter(|name| !lease::is_held(&self.layout.lease(name)));
         abandoned.for_each(|name| self.restart_worker(name));
     }
@@ -135,27 +147,4 @@ impl Controller {
             tracing::warn!("cannot start a worker for {name} yet: {fault}");
         }
     }
-
-    pub fn read<T>(&self, look: impl FnOnce(Tables<'_>) -> Stored<T>) -> Stored<T> {
-        self.connected(&mut locked(&self.reader))?.read(look)
-    }
-
-    pub fn write<T, E: From<StoreError>>(
-        &self,
-        change: impl FnOnce(Tables<'_>) -> Result<T, E>,
-    ) -> Result<T, E> {
-        self.connected(&mut locked(&self.writer))?.write(change)
-    }
-
-    fn connected<'a>(&self, slot: &'a mut Option<Store>) -> Stored<&'a mut Store> {
-        match slot {
-            Some(store) => Ok(store),
-            None => Ok(slot.insert(Store::open(&self.layout)?)),
-        }
-    }
-}
-
-/// A panic elsewhere leaves nothing half done here: a transaction rolls back as it unwinds.
-pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,37 +1,39 @@
 //! Where everything is below `state_dir`, and the variables that lead a job there.
 
-use std::fs::{self, DirBuilder, Permissions};
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{XattrFlags, setxattr};
-use rustix::io::Errno;
-use rustix::process::geteuid;
-
+use super::views::Views;
+use crate::backend::records::{self, FORMAT_1, Store, Stored, VolumeRecord};
 use crate::config::Config;
-use crate::directive::{Command, Directive};
-use crate::lifecycle::{NODE_PLACEHOLDER, Variables};
+use crate::directive::Directive;
+use crate::lifecycle::Variables;
 use crate::model::WorkflowName;
-use crate::sys::context::{Context, done_if};
-
-/// In a variable, this stands in for the name of the job's first node.
-pub const FIRST_NODE: &str = "first";
+use crate::slice::{Slices, Space, make_own_directory};
+use crate::sys::context::Context;
 
 /// Every directory here belongs to the daemon's user. A job's owner owns only what is mounted on them.
 #[derive(Clone, Debug)]
 pub struct Layout {
     pub state_dir: PathBuf,
+    pub views: Views,
 }
 
 impl Layout {
     pub fn new(state_dir: &Path) -> Self {
-        Self { state_dir: state_dir.into() }
+        let root = state_dir.join("local");
+        let views = fs::canonicalize(by_node_directory(state_dir));
+        Self {
+            state_dir: state_dir.into(),
+            views: views.map_or(Views::ByJob(root.join("jobs")), Views::ByNode),
+        }
     }
 
-    /// With the paths that the kernel reports for mounts and loop devices.
+    /// With the paths that the kernel reports for mounts.
     pub fn canonical(state_dir: &Path) -> io::Result<Self> {
-        Ok(Self { state_dir: state_dir.canonicalize().cannot("find", state_dir)? })
+        Ok(Self::new(&state_dir.canonicalize().cannot("find", state_dir)?))
     }
 
     pub fn root(&self) -> PathBuf {
@@ -42,111 +44,46 @@ impl Layout {
         self.root().join("private")
     }
 
-    pub fn database(&self) -> PathBuf {
-        self.private().join("state.db")
-    }
-
-    /// Written to after every change to the database.
-    pub fn commit_signal(&self) -> PathBuf {
-        self.private().join("committed")
-    }
-
     pub fn lease(&self, workflow: &str) -> PathBuf {
         self.private().join("workers").join(workflow)
     }
 
-    pub fn images(&self, volume: &str) -> PathBuf {
-        self.private().join("images").join(volume)
+    pub fn images(&self) -> PathBuf {
+        self.private().join("images")
     }
 
-    /// Holds a volume's slices, as its rabbits would see them.
-    pub fn staging(&self, volume: &str) -> PathBuf {
-        self.root().join("volumes").join(volume)
+    /// Holds each volume's slices, as its rabbits would see them.
+    pub fn staging(&self) -> PathBuf {
+        self.root().join("volumes")
     }
 
-    pub fn job(&self, workflow: &str) -> PathBuf {
-        self.root().join("jobs").join(workflow)
+    pub fn slices(&self, volume: &VolumeRecord) -> Slices {
+        self.some_slices(volume, volume.slices())
     }
 
-    /// Holds each node's view of one directive's volume, under the node's name.
-    pub fn views(&self, workflow: &str, directive: usize) -> PathBuf {
-        self.job(workflow).join(directive.to_string())
+    pub fn some_slices(&self, volume: &VolumeRecord, slices: Vec<String>) -> Slices {
+        Slices::new(volume.part(slices), Space::Sparse, &self.images(), &self.staging())
     }
 
-    pub fn prepare(&self) -> io::Result<()> {
+    pub fn open_store(&self) -> Stored<Store> {
         let state_dir = DirBuilder::new().recursive(true).mode(0o755).create(&self.state_dir);
         state_dir.cannot("make", &self.state_dir)?;
-        let (root, private) = (self.root(), self.private());
-        let passable = [root.clone(), root.join("volumes"), root.join("jobs")].map(|path| (path, 0o711));
+        let passable = [self.root(), self.staging(), self.root().join("jobs")].map(|path| (path, 0o711));
         let closed =
-            [private.clone(), private.join("workers"), private.join("images")].map(|path| (path, 0o700));
-        for (path, mode) in passable.into_iter().chain(closed) {
-            make_directory(&path)?;
-            let found = fs::metadata(&path).cannot("examine", &path)?;
-            if found.uid() != geteuid().as_raw() {
-                let cause =
-                    format!("it belongs to uid {}; run as that user, or set another state_dir", found.uid());
-                return Err(io::Error::other(cause)).cannot("use", &path);
-            }
-            if found.mode() & 0o777 != mode {
-                fs::set_permissions(&path, Permissions::from_mode(mode)).cannot("set the mode of", &path)?;
-            }
-        }
-        Ok(())
+            [self.private(), self.private().join("workers"), self.images()].map(|path| (path, 0o700));
+        passable.into_iter().chain(closed).try_for_each(|(path, mode)| make_own_directory(&path, mode))?;
+        Store::open(&self.private(), &[FORMAT_1])
     }
 }
 
-pub fn make_directory(path: &Path) -> io::Result<()> {
-    done_if(ErrorKind::AlreadyExists, DirBuilder::new().mode(0o700).create(path)).cannot("make", path)
+/// Where it exists, it holds [`Views::ByNode`].
+pub fn by_node_directory(state_dir: &Path) -> PathBuf {
+    state_dir.join("local/nodes")
 }
 
-/// Makes a directory that `uid` can enter and cannot change, and that is closed to everyone else.
-pub fn make_directory_for(path: &Path, uid: u32) -> io::Result<()> {
-    make_directory(path)?;
-    if uid == geteuid().as_raw() {
-        return Ok(());
-    }
-    // An access list as the kernel stores it: a version, then a tag, rights and an id for each of the
-    // owner, one named user, the group, the mask and the others.
-    let entries: [(u16, u16, u32); 5] = [(1, 7, 0), (2, 5, uid), (4, 0, 0), (0x10, 5, 0), (0x20, 0, 0)];
-    let mut list = 2u32.to_le_bytes().to_vec();
-    for (tag, rights, id) in entries {
-        list.extend([tag.to_le_bytes(), rights.to_le_bytes()].concat());
-        list.extend(id.to_le_bytes());
-    }
-    match setxattr(path, "system.posix_acl_access", &list, XattrFlags::empty()) {
-        // What is inside starts with mode 700, which then has to do.
-        Err(Errno::OPNOTSUPP) => fs::set_permissions(path, Permissions::from_mode(0o755)),
-        result => result.map_err(Into::into),
-    }
-    .cannot("give the job's owner access to", path)
-}
-
-/// Whether a name can stand as one part of a path.
-pub fn is_plain(name: &str) -> bool {
-    (1..=200).contains(&name.len()) && !name.starts_with('.') && !name.contains(['/', '\0'])
-}
-
-/// NNF's variables for a job, with [`NODE_PLACEHOLDER`] in each path.
 pub fn variables(config: &Config, workflow: &WorkflowName, directives: &[Directive]) -> Variables {
-    let layout = Layout::new(&config.state_dir);
-    let mut variables = Variables::from([
-        ("DW_WORKFLOW_NAME".into(), workflow.to_string()),
-        ("DW_WORKFLOW_NAMESPACE".into(), config.namespace.clone()),
-    ]);
-    for (position, directive) in directives.iter().enumerate() {
-        let path = layout.views(workflow, position).join(NODE_PLACEHOLDER).display().to_string();
-        let (prefix, name) = match directive.command() {
-            Command::JobDw { name, kind, .. } => {
-                variables.entry(format!("DW_JOB_{}", kind.name().to_uppercase())).or_insert(path.clone());
-                ("DW_JOB", name)
-            }
-            Command::PersistentDw { name } => ("DW_PERSISTENT", name),
-            _ => continue,
-        };
-        let list = variables.entry(format!("{prefix}S")).or_default();
-        list.push_str(&format!("{}{name}:{path}", if list.is_empty() { "" } else { "," }));
-        variables.insert(format!("{prefix}_{}", name.replace('-', "_")), path);
-    }
-    variables
+    let views = Layout::new(&config.state_dir).views;
+    records::variables(&config.namespace, workflow, directives, |directive| {
+        views.variable(workflow, directive)
+    })
 }

@@ -17,8 +17,7 @@ use backon::{BlockingRetryable, ConstantBuilder};
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::layout::Layout;
-use super::record::{Outcome, WorkflowRecord};
-use super::store::{Stored, Tables};
+use crate::backend::records::{Outcome, Stored, Tables, WorkflowRecord};
 use crate::sys::context::{Context, done_if};
 
 /// How many workers may die in one state before it fails.

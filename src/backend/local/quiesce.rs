@@ -1,17 +1,16 @@
 //! Putting a `state_dir` away.
 
+use std::io;
 use std::path::Path;
 use std::time::Duration;
-use std::{fs, io};
 
 use super::layout::Layout;
-use super::record::{Outcome, WorkflowRecord};
-use super::slices::Slices;
-use super::store::{Store, Stored};
-use super::{lease, transitions};
-use crate::sys::context::{Context, done_if};
+use super::lease;
+use super::views::Views;
+use crate::backend::records::{Outcome, Store, Stored, WorkflowRecord, transitions};
+use crate::slice::remove_entry;
 use crate::sys::credentials::is_privileged;
-use crate::sys::loop_device::detach_below;
+use crate::sys::loop_device::detach_images;
 use crate::sys::mount::{mounts_below, unmount};
 
 /// How long a killed worker may take to leave a system call, such as an unmount with much to write.
@@ -20,11 +19,11 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(120);
 /// Ends every workflow, and leaves only the persistent volumes: no worker, mount or loop device.
 /// Call it once the scheduler has stopped giving orders.
 pub fn quiesce(state_dir: &Path) -> io::Result<()> {
-    if !Layout::new(state_dir).database().exists() {
+    if !Store::database(&Layout::new(state_dir).private()).exists() {
         return Ok(());
     }
     let layout = Layout::canonical(state_dir)?;
-    let mut store = Store::open(&layout)?;
+    let mut store = layout.open_store()?;
     let records = store.write(|tables| -> Stored<_> {
         let mut records = tables.workflows()?;
         for record in &mut records {
@@ -43,17 +42,20 @@ pub fn quiesce(state_dir: &Path) -> io::Result<()> {
         return Err(io::Error::other(format!("the worker for {} was killed, but has not ended", stuck.name)));
     }
     if is_privileged() {
-        mounts_below(&layout.root())?.iter().try_for_each(|point| unmount(point, true))?;
-        detach_below(&layout.root())?;
+        let (Views::ByJob(views) | Views::ByNode(views)) = &layout.views;
+        for directory in [views, &layout.root()] {
+            mounts_below(directory)?.iter().try_for_each(|point| unmount(point, true))?;
+        }
+        detach_images(&layout.images())?;
     }
     records.into_iter().try_for_each(|record| discard(&mut store, &layout, record))
 }
 
 fn discard(store: &mut Store, layout: &Layout, record: WorkflowRecord) -> io::Result<()> {
-    let job = layout.job(&record.name);
-    done_if(io::ErrorKind::NotFound, fs::remove_dir_all(&job)).cannot("remove", &job)?;
+    layout.views.existing(&record.name)?.iter().try_for_each(|(_, view)| remove_entry(view))?;
+    layout.views.remove(&record.name)?;
     let volumes = store.read(|tables| tables.volumes_of(&record.name))?;
-    volumes.iter().try_for_each(|volume| Slices::of(layout, volume).lock()?.remove())?;
+    volumes.iter().try_for_each(|volume| layout.slices(volume).lock()?.remove())?;
     Ok(store.write(|tables| {
         tables
             .uses(&record.name)?

@@ -5,23 +5,18 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::symlink;
 use std::path::Path;
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
 use backon::{BackoffBuilder, BlockingRetryable, ExponentialBackoff, ExponentialBuilder};
 
-use super::layout::{FIRST_NODE, Layout, make_directory_for};
+use super::layout::Layout;
 use super::lease::{self, Lease};
-use super::record::{Outcome, StateError, Use, VolumeRecord, WorkflowRecord, in_directive};
-use super::slices::{self, Locked, Slices, Staged};
-use super::store::{Store, Stored, Tables};
-use super::{copier, copies, transitions};
-use crate::directive::Command;
+use crate::backend::records::{Outcome, Store, Stored, Use, VolumeRecord, WorkflowRecord, transitions};
 use crate::lifecycle::State;
-use crate::model::{VolumeState, hostlist};
-use crate::sys::context::{Context, done_if};
+use crate::model::hostlist;
+use crate::slice::{self, Locked, Staged, StateError, in_directive};
 use crate::sys::daemon;
 
 /// Slices are made side by side even on a small machine, since most of that time is spent waiting.
@@ -32,7 +27,7 @@ pub fn work(state_dir: &Path, workflow: &str) -> io::Result<()> {
     daemon::detach()?;
     let lease = Lease::inherited()?;
     let layout = Layout::canonical(state_dir)?;
-    let mut store = Store::open_unsynced(&layout)?;
+    let mut store = layout.open_store()?.unsynced()?;
     let record = store.write(|tables| -> Stored<_> {
         let unlinked = lease.is_unlinked()?;
         let record = tables.workflow(workflow)?.filter(|record| record.is_pending() && !unlinked);
@@ -95,7 +90,7 @@ impl Worker {
             }
             change(record);
             if record.outcome == Outcome::Ready && record.state == State::Setup && !record.deleting {
-                activate(tables, &record.name)?;
+                transitions::activate(tables, &record.name)?;
             }
             if stored.as_ref() != Some(record) {
                 lease::save_or_remove(tables, layout, record)?;
@@ -122,54 +117,48 @@ impl Worker {
         }
     }
 
-    fn lock<'a>(&self, volume: &'a VolumeRecord) -> io::Result<Locked<'a>> {
-        Slices::of(&self.layout, volume).lock()
+    fn lock(&self, volume: &VolumeRecord) -> io::Result<Locked> {
+        self.layout.slices(volume).lock()
     }
 
     fn make_volumes(&mut self, uses: &[Use]) -> Result<(), StateError> {
-        let creates = |command: &Command| matches!(command, Command::CreatePersistent { .. });
         for volume in self.store.read(|tables| tables.volumes_of(&self.record.name))? {
-            let directive = uses.iter().find(|used| used.volume.id == volume.id).map(|used| used.directive);
-            let directive =
-                directive.or_else(|| self.record.commands().position(|(_, command)| creates(command)));
-            let made = self.lock(&volume).and_then(|locked| locked.make(&volume.slices()));
-            made.map_err(|cause| StateError { directive, cause })?;
+            let made = self.lock(&volume).and_then(|locked| locked.make());
+            made.map_err(|cause| StateError { directive: self.record.maker_of(&volume, uses), cause })?;
         }
         Ok(())
     }
 
-    fn mount(&self, Use { directive, volume }: &Use) -> io::Result<()> {
-        let WorkflowRecord { name, owner, nodes, .. } = &self.record;
-        let views = self.layout.views(name, *directive);
-        make_directory_for(&self.layout.job(name), owner.uid)?;
-        make_directory_for(&views, owner.uid)?;
-        let node_slices = || nodes.iter().filter_map(|node| Some((&node.name, volume.slice_for(node)?)));
-        let slices = Vec::from_iter(node_slices().map(|(_, slice)| slice).collect::<BTreeSet<_>>());
-        let locked = self.lock(volume)?;
-        if self.record.forced && volume.name.is_none() {
-            locked.make(&slices)?;
+    /// Stages the slices that the job's nodes see, or with `all` every one that is sure to have been made.
+    fn stage(&self, volume: &VolumeRecord, all: bool) -> io::Result<Locked> {
+        // The slices of nodes that the job has gone on without may never have been made.
+        let is_partial = self.record.forced && volume.name.is_none();
+        let seen: BTreeSet<_> = self.record.nodes.iter().filter_map(|node| volume.slice_for(node)).collect();
+        let slices = if all && !is_partial { volume.slices() } else { seen.into_iter().collect() };
+        let locked = self.layout.some_slices(volume, slices).lock()?;
+        if is_partial {
+            locked.make()?;
         }
-        locked.stage(&slices)?;
-        node_slices().try_for_each(|(node, slice)| locked.publish(&slice, &views.join(&**node)))?;
-        let Some(first) = nodes.first() else { return Ok(()) };
-        done_if(ErrorKind::AlreadyExists, symlink(&*first.name, views.join(FIRST_NODE)))
-            .cannot("link in", &views)
+        locked.stage().map(|()| locked)
+    }
+
+    fn mount(&self, Use { directive, volume }: &Use) -> io::Result<()> {
+        let (WorkflowRecord { name, owner, nodes, .. }, views) = (&self.record, &self.layout.views);
+        let locked = self.stage(volume, false)?;
+        for (node, slice) in nodes.iter().filter_map(|node| Some((&node.name, volume.slice_for(node)?))) {
+            locked.publish(&slice, &views.prepare(name, *directive, node, owner.uid)?)?;
+        }
+        nodes.first().map_or(Ok(()), |first| views.link_first(name, *directive, &first.name))
     }
 
     /// Frees every node that can be freed before it reports those that cannot.
-    fn unmount(&mut self, uses: &[Use]) -> Result<(), StateError> {
+    fn unmount(&mut self) -> Result<(), StateError> {
         let absent = self.store.read(|tables| tables.absent())?;
-        let directories: Vec<_> =
-            uses.iter().map(|used| self.layout.views(&self.record.name, used.directive)).collect();
         let (mut busy, mut failure) = (BTreeSet::new(), Ok(()));
-        for views in directories.iter().filter(|views| views.exists()) {
-            for entry in fs::read_dir(views).cannot("list", views)? {
-                let view = entry?.path();
-                let node = view.file_name().unwrap_or_default().to_string_lossy().into_owned();
-                match slices::unpublish(&view, absent.contains(&*node)) {
-                    Err(error) if error.kind() == ErrorKind::ResourceBusy => drop(busy.insert(node)),
-                    unpublished => failure = failure.and(unpublished),
-                }
+        for (node, view) in self.layout.views.existing(&self.record.name)? {
+            match slice::unpublish(&view, absent.contains(&*node)) {
+                Err(error) if error.kind() == ErrorKind::ResourceBusy => drop(busy.insert(node)),
+                unpublished => failure = failure.and(unpublished),
             }
         }
         failure?;
@@ -178,23 +167,30 @@ impl Worker {
                 format!("{} to unmount: the job's storage is still in use there", hostlist::encode(busy));
             return Err(io::Error::new(ErrorKind::ResourceBusy, reason).into());
         }
-        directories.iter().try_for_each(|views| slices::remove_entry(views))?;
-        Ok(slices::remove_entry(&self.layout.job(&self.record.name))?)
+        Ok(self.layout.views.remove(&self.record.name)?)
     }
 
     fn copy(&mut self, uses: &[Use]) -> Result<(), StateError> {
-        let request = copies::prepare(&self.layout, &self.record, uses)?;
+        let stage = |directive| {
+            let used = uses.iter().find(|used| used.directive == directive).ok_or(ErrorKind::NotFound)?;
+            let locked = self.stage(&used.volume, true)?;
+            Ok((used.volume.kind, locked.staged().map(|(slice, root)| (slice.into(), root)).collect()))
+        };
+        let request =
+            self.record.copies().prepare(self.record.owner, self.record.global_roots.as_deref(), stage)?;
         // A copy-out flushes what it writes, and so would be the only one to hear of an error.
         let staged = self.open_staged(if self.record.state == State::DataOut { uses } else { &[] });
-        let copied = copier::supervise(&request, |progress| {
-            Ok(self.report(|record| record.progress = Some(progress))?)
-        });
+        let copied =
+            slice::supervise(
+                &request,
+                |progress| Ok(self.report(|record| record.progress = Some(progress))?),
+            );
         self.flush(uses, staged)?;
         copied.and(self.check_writes())
     }
 
     fn finish_run(&mut self, uses: &[Use]) -> Result<(), StateError> {
-        self.unmount(uses)?;
+        self.unmount()?;
         self.flush(uses, self.open_staged(uses))?;
         self.check_writes()
     }
@@ -204,7 +200,7 @@ impl Worker {
     }
 
     fn open_staged(&self, uses: &[Use]) -> Vec<Staged> {
-        uses.iter().map(|used| Slices::of(&self.layout, &used.volume).open_staged()).collect()
+        uses.iter().map(|used| self.layout.slices(&used.volume).open_staged()).collect()
     }
 
     /// Records any loss of data, in the volume and in every workflow that uses it.
@@ -213,10 +209,7 @@ impl Worker {
             let Err(cause) = staged.flush() else { continue };
             let error = format!(
                 "data written to {} was lost, probably because {} is full: {cause}",
-                volume
-                    .name
-                    .as_ref()
-                    .map_or("the job's storage".into(), |name| format!("persistent volume {name}")),
+                volume.title(),
                 self.layout.state_dir.display()
             );
             // The kernel will not say it again, and the database may be out of space too.
@@ -228,7 +221,7 @@ impl Worker {
     }
 
     fn clean_up(&mut self, uses: &[Use]) -> Result<(), StateError> {
-        self.unmount(uses)?;
+        self.unmount()?;
         self.flush(uses, self.open_staged(uses))?;
         let name = self.record.name.clone();
         for Use { volume, .. } in uses {
@@ -255,10 +248,4 @@ impl Worker {
 fn pauses() -> ExponentialBackoff {
     let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(10));
     backoff.with_max_delay(Duration::from_millis(500)).without_max_times().build()
-}
-
-/// Opens a newly made persistent volume to its users.
-fn activate(tables: Tables<'_>, workflow: &str) -> Stored<()> {
-    let mut made = tables.volumes_of(workflow)?.into_iter().filter(|volume| volume.name.is_some());
-    made.try_for_each(|volume| tables.save_volume(&VolumeRecord { state: VolumeState::Active, ..volume }))
 }

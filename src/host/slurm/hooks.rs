@@ -12,7 +12,7 @@ use super::hook::{Hook, Outcome};
 use super::marker::Marker;
 use super::protocol::{self, Reply, Request};
 use super::{lease, pipes, relay, settings};
-use crate::backend::local;
+use crate::backend::{foreseen_variables, local};
 use crate::config::{BackendKind, Config};
 use crate::lifecycle::{Ending, NODE_PLACEHOLDER, Stage, Variables};
 use crate::model::{JobId, Scheduler};
@@ -88,9 +88,9 @@ pub(super) fn paths(id: JobId, script: &Path, path_file: &Path) -> anyhow::Resul
 }
 
 fn known_variables(id: JobId, script: &Path) -> Option<Variables> {
-    let path = Some(Config::path()).filter(|path| settings::locate(path).backend == BackendKind::Local)?;
+    let path = Some(Config::path()).filter(|path| settings::locate(path).backend != BackendKind::Dws)?;
     let settings = settings::load(&path).ok()?;
     let marker = Marker::find(&String::from_utf8_lossy(&fs::read(script).ok()?))?;
     let directives = settings.rules.ok()?.validate(&marker.source).ok()?;
-    Some(local::variables(&settings.config, &Scheduler::Slurm.workflow(id), &directives))
+    foreseen_variables(&settings.config, &Scheduler::Slurm.workflow(id), &directives)
 }

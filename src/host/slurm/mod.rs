@@ -38,6 +38,7 @@ pub use client::{ask, is_present, reconcile};
 pub use lease::Mode;
 pub use marker::check_length;
 pub use service::serve;
+pub use slurm_conf::slurm_user;
 #[cfg(feature = "internals")]
 pub use snapshot::SnapshotFile;
 

@@ -13,6 +13,11 @@ pub(super) fn local_file() -> Option<PathBuf> {
     std::env::var_os("SLURM_CONF").map(PathBuf::from).or_else(|| usual.into_iter().find(|path| path.exists()))
 }
 
+/// SlurmUser, if this host has a `slurm.conf`.
+pub fn slurm_user() -> Option<u32> {
+    SlurmConf::parse(&with_includes(&local_file()?, 0)?).slurm_user()
+}
+
 /// Keys are in lower case.
 #[derive(Debug, Default)]
 pub(super) struct SlurmConf(BTreeMap<String, String>);

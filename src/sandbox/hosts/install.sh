@@ -31,7 +31,7 @@ enable_unit() {
 
 set_up_system() {
     empty /etc/systemd /usr/local/lib/systemd $units /etc/munge /etc/slurm /usr/lib/warren $share
-    rm -f /etc/default/warren /etc/default/warren-node /etc/warren.toml
+    rm -f /etc/default/warren /etc/default/warren-agent /etc/default/warren-node /etc/warren.toml
     account "$SCHEDULER" "$OPERATOR" /
     account user1 $((OPERATOR + 1)) "$HOME"
     account user2 $((OPERATOR + 2)) "$HOME"
@@ -57,6 +57,13 @@ allow_local_back_end() {
     mkdir -p "/etc/systemd/system/$1.service.d"
     # shellcheck disable=SC2086 # one word a capability
     printf '[Service]\nAmbientCapabilities=%s\n' "$(printf 'cap_%s ' $CAPABILITIES)" >"/etc/systemd/system/$1.service.d/local.conf"
+}
+
+# docs/pools.md
+set_up_agent() {
+    [ "$BACKEND" = nodes ] && [ "$host" != management ] || return 0
+    cp "$WARREN_SANDBOX/warren.toml" /etc
+    enable_unit warren-agent
 }
 
 # docs/slurm.md and docs/nodes.md
@@ -115,3 +122,4 @@ case $SCHEDULER in
     flux) set_up_flux ;;
     slurm) set_up_slurm ;;
 esac
+set_up_agent

@@ -1,6 +1,7 @@
 //! The sandbox with separate hosts. `run.sh` makes them, and `install.sh` sets each up as the manual says.
 
 mod control;
+mod disks;
 mod relay;
 
 use std::path::Path;
@@ -15,9 +16,10 @@ use super::{flux, slurm};
 use crate::config::BackendKind;
 use crate::model::{Scheduler, hostlist};
 pub use control::Host;
+pub(super) use disks::detach as detach_disks;
 
 /// What the hosts need of what the package installs, by its place under `share/warren`.
-const PACKAGE: [(&str, &str); 13] = [
+const PACKAGE: [(&str, &str); 14] = [
     ("burst_buffer.lua", include_str!("../../../lua/burst_buffer.lua")),
     ("flux_shell.lua", include_str!("../../../lua/flux_shell.lua")),
     ("job_submit.lua", include_str!("../../../lua/job_submit.lua")),
@@ -27,6 +29,7 @@ const PACKAGE: [(&str, &str); 13] = [
     ("slurm/prolog.d/warren", include_str!("../../../etc/slurm/prolog.d/warren")),
     ("slurm/task-prolog", include_str!("../../../etc/slurm/task-prolog")),
     ("systemd/warren.service", include_str!("../../../etc/systemd/warren.service")),
+    ("systemd/warren-agent.service", include_str!("../../../etc/systemd/warren-agent.service")),
     ("systemd/warren-node.service", include_str!("../../../etc/systemd/warren-node.service")),
     ("systemd/warren-node.timer", include_str!("../../../etc/systemd/warren-node.timer")),
     ("systemd/warren-reconcile.service", include_str!("../../../etc/systemd/warren-reconcile.service")),
@@ -64,6 +67,9 @@ pub(super) fn start(scheduler: Scheduler, site: &mut Site, processes: &mut Proce
     let api_server = is_dws.then(|| relay::api_server(site.config.kubeconfig.as_deref())).transpose()?;
 
     PACKAGE.iter().try_for_each(|(name, text)| site.write(&format!("share/{name}"), text).map(drop))?;
+    if site.config.backend == BackendKind::Nodes {
+        disks::prepare(site, &home)?;
+    }
     site.write("install.sh", include_str!("install.sh"))?;
     site.write("bin/systemctl", SYSTEMCTL)?;
     slurm::write_munge_key(&site.path("munge.key"))?;
@@ -72,7 +78,8 @@ pub(super) fn start(scheduler: Scheduler, site: &mut Site, processes: &mut Proce
     run.args(["--mount", "--net", "--cgroup"]).arg(site.write("run.sh", include_str!("run.sh"))?);
     run.args(["site", MANAGEMENT]).args(site.nodes.iter().map(|node| &**node));
     run.env("PATH", format!("{}:/usr/local/sbin:/usr/sbin:/sbin", std::env::var("PATH")?));
-    run.env("STATE_DIR", &site.config.state_dir).env("BACKEND", if is_dws { "dws" } else { "local" });
+    run.env("STATE_DIR", &site.config.state_dir)
+        .env("BACKEND", format!("{:?}", site.config.backend).to_lowercase());
     run.env("SCHEDULER", scheduler.name().to_lowercase());
     match scheduler {
         Scheduler::Flux => configure_flux(site, &mut run)?,

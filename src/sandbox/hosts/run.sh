@@ -6,9 +6,9 @@
 #     run.sh init           one boot: the host's processes, under a systemd of its own
 #
 # In $WARREN_SANDBOX/NAME, `host` is the id of a process in the host's lasting namespaces, `boot` is that of the
-# process which holds this boot, and a file `off` keeps the host from booting.
+# process which holds this boot, and a file `off` keeps the host from booting. `disk` says where a node's disk goes.
 set -eu
-: "${WARREN_SANDBOX:?}" "${STATE_DIR:?}"
+: "${WARREN_SANDBOX:?}" "${STATE_DIR:?}" "${BACKEND:?}"
 
 # SlurmUser, or the owner of the Flux instance, and what it needs to serve others from the local back end.
 export OPERATOR=64900 CAPABILITIES="chown dac_override fowner kill mknod setgid setuid sys_admin"
@@ -21,7 +21,7 @@ site() {
     mount --rbind "$PWD" /run/home
     mount --bind "$STATE_DIR" /run/state
     # What the local back end mounts on one host appears on all.
-    mount --make-shared /run/state
+    [ "$BACKEND" != local ] || mount --make-shared /run/state
     ip link add switch up type bridge
     # From inside a cgroup namespace, this leaves the machine's own options for cgroups alone.
     mount -t cgroup2 sandbox /run/cgroup
@@ -43,7 +43,7 @@ site() {
 end() {
     set +e
     trap '' HUP INT TERM
-    # The kernel can name a loop device's file only while the mounts through which it was opened last.
+    # The local back end's mounts are in the management host's namespace, which must last until they are undone.
     command exec 3<"/proc/$(cat "$WARREN_SANDBOX/management/host")/ns/mnt"
     echo 1 >"$CGROUP/cgroup.kill"
     await_empty "$CGROUP"
@@ -59,7 +59,7 @@ end() {
 # The directory may hold other files than Warren's.
 give_state() {
     chown "$1" "$STATE_DIR"
-    find "$STATE_DIR/" -mindepth 1 -maxdepth 1 \( -name local -o -name records \) -exec chown -R "$1" {} +
+    find "$STATE_DIR/" -mindepth 1 -maxdepth 1 \( -name local -o -name nodes -o -name records \) -exec chown -R "$1" {} +
 }
 
 await_empty() {
@@ -86,7 +86,10 @@ host() {
     done
     mount --bind "$own/pts" /dev/pts
     mount -t tmpfs sandbox /dev/shm
-    mount -t sysfs -o ro sandbox /sys
+    mount -t sysfs sandbox /sys
+    # The agent sets a limit on its own loop devices.
+    mount --bind /sys/devices/virtual/block /sys/devices/virtual/block
+    mount -o remount,bind,ro /sys
     mount --bind /run/sandbox "$WARREN_SANDBOX"
     mount --bind "$control/log" /var/log
     # systemd would write to the machine's.
@@ -97,6 +100,10 @@ host() {
     mount --rbind /run/home "$home"
     mount --bind /run/sandbox "$WARREN_SANDBOX"
     mount --rbind /run/state "$STATE_DIR"
+    if [ -e "$control/disk" ]; then
+        mount --mkdir --bind "/run/state/disks/$name" "$(cat "$control/disk")"
+    fi
+    [ "$BACKEND" != nodes ] || mount --mkdir -t tmpfs -o mode=755 sandbox "$STATE_DIR/disks"
     mount -t tmpfs -o mode=755 sandbox /run
     echo $$ >"$control/host"
 
@@ -120,6 +127,8 @@ host() {
 init() {
     cd /
     mount -t proc sandbox /proc
+    views=$STATE_DIR/local/nodes name=$(cat /etc/hostname)
+    [ ! -d "$views/$name" ] || mount --bind "$views/$name" "$views/first"
     # The kernel's settings, its modules and its clock are the machine's.
     mount --bind -o ro /proc/sys /proc/sys
     mount -t tmpfs sandbox /sys/fs/cgroup

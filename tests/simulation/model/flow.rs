@@ -63,7 +63,7 @@ impl Flow {
             directives: proposal.directives.iter().map(|directive| directive.text().into()).collect(),
             state: State::Proposal,
             status: Status::Working(String::new()),
-            needs: estimate(&proposal.directives),
+            needs: estimate(&proposal.directives, &[]),
             variables: proposal.directives.iter().filter_map(variable).collect(),
             progress: None,
             deleting: false,

@@ -118,6 +118,7 @@ impl Storage {
                 self.absent.extend(nodes.keys().cloned());
                 self.absent.retain(|node| nodes.get(node) != Some(&false));
             }
+            Order::GiveUp(_) => return Err(Fault::cannot_give_up()),
             Order::Workflow(name, Action::Create(proposal)) => self.create(name, proposal, now)?,
             Order::Workflow(name, action) => {
                 let is_target = |flow: &Flow| target.is_some_and(|(uid, _)| uid == flow.uid);

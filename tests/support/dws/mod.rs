@@ -5,6 +5,7 @@
 
 mod by_hand;
 mod client;
+#[path = "../driver.rs"]
 mod driver;
 mod faults;
 mod http;
@@ -20,10 +21,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
+use warren::internals::config::Config;
 use warren::internals::lifecycle::State;
 
 pub use self::client::{Client, DWS, NNF, dws_path};
-pub use self::driver::{Driver, OWNER, SITE, config, opening, proposal};
+pub use self::driver::{Driver, OWNER, SITE, opening, proposal};
 pub use self::faults::has_a_mover;
 pub use self::http::{Listener, Request};
 pub use self::install::EXTERNAL_NODE;
@@ -36,6 +38,11 @@ use self::webhook::Webhook;
 
 /// In place of a workflow's name: all the workflows of the namespace.
 pub const EVERY: &str = "*";
+
+pub fn config(cluster: &TestCluster, state_dir: &Path) -> Config {
+    let (namespace, kubeconfig) = (cluster.namespace().into(), Some(cluster.kubeconfig().into()));
+    Config { namespace, kubeconfig, state_dir: state_dir.into(), ..Config::default() }
+}
 
 /// `rabbit0`, `rabbit1`, ..., wired to `compute0`, `compute1`, ... in order.
 #[derive(Clone, Copy, Debug)]

@@ -1,4 +1,4 @@
-//! The worker's child that copies as the job's user, and the pipe between the two.
+//! The child that copies as the job's user, and the pipe to it.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::process::{Resource, Rlimit, getppid, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
-use super::record::{StateError, in_directive};
+use super::error::{StateError, in_directive};
 use crate::copy::{self, Meter, Task};
 use crate::lifecycle::Progress;
 use crate::model::Owner;
@@ -74,13 +74,13 @@ pub fn supervise(
 
 /// The body of `warren work copy`. A directive that fails does not keep the others from being copied.
 pub fn copy_as_user() -> io::Result<()> {
-    let worker = getppid();
+    let parent = getppid();
     let CopyRequest { owner, directives } = serde_json::from_reader(io::stdin().lock())?;
     // A walk holds two descriptors for each directory that it is in.
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
     credentials::assume(owner)?;
-    daemon::die_with(worker)?;
+    daemon::die_with(parent)?;
     let send = |report: Report| writeln!(io::stdout(), "{}", serde_json::to_string(&report)?);
     let meter = Meter::default();
     let (failures, outcomes) = mpsc::channel();

@@ -2,16 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::layout::is_plain;
-use super::record::{JobNode, Outcome, VolumeRecord, WorkflowRecord};
-use super::slices::abilities;
+use super::record::{JobNode, Outcome, Unfinished, VolumeRecord, WorkflowRecord};
 use super::store::{Stored, Tables};
 use crate::backend::{Fault, Opening};
 use crate::directive::Command;
 use crate::lifecycle::{Proposal, State};
 use crate::model::{
-    Bytes, Claim, FsType, NodeName, Topology, VolumeName, VolumeState, WorkflowName, counted,
+    Abilities, Bytes, Claim, FsType, NodeName, Pool, PoolName, Topology, VolumeName, VolumeState,
+    WorkflowName, counted,
 };
+use crate::slice::is_plain;
 
 fn refuse<T>(reason: String) -> Result<T, Fault> {
     Err(Fault::Refused(reason))
@@ -20,6 +20,7 @@ fn refuse<T>(reason: String) -> Result<T, Fault> {
 pub fn create(
     tables: Tables<'_>,
     opening: &Opening,
+    abilities: &Abilities,
     name: &WorkflowName,
     proposal: &Proposal,
 ) -> Result<(), Fault> {
@@ -30,7 +31,7 @@ pub fn create(
         Some(_) => return refuse(format!("{name} already exists, with another owner or other directives")),
         None => check_plain(name)?,
     }
-    if let Some(only) = abilities().only_user.filter(|only| *only != owner.uid) {
+    if let Some(only) = abilities.only_user.filter(|only| *only != owner.uid) {
         return refuse(format!(
             "without root, the local back end serves only uid {only}, not uid {}",
             owner.uid
@@ -52,11 +53,20 @@ pub fn create(
         progress: None,
         starts: 0,
         write_error: None,
+        retries: 0,
+        dropped: Vec::new(),
+        unfinished: Unfinished::default(),
     };
     for (position, command) in record.commands() {
+        if let Some((kind, bytes)) = command.new_volume().filter(|_| !abilities.pools.is_empty())
+            && let Err(error) =
+                Pool::choose(&abilities.pools, kind, bytes, record.directives[position].profile())
+        {
+            return refuse(error.to_string());
+        }
         match command {
             Command::CreatePersistent { name, capacity: None, .. } => {
-                return refuse(format!("the local back end needs a capacity for {name}"));
+                return refuse(format!("this back end needs a capacity for {name}"));
             }
             Command::CreatePersistent { name, kind, .. } => {
                 if tables.volume_named(&record.namespace, name)?.is_some() {
@@ -68,9 +78,7 @@ pub fn create(
             Command::DestroyPersistent { name } => drop(own_volume(tables, &record, name)?),
             Command::Container { .. } | Command::Site => {
                 let text = record.directives[position].text();
-                return refuse(format!(
-                    "the local back end cannot do `{text:.80}`; that needs the dws back end"
-                ));
+                return refuse(format!("this back end cannot do `{text:.80}`; that needs the dws back end"));
             }
             Command::JobDw { .. } | Command::CopyIn { .. } | Command::CopyOut { .. } => {}
         }
@@ -103,7 +111,10 @@ pub fn set_up(
             let Some(allotment) = found.filter(|found| found.counts.values().any(|count| *count > 0)) else {
                 return refuse(format!("no space is allotted to `{}`", record.directives[position].text()));
             };
-            let volume = VolumeRecord { bytes: allotment.bytes, counts: allotment.counts.clone(), ..volume };
+            let rabbit = allotment.counts.keys().find_map(|rabbit| topology.position(rabbit));
+            let pool = rabbit.and_then(|rabbit| PoolName::among(&topology.rabbits()[rabbit].labels));
+            let volume =
+                VolumeRecord { bytes: allotment.bytes, counts: allotment.counts.clone(), pool, ..volume };
             tables.save_volume(&volume)?;
             Ok(volume)
         };
@@ -152,7 +163,8 @@ pub fn force(record: &mut WorkflowRecord, nodes: &[NodeName]) -> Result<(), Faul
         ));
     }
     let kept: BTreeSet<_> = nodes.iter().collect();
-    record.nodes.retain(|node| kept.contains(&node.name));
+    record.dropped.extend(record.nodes.extract_if(.., |node| !kept.contains(&node.name)));
+    record.unfinished = Unfinished::default();
     record.forced |= record.outcome != Outcome::Ready;
     record.outcome = Outcome::Ready;
     Ok(())
@@ -162,7 +174,7 @@ pub fn retry(tables: Tables<'_>, record: &mut WorkflowRecord) -> Result<(), Faul
     if !matches!(record.outcome, Outcome::Failed { .. }) {
         return Ok(());
     }
-    record.write_error = None;
+    (record.write_error, record.retries) = (None, record.retries + 1);
     begin(tables, record)
 }
 
@@ -176,7 +188,7 @@ pub fn delete(tables: Tables<'_>, record: &mut WorkflowRecord) -> Result<(), Fau
 
 /// Starts the record's state afresh. One with nothing to do is ready at once.
 fn begin(tables: Tables<'_>, record: &mut WorkflowRecord) -> Result<(), Fault> {
-    (record.progress, record.starts) = (None, 0);
+    (record.progress, record.starts, record.unfinished) = (None, 0, Unfinished::default());
     if record.state == State::Teardown && !record.deleting {
         match take_effect(tables, record) {
             Err(Fault::Refused(message)) => {
@@ -228,6 +240,12 @@ pub fn keep_created(tables: Tables<'_>, workflow: &str) -> Stored<()> {
     let made = |volume: &VolumeRecord| volume.name.is_some() && volume.state == VolumeState::Active;
     let mut kept = tables.volumes_of(workflow)?.into_iter().filter(made);
     kept.try_for_each(|volume| tables.save_volume(&VolumeRecord { workflow: None, ..volume }))
+}
+
+/// Opens a newly made persistent volume to its users.
+pub fn activate(tables: Tables<'_>, workflow: &str) -> Stored<()> {
+    let mut made = tables.volumes_of(workflow)?.into_iter().filter(|volume| volume.name.is_some());
+    made.try_for_each(|volume| tables.save_volume(&VolumeRecord { state: VolumeState::Active, ..volume }))
 }
 
 /// Marks a volume that has lost data, and every workflow that is using it.
@@ -319,6 +337,7 @@ fn new_volume(
         bytes: Bytes::ZERO,
         counts: BTreeMap::new(),
         damaged: false,
+        pool: None,
     })
 }
 

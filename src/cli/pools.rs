@@ -1,4 +1,4 @@
-//! `warren rabbits`
+//! `warren pools`, also called `warren rabbits`
 
 use std::process::ExitCode;
 
@@ -12,7 +12,8 @@ const BAR: u128 = 20;
 
 pub fn run(format: Format) -> anyhow::Result<ExitCode> {
     format.print(&client::ask(&Query::Rabbits)?, |rabbits: &Vec<RabbitSummary>| {
-        table(["RABBIT", "NODES", "SPACE", "USED", "STATE"], rabbits.iter().map(row))
+        let first = if rabbits.iter().any(|rabbit| rabbit.pool.is_some()) { "POOL" } else { "RABBIT" };
+        table([first, "NODES", "SPACE", "USED", "STATE"], rabbits.iter().map(row))
     })
 }
 
@@ -27,5 +28,6 @@ fn row(rabbit: &RabbitSummary) -> [String; 5] {
         state += &format!("; no link to {}", hostlist::encode(&rabbit.unlinked));
     }
     let bar = format!("[{:.<width$}]", "#".repeat(filled), width = BAR as usize);
-    [rabbit.name.to_string(), hostlist::encode(&rabbit.nodes), bar, format!("{used} of {capacity}"), state]
+    let name = rabbit.pool.as_deref().unwrap_or(&rabbit.name);
+    [name.into(), hostlist::encode(&rabbit.nodes), bar, format!("{used} of {capacity}"), state]
 }

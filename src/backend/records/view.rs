@@ -3,15 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::layout::variables;
+use super::orders::Storage;
 use super::record::{VolumeRecord, WorkflowRecord};
-use super::slices::abilities;
 use super::store::{Revisions, Stored, TOMBSTONE_REVISIONS, Tables};
-use crate::backend::{Observation, Opening};
-use crate::config::Config;
+use crate::backend::{NotReady, Observation};
 use crate::lifecycle::{State, Variables, Workflow};
 use crate::model::{
-    Allocation, Health, Holder, Machine, RabbitName, Topology, Volume, VolumeState, WorkflowName,
+    Allocation, Health, Holder, Machine, Pool, RabbitName, Topology, Volume, VolumeState, WorkflowName,
 };
 use crate::placement::estimate;
 
@@ -25,14 +23,21 @@ pub struct View {
     disabled: BTreeMap<RabbitName, String>,
 }
 
+pub fn observe(storage: &impl Storage, view: &mut View) -> Result<Observation, NotReady> {
+    let topology = storage.topology()?;
+    let observed = storage.records().read(|tables| view.catch_up(tables, storage, topology));
+    observed.map_err(|error| NotReady::Unavailable(format!("the back end's state ({error})")))
+}
+
 impl View {
-    pub fn catch_up(
+    fn catch_up(
         &mut self,
         tables: Tables<'_>,
-        opening: &Opening,
+        storage: &impl Storage,
         mapped: Arc<Topology>,
     ) -> Stored<Observation> {
-        let revisions = tables.revisions()?;
+        let (opening, revisions) = (storage.opening(), tables.revisions()?);
+        self.machine.abilities = storage.abilities();
         let machine = Some(self.machine(tables, revisions, &opening.config.namespace, mapped)?);
         let since = self
             .revisions
@@ -53,7 +58,8 @@ impl View {
             } else {
                 self.known.remove(&name)
             };
-            workflows.push((name, record.map(|record| workflow(&opening.config, record))));
+            workflows
+                .push((name, record.map(|record| workflow(storage, &self.machine.abilities.pools, record))));
         }
         Ok(Observation { machine, workflows })
     }
@@ -76,7 +82,6 @@ impl View {
                 records.iter().flat_map(|record| allocations(record, namespace)).collect(),
             );
             self.machine.absent = tables.absent()?;
-            self.machine.abilities = abilities();
             disabled = Some(tables.disabled()?).filter(|disabled| *disabled != self.disabled);
         }
         if disabled.is_some() || !Arc::ptr_eq(&mapped, &self.mapped) {
@@ -87,7 +92,7 @@ impl View {
                     rabbit.health = Health::Unfit { state: "disabled".into(), reason: reason.clone() };
                 }
             }
-            update(&mut self.machine.topology, rabbits.into());
+            update(&mut self.machine.topology, mapped.with_rabbits(rabbits));
             self.mapped = mapped;
         }
         Ok(self.machine.clone())
@@ -100,18 +105,14 @@ fn update<T: PartialEq>(shared: &mut Arc<T>, value: T) {
     }
 }
 
-fn workflow(config: &Config, record: WorkflowRecord) -> Workflow {
+fn workflow(storage: &impl Storage, pools: &[Pool], record: WorkflowRecord) -> Workflow {
     let queued = record.state == State::Proposal;
     Workflow {
         owner: record.owner.uid,
         directives: record.directives.iter().map(|directive| directive.text().into()).collect(),
         state: record.state,
-        needs: estimate(&record.directives),
-        variables: if queued {
-            Variables::new()
-        } else {
-            variables(config, &record.name, &record.directives)
-        },
+        needs: estimate(&record.directives, pools),
+        variables: if queued { Variables::new() } else { storage.variables(&record) },
         status: record.outcome.into(),
         progress: record.progress,
         deleting: record.deleting,

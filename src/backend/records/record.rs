@@ -1,16 +1,16 @@
 //! What the database holds, as JSON. Every later release must read these: add fields with defaults only.
 
-use std::collections::BTreeMap;
-use std::io;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::directive::{Command, Directive};
+use crate::directive::{Command, Directive, Location};
 use crate::lifecycle::{Progress, State, Status, Trouble};
 use crate::model::{
-    Bytes, FsType, NodeName, Owner, RabbitName, Scheduler, VolumeName, VolumeState, WorkflowName,
+    Bytes, FsType, NodeName, Owner, PoolName, RabbitName, Scheduler, VolumeName, VolumeState, WorkflowName,
 };
+use crate::slice::{self, Copies, Place, Transfer};
 
 /// The name of a lustre volume's only slice.
 const SHARED_SLICE: &str = "lustre";
@@ -38,6 +38,22 @@ pub struct WorkflowRecord {
     /// Data was lost on one of its volumes while it used it. Fails PostRun until that is retried.
     #[serde(default)]
     pub write_error: Option<String>,
+    /// How often a failed state has been tried again.
+    #[serde(default)]
+    pub retries: u32,
+    /// The nodes that the job has gone on without. They may still hold something of it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub dropped: Vec<JobNode>,
+    /// On the nodes back end: those that have failed this state, or have yet to finish it.
+    #[serde(default)]
+    pub unfinished: Unfinished,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unfinished {
+    pub nodes: BTreeSet<NodeName>,
+    /// Whether they are mounting or unmounting, and not just working on their disks.
+    pub is_about_mounts: bool,
 }
 
 impl WorkflowRecord {
@@ -53,6 +69,41 @@ impl WorkflowRecord {
     /// Whether all that is left is to give everything back.
     pub fn is_ending(&self) -> bool {
         self.deleting || self.state == State::Teardown
+    }
+
+    /// Those of the current state.
+    pub fn copies(&self) -> Copies {
+        let place = |location: &Location| match location {
+            Location::Global(path) => Place::Global(path.clone()),
+            Location::Job { path, .. } | Location::Persistent { path, .. } => {
+                let mounts_it = |(_, command): (usize, &Command)| match (command, location) {
+                    (Command::JobDw { name, .. }, Location::Job { volume, .. })
+                    | (Command::PersistentDw { name }, Location::Persistent { volume, .. }) => name == volume,
+                    _ => false,
+                };
+                // A position past the end is no volume's.
+                let directive = self.commands().position(mounts_it).unwrap_or(self.directives.len());
+                Place::Volume { directive, path: path.clone() }
+            }
+        };
+        let transfer = |(directive, command): (usize, &Command)| match (command, self.state) {
+            (Command::CopyIn { source, destination }, State::DataIn)
+            | (Command::CopyOut { source, destination }, State::DataOut) => {
+                Some(Transfer { directive, source: place(source), destination: place(destination) })
+            }
+            _ => None,
+        };
+        Copies {
+            is_outward: self.state == State::DataOut,
+            transfers: self.commands().filter_map(transfer).collect(),
+        }
+    }
+
+    /// The position of the directive that makes `volume`.
+    pub fn maker_of(&self, volume: &VolumeRecord, uses: &[Use]) -> Option<usize> {
+        let creates = |(_, command): (usize, &Command)| matches!(command, Command::CreatePersistent { .. });
+        let used = uses.iter().find(|used| used.volume.id == volume.id);
+        used.map(|used| used.directive).or_else(|| self.commands().position(creates))
     }
 }
 
@@ -73,23 +124,6 @@ pub enum Outcome {
     Ready,
     Troubled(String),
     Failed { directive: Option<usize>, message: String },
-}
-
-/// Why a worker's attempt at a state failed.
-#[derive(Debug)]
-pub struct StateError {
-    pub directive: Option<usize>,
-    pub cause: io::Error,
-}
-
-impl<E: Into<io::Error>> From<E> for StateError {
-    fn from(cause: E) -> Self {
-        Self { directive: None, cause: cause.into() }
-    }
-}
-
-pub fn in_directive(directive: usize) -> impl Fn(io::Error) -> StateError {
-    move |cause| StateError { directive: Some(directive), cause }
 }
 
 impl From<Outcome> for Status {
@@ -122,6 +156,9 @@ pub struct VolumeRecord {
     /// Set for good once data written to it has been lost.
     #[serde(default)]
     pub damaged: bool,
+    /// From Setup on, on the nodes back end.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pool: Option<PoolName>,
 }
 
 impl VolumeRecord {
@@ -129,8 +166,22 @@ impl VolumeRecord {
         self.counts.values().map(|count| self.bytes * u64::from(*count)).sum()
     }
 
-    pub fn slice_capacity(&self) -> Bytes {
-        if self.kind.is_sliced() { self.bytes } else { self.total() }
+    /// So much of it as these slices are.
+    pub fn part(&self, slices: Vec<String>) -> slice::Volume {
+        let bytes = if self.kind.is_sliced() { self.bytes } else { self.total() };
+        slice::Volume {
+            id: self.id.clone(),
+            name: self.name.clone(),
+            kind: self.kind,
+            owner: self.owner,
+            bytes,
+            slices,
+        }
+    }
+
+    /// As a message names it.
+    pub fn title(&self) -> String {
+        self.name.as_ref().map_or("the job's storage".into(), |name| format!("persistent volume {name}"))
     }
 
     pub fn slices(&self) -> Vec<String> {

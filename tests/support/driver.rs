@@ -2,7 +2,6 @@
 //! anything is also a test that the wake-ups come.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -11,15 +10,8 @@ use warren::internals::config::Config;
 use warren::internals::lifecycle::{Action, Proposal, Reply, State, Status, Workflow};
 use warren::internals::model::{Allotment, Claim, Machine, Owner, Scheduler, Spread, WorkflowName};
 
-use super::TestCluster;
-
 pub const OWNER: Owner = Owner { uid: 1000, gid: 1000 };
 pub const SITE: &str = "5173";
-
-pub fn config(cluster: &TestCluster, state_dir: &Path) -> Config {
-    let (namespace, kubeconfig) = (cluster.namespace().into(), Some(cluster.kubeconfig().into()));
-    Config { namespace, kubeconfig, state_dir: state_dir.into(), ..Config::default() }
-}
 
 pub fn opening(config: Config) -> Opening {
     Opening { config: Arc::new(config), scheduler: Scheduler::Flux, site: SITE.into(), wake: Arc::new(|| ()) }

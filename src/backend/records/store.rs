@@ -4,34 +4,33 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rusqlite::{Connection, Params, Row, TransactionBehavior, params};
 use rusqlite_migration::{M, Migrations};
 use serde::de::DeserializeOwned;
 
-use super::layout::Layout;
 use super::record::{Use, VolumeRecord, WorkflowRecord};
 use crate::backend::Fault;
 use crate::model::{NodeName, RabbitName, Scheduler, WorkflowName};
 use crate::sys::context::Context;
 
-/// One for each format. A released one never changes.
-const MIGRATIONS: &[M<'static>] = &[M::up(include_str!("format-1.sql"))];
+/// A back end lists one migration for each of its formats, this first. A released one never changes.
+pub const FORMAT_1: M<'static> = M::up(include_str!("format-1.sql"));
 /// For how many revisions the database remembers that a workflow has gone.
 pub const TOMBSTONE_REVISIONS: i64 = 100_000;
 const BUSY_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
-    #[error("{} has format {found}, and this Warren reads up to format {}; upgrade Warren", path.display(), MIGRATIONS.len())]
-    Newer { path: PathBuf, found: u32 },
-    #[error("the local back end's database: {0}")]
+    #[error("{} has format {found}, and this Warren reads up to format {known}; upgrade Warren", path.display())]
+    Newer { path: PathBuf, found: u32, known: usize },
+    #[error("the back end's database: {0}")]
     Database(#[from] rusqlite::Error),
-    #[error("the local back end's database: {0}")]
+    #[error("the back end's database: {0}")]
     Migration(#[from] rusqlite_migration::Error),
-    #[error("the local back end's database holds an unreadable record: {0}")]
+    #[error("the back end's database holds an unreadable record: {0}")]
     Record(#[from] serde_json::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
@@ -57,26 +56,30 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn open(layout: &Layout) -> Stored<Self> {
-        layout.prepare()?;
+    pub fn open(directory: &Path, formats: &[M<'_>]) -> Stored<Self> {
         // SQLite does not wait its turn to switch to WAL, and two processes must not both migrate.
-        let directory = File::open(layout.private()).cannot("open", &layout.private())?;
-        directory.lock()?;
-        let connection = connect(layout.database());
-        directory.unlock()?;
-        let commit_signal =
-            File::options().create(true).write(true).truncate(false).open(layout.commit_signal());
-        Ok(Self {
-            connection: connection?,
-            commit_signal: commit_signal.cannot("open", &layout.commit_signal())?,
-        })
+        let lock = File::open(directory).cannot("open", directory)?;
+        lock.lock()?;
+        let connection = connect(Self::database(directory), formats);
+        lock.unlock()?;
+        let path = Self::commit_signal(directory);
+        let commit_signal = File::options().create(true).write(true).truncate(false).open(&path);
+        Ok(Self { connection: connection?, commit_signal: commit_signal.cannot("open", &path)? })
     }
 
-    /// For a worker. What it records may be lost to a power cut, since it would only be done again.
-    pub fn open_unsynced(layout: &Layout) -> Stored<Self> {
-        let store = Self::open(layout)?;
-        store.connection.pragma_update(None, "synchronous", "NORMAL")?;
-        Ok(store)
+    pub fn database(directory: &Path) -> PathBuf {
+        directory.join("state.db")
+    }
+
+    /// Written to after every change.
+    pub fn commit_signal(directory: &Path) -> PathBuf {
+        directory.join("committed")
+    }
+
+    /// For the results of work. They may be lost to a power cut, since the work would only be done again.
+    pub fn unsynced(self) -> Stored<Self> {
+        self.connection.pragma_update(None, "synchronous", "NORMAL")?;
+        Ok(self)
     }
 
     /// Looks at one moment's state, without waiting for writers.
@@ -102,17 +105,17 @@ impl Store {
     }
 }
 
-fn connect(path: PathBuf) -> Stored<Connection> {
+fn connect(path: PathBuf, formats: &[M<'_>]) -> Stored<Connection> {
     let mut connection = Connection::open(&path)?;
     connection.busy_timeout(BUSY_TIMEOUT)?;
     connection.set_prepared_statement_cache_capacity(32);
     let found: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-    if found as usize > MIGRATIONS.len() {
-        return Err(StoreError::Newer { path, found });
+    if found as usize > formats.len() {
+        return Err(StoreError::Newer { path, found, known: formats.len() });
     }
     connection.pragma_update(None, "journal_mode", "WAL")?;
-    if (found as usize) < MIGRATIONS.len() {
-        Migrations::from_slice(MIGRATIONS).to_latest(&mut connection)?;
+    if (found as usize) < formats.len() {
+        Migrations::from_slice(formats).to_latest(&mut connection)?;
     }
     Ok(connection)
 }
@@ -258,7 +261,7 @@ impl Tables<'_> {
         self.change_machine(sql, [node])
     }
 
-    fn change_machine(self, sql: &str, values: impl Params) -> Stored<()> {
+    pub fn change_machine(self, sql: &str, values: impl Params) -> Stored<()> {
         self.run(sql, values)?;
         self.run("UPDATE clock SET latest = latest + 1, machine = latest + 1", [])
     }
@@ -268,7 +271,7 @@ impl Tables<'_> {
         Ok(())
     }
 
-    fn records<T: DeserializeOwned>(self, sql: &str, values: impl Params) -> Stored<Vec<T>> {
+    pub fn records<T: DeserializeOwned>(self, sql: &str, values: impl Params) -> Stored<Vec<T>> {
         self.rows(sql, values, record)
     }
 

@@ -1,19 +1,19 @@
-//! The thread that wakes an observer.
+//! The thread that notices changes to the records.
 //!
 //! Every commit touches a file, which inotify reports at once. A slow poll catches the rest: a dead worker,
 //! a new mapping file, a process that was killed between its commit and that write.
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
-use super::controller::{Controller, locked};
+use super::store::Store;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -23,11 +23,13 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    pub fn start(controller: Arc<Controller>) -> io::Result<Self> {
+    /// Calls `look` whenever the database in `directory` may have changed, with `true` for each slow poll.
+    pub fn start(directory: PathBuf, look: impl FnMut(bool) + Send + 'static) -> io::Result<Self> {
         let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
         let stopped = Arc::clone(&stop);
-        let thread =
-            thread::Builder::new().name("warren-local".into()).spawn(move || watch(&controller, &stopped))?;
+        let thread = thread::Builder::new()
+            .name("warren-records".into())
+            .spawn(move || watch(&directory, look, &stopped))?;
         Ok(Self { stop, thread: Some(thread) })
     }
 }
@@ -40,23 +42,21 @@ impl Drop for Watcher {
     }
 }
 
-fn watch(controller: &Controller, stop: &OwnedFd) {
+fn watch(directory: &Path, mut look: impl FnMut(bool), stop: &OwnedFd) {
     let Ok(timeout) = Timespec::try_from(POLL_INTERVAL) else { return };
-    let (mut commits, mut announced, mut last_poll) = (None, None, None::<Instant>);
-    let revision = || controller.read(|tables| tables.revisions()).ok();
+    let (mut commits, mut last_poll) = (None, None::<Instant>);
     loop {
-        if last_poll.is_none_or(|last| last.elapsed() >= POLL_INTERVAL) {
+        let is_poll = last_poll.is_none_or(|last| last.elapsed() >= POLL_INTERVAL);
+        if is_poll {
             last_poll = Some(Instant::now());
-            controller.restart_workers();
         }
-        // The first read makes the file. Another must follow, for what changed before the watch began.
-        if commits.is_none() && revision().is_some() {
-            commits = watch_commits(controller).ok();
-        }
-        let current = (revision(), locked(&controller.mapping).refresh());
-        let recovered = current.0.is_some() && controller.observation_failed.swap(false, Relaxed);
-        if announced.replace(current) != Some(current) || recovered {
-            (controller.opening.wake)();
+        look(is_poll);
+        // The first look makes the file. Another must follow, for what changed before the watch began.
+        if commits.is_none()
+            && let Ok(events) = watch_commits(directory)
+        {
+            commits = Some(events);
+            continue;
         }
         let sources = [Some(stop), commits.as_ref()].into_iter().flatten();
         let mut sources: Vec<_> = sources.map(|source| PollFd::new(source, PollFlags::IN)).collect();
@@ -70,8 +70,8 @@ fn watch(controller: &Controller, stop: &OwnedFd) {
     }
 }
 
-fn watch_commits(controller: &Controller) -> io::Result<OwnedFd> {
+fn watch_commits(directory: &Path) -> io::Result<OwnedFd> {
     let events = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
-    inotify::add_watch(&events, controller.layout.commit_signal(), WatchFlags::MODIFY)?;
+    inotify::add_watch(&events, Store::commit_signal(directory), WatchFlags::MODIFY)?;
     Ok(events)
 }

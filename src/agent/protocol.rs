@@ -1,0 +1,137 @@
+//! What the runtime and an agent say to each other, as JSON.
+//!
+//! The two may be a release apart, so fields are added with defaults and never removed. An agent refuses a step
+//! that it does not know, and either side passes over any other message that it does not know.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::ErrorKind;
+
+use serde::{Deserialize, Serialize};
+
+use crate::lifecycle::Progress;
+use crate::model::{Bytes, Owner, PoolName};
+use crate::slice::{Copies, StateError, Volume, plain};
+
+/// `T` is a [`Task`], which an agent reads apart so that it can refuse a bad one by its `id`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request<T> {
+    Describe,
+    Perform { id: u64, task: T },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Response {
+    Description(Description),
+    Progress { id: u64, progress: Progress },
+    Done { id: u64, reply: Reply },
+}
+
+/// Any task can be cut short and given again. A workflow's next task ends the one before it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Task {
+    #[serde(deserialize_with = "plain")]
+    pub workflow: String,
+    pub owner: Owner,
+    pub parts: Vec<Part>,
+    pub step: Step,
+}
+
+/// What one node holds of one directive's volume.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Part {
+    pub directive: usize,
+    pub pool: PoolName,
+    pub volume: Volume,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Step {
+    Make,
+    /// One that has succeeded is not made again, unless `attempt` differs.
+    Copy {
+        copies: Copies,
+        attempt: u32,
+    },
+    Mount,
+    /// `lazily`, it succeeds even while files are open.
+    Unmount {
+        lazily: bool,
+    },
+    /// End the workflow's use of each part, and delete the volumes that have these ids.
+    Release {
+        remove: BTreeSet<String>,
+    },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reply {
+    pub failure: Option<Failure>,
+    /// The volumes, by id, that have lost data while this workflow used them, each with the kernel's error.
+    pub lost_writes: BTreeMap<String, String>,
+    /// How much was copied.
+    pub progress: Option<Progress>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    pub kind: FailureKind,
+    pub directive: Option<usize>,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FailureKind {
+    /// Something is in the way that should pass.
+    Busy,
+    /// A process that did the work was killed.
+    Interrupted,
+    #[serde(other)]
+    Error,
+}
+
+impl From<StateError> for Failure {
+    fn from(StateError { directive, cause }: StateError) -> Self {
+        let kind = match cause.kind() {
+            ErrorKind::ResourceBusy => FailureKind::Busy,
+            ErrorKind::Interrupted => FailureKind::Interrupted,
+            _ => FailureKind::Error,
+        };
+        Self { kind, directive, message: cause.to_string() }
+    }
+}
+
+impl Reply {
+    pub fn failed(kind: FailureKind, message: impl ToString) -> Self {
+        Self {
+            failure: Some(Failure { kind, directive: None, message: message.to_string() }),
+            ..Self::default()
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Description {
+    pub version: String,
+    /// The disk pools that the agent's own configuration puts it in, each with what it is waiting for, if anything.
+    pub disks: BTreeMap<PoolName, Result<Disk, String>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Disk {
+    /// What its slices can hold in all.
+    pub capacity: Bytes,
+    /// By id.
+    pub volumes: BTreeMap<String, Held>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Held {
+    /// What it takes of the disk.
+    pub bytes: Bytes,
+    /// As it was asked for, if that can still be read.
+    pub volume: Option<Volume>,
+}

@@ -7,6 +7,7 @@ import traceback
 from pathlib import Path
 
 import local
+import pools
 import rabbits
 import scale
 import slurm
@@ -26,6 +27,10 @@ ROWS = {
     "constraints": scale.constraints,
     "flux-start": local.flux_start,
     "copies": local.copies,
+    "disk-start": pools.start,
+    "disk-fio": pools.fio,
+    "idle-agent": pools.idle,
+    "many-agents": pools.many_agents,
     "slurm": slurm.start,
     "slurm-submit": slurm.submission,
     "slurm-one": slurm.one_job,

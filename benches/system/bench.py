@@ -17,7 +17,7 @@ from table import Figure
 
 T = TypeVar("T")
 
-PROGRAMS = ("warren", "libwarren.so", "placement", "fixtures")
+PROGRAMS = ("warren", "libwarren.so", "placement", "fixtures", "agents")
 XFS = "#DW jobdw type=xfs capacity=10GiB name=scratch"
 NODES_PER_RABBIT = 16
 
@@ -56,7 +56,7 @@ def thrice(row: Callable[[Bench], Iterator[Figure]]) -> Callable[[Bench], Iterat
 
 def build(into: Path) -> None:
     """Copies the programs, so that a later build cannot change them in the middle of a run."""
-    command = "cargo build --release --lib --bins --bench placement --bench fixtures"
+    command = "cargo build --release --lib --bins --bench placement --bench fixtures --bench agents"
     command += " --message-format=json-render-diagnostics"
     for line in subprocess.run(command.split(), check=True, stdout=subprocess.PIPE).stdout.splitlines():
         for path in map(Path, json.loads(line).get("filenames", [])):

@@ -20,9 +20,9 @@ MKFS = "mkfs.xfs -q -K -l size=64m -m reflink=0,rmapbt=0,finobt=0"
 
 
 @contextmanager
-def sandbox(bench: Bench, scheduler: str, option: str) -> Iterator[Environment]:
+def sandbox(bench: Bench, scheduler: str, *options: str) -> Iterator[Environment]:
     """The environment of a command inside it."""
-    command = [str(bench.programs / "warren"), "sandbox", f"--wlm={scheduler}", option, "--"]
+    command = [str(bench.programs / "warren"), "sandbox", f"--wlm={scheduler}", *options, "--"]
     command += ["sh", "-c", "env | grep -E '^(PATH|FLUX_|SLURM_|WARREN_)'; echo; read -r _; exit 0"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout

@@ -156,7 +156,7 @@ fn running_jobs_outlive_their_agents_and_the_runtime(setup: Setup) {
         sandbox.job(&directives).nodes(2).script(r#"sleep 1; cmp input "${DW_JOB_work:?}/input""#).submit()
     };
     let jobs = Vec::from_iter((0..8).map(submit));
-    let reload = r#"flux jobtap remove libwarren.so; flux jobtap load /usr/lib/warren/libwarren.so"#;
+    let reload = "flux jobtap load --remove=libwarren.so /usr/lib/warren/libwarren.so";
     let mut random = fastrand::Rng::with_seed(15);
     sandbox.until("the jobs are done", || {
         let kill = |unit| format!("systemctl kill --kill-who=main --signal=KILL {unit}");

@@ -10,6 +10,7 @@ mod backend;
 mod cli;
 mod config;
 mod copy;
+mod csi;
 mod directive;
 mod engine;
 #[allow(unsafe_code)]
@@ -34,7 +35,7 @@ pub mod internals {
     macro_rules! expose {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
-    expose!(agent, backend, config, copy, directive, engine, lifecycle, model, placement, runtime);
+    expose!(agent, backend, config, copy, csi, directive, engine, lifecycle, model, placement, runtime);
     pub use crate::host::slurm::SnapshotFile;
     pub use crate::sys::loop_device::detach_images;
 }

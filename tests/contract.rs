@@ -6,6 +6,8 @@
 pub mod agents;
 #[path = "support/dws/mod.rs"]
 pub mod cluster;
+#[path = "support/csi/mod.rs"]
+pub mod csi;
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
@@ -32,10 +34,11 @@ const DESTROY: &str = "destroy_persistent name=kept";
 /// Where there are rabbits, two are on `rabbit0` and one is on `rabbit1`.
 const NODES: &[&str] = &["compute0", "compute1", "compute4"];
 
-/// One installation on two rabbits of four nodes, or on the disks of [`NODES`].
+/// One installation on two rabbits of four nodes, or on the disks of [`NODES`] and a CSI pool.
 struct Site {
     config: Config,
     cluster: Option<TestCluster>,
+    csi: Option<(Vec<csi::Plugin>, csi::Storage)>,
     agents: Option<Agents>,
     _home: Option<TempDir>,
     _turn: Option<MutexGuard<'static, ()>>,
@@ -55,12 +58,21 @@ impl Site {
         std::fs::write(&mapping, json!({ "computes": computes, "rabbits": rabbits }).to_string()).unwrap();
         let (backend, state_dir) = (BackendKind::Local, home.path().join("state"));
         let config = Config { backend, state_dir, mapping: Some(mapping), ..Config::default() };
-        Some(Self { config, cluster: None, agents: None, _home: Some(home), _turn: None })
+        Some(Self { config, cluster: None, csi: None, agents: None, _home: Some(home), _turn: None })
     }
 
     fn nodes() -> Option<Self> {
         let agents = Agents::start(NODES)?;
-        Some(Self { config: agents.config(), cluster: None, agents: Some(agents), _home: None, _turn: None })
+        let storage = csi::Storage::new(csi::FAKE, agents.home.path())?;
+        let csi = Some((storage.join(&agents, NODES), storage));
+        Some(Self {
+            config: agents.config(),
+            cluster: None,
+            csi,
+            agents: Some(agents),
+            _home: None,
+            _turn: None,
+        })
     }
 
     fn dws() -> Option<Self> {
@@ -75,6 +87,7 @@ impl Site {
         Some(Self {
             config: cluster::config(&cluster, home.path()),
             cluster: Some(cluster),
+            csi: None,
             agents: None,
             _home: Some(home),
             _turn: turn,
@@ -107,6 +120,7 @@ impl Site {
             seen.workflows.is_empty() && seen.machine.volumes.is_empty() && !is_held
         });
         self.agents.iter().for_each(Agents::assert_nothing_is_left);
+        self.csi.iter().for_each(|(_, storage)| assert_eq!(storage.volumes(), 0));
         if let Some(cluster) = &self.cluster {
             cluster::wait_for("no object to be left", || cluster.leftovers().is_empty().then_some(()));
         }
@@ -201,6 +215,7 @@ contract! {
     any_other_order_for_a_missing_workflow_is_a_transient_fault,
     a_ready_state_has_no_blockers,
     a_volume_outlives_its_creator_and_goes_with_its_destroyer,
+    any_number_of_jobs_use_a_lustre_volume_at_once,
     a_creator_that_ends_too_soon_leaves_no_volume,
     a_destroyer_that_is_deleted_without_teardown_destroys_nothing,
     a_volume_in_use_is_not_destroyed,
@@ -250,18 +265,12 @@ fn a_job_goes_through_every_state_and_gets_its_variables(site: &Site) {
 
 fn every_type_of_storage_can_be_had_in_one_job(site: &Site) {
     let mut process = site.open();
-    let pools = &process.machine.abilities.pools;
-    let kinds =
-        FsType::ALL.into_iter().filter(|kind| pools.is_empty() || pools.iter().any(|it| it.serves(*kind)));
-    let kinds = Vec::from_iter(kinds);
+    let kinds = FsType::ALL;
     let directives =
         Vec::from_iter(kinds.iter().map(|kind| format!("jobdw type={kind} capacity=1GiB name=a-{kind}")));
     let workflow =
         process.run("job", &Vec::from_iter(directives.iter().map(String::as_str)), NODES, State::PreRun);
-    assert!(
-        kinds.len() >= 3
-            && kinds.iter().all(|kind| workflow.variables.contains_key(&format!("DW_JOB_a_{kind}")))
-    );
+    assert!(kinds.iter().all(|kind| workflow.variables.contains_key(&format!("DW_JOB_a_{kind}"))));
     process.finish("job");
 }
 
@@ -385,6 +394,18 @@ fn a_volume_outlives_its_creator_and_goes_with_its_destroyer(site: &Site) {
     destroy_volume(&mut process);
     make_volume(&mut process);
     assert_ne!(process.machine.volumes["kept"].identity, volume.identity);
+    destroy_volume(&mut process);
+}
+
+fn any_number_of_jobs_use_a_lustre_volume_at_once(site: &Site) {
+    let mut process = site.open();
+    process.run("creator", &[&CREATE.replace("gfs2", "lustre")], &NODES[..1], State::DataOut);
+    process.finish("creator");
+    process.until("the volume", |seen| {
+        seen.machine.volumes.get("kept").is_some_and(|volume| volume.state == VolumeState::Active)
+    });
+    ["first", "second"].iter().for_each(|user| drop(process.run(user, &[USE], NODES, State::PreRun)));
+    ["first", "second"].iter().for_each(|user| process.finish(user));
     destroy_volume(&mut process);
 }
 

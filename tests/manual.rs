@@ -41,9 +41,15 @@ fn every_job_script_is_accepted_whole() {
 
 #[test]
 fn every_rabbit_table_loads_without_a_warning() {
-    for page in
-        ["README.md", "docs/dws.md", "docs/flux.md", "docs/local.md", "docs/pools.md", "docs/placement.md"]
-    {
+    for page in [
+        "README.md",
+        "docs/csi.md",
+        "docs/dws.md",
+        "docs/flux.md",
+        "docs/local.md",
+        "docs/pools.md",
+        "docs/placement.md",
+    ] {
         let [config] = examples(page, "toml").try_into().unwrap();
         assert_eq!(tally("#DW persistentdw name=mesh", &config), [1, 0], "{page}");
     }

@@ -6,6 +6,7 @@ import sys
 import traceback
 from pathlib import Path
 
+import csi
 import local
 import pools
 import rabbits
@@ -29,6 +30,7 @@ ROWS = {
     "copies": local.copies,
     "disk-start": pools.start,
     "disk-fio": pools.fio,
+    "csi-start": csi.start,
     "idle-agent": pools.idle,
     "many-agents": pools.many_agents,
     "slurm": slurm.start,

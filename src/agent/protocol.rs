@@ -8,6 +8,7 @@ use std::io::ErrorKind;
 
 use serde::{Deserialize, Serialize};
 
+use crate::csi::{Handle, Plugin, Wanted};
 use crate::lifecycle::Progress;
 use crate::model::{Bytes, Owner, PoolName};
 use crate::slice::{Copies, StateError, Volume, plain};
@@ -44,6 +45,9 @@ pub struct Part {
     pub directive: usize,
     pub pool: PoolName,
     pub volume: Volume,
+    /// Set for a CSI pool's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub csi: Option<Handle>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,6 +68,25 @@ pub enum Step {
     Release {
         remove: BTreeSet<String>,
     },
+    /// A call to a CSI driver's controller, which has no parts.
+    Control {
+        pool: PoolName,
+        control: Control,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Control {
+    Create(Wanted),
+    /// Delete whatever came of a creation whose outcome is unknown.
+    Discard(Wanted),
+    Delete(Handle),
+    /// Release the claim of another node.
+    Detach {
+        volume: Handle,
+        node_id: String,
+    },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,6 +96,8 @@ pub struct Reply {
     pub lost_writes: BTreeMap<String, String>,
     /// How much was copied.
     pub progress: Option<Progress>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub created: Option<Handle>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,8 +112,10 @@ pub struct Failure {
 pub enum FailureKind {
     /// Something is in the way that should pass.
     Busy,
-    /// A process that did the work was killed.
+    /// A process that did the work was killed, or a CSI driver failed.
     Interrupted,
+    /// A CSI driver will not do it, and has done nothing.
+    Refused,
     #[serde(other)]
     Error,
 }
@@ -118,6 +145,9 @@ pub struct Description {
     pub version: String,
     /// The disk pools that the agent's own configuration puts it in, each with what it is waiting for, if anything.
     pub disks: BTreeMap<PoolName, Result<Disk, String>>,
+    /// Its CSI pools, each with what is wrong, if anything.
+    #[serde(default)]
+    pub drivers: BTreeMap<PoolName, Result<Plugin, String>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

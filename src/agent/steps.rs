@@ -3,7 +3,7 @@
 //! All that must outlast the agent is in the kernel's mounts or in files, and what is below [`RUN`] goes with the
 //! mounts at a reboot:
 //!
-//! - `jobs/WORKFLOW/DIRECTIVE` is the job's view of a volume.
+//! - `jobs/WORKFLOW/DIRECTIVE` is the job's view of a volume. A copy reaches a CSI pool's volume there too.
 //! - `volumes/ID/SLICE` is where a slice is staged.
 //! - `users/ID/WORKFLOW` says that the workflow uses the volume, and holds the error if a write was lost.
 
@@ -12,9 +12,11 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use super::disk::{self, DiskError};
-use super::protocol::{Description, Part, Reply, Step, Task};
+use super::drivers;
+use super::protocol::{Control, Description, FailureKind, Part, Reply, Step, Task};
 use super::settings::Node;
 use crate::config::PoolKind;
+use crate::csi::{self, Handle};
 use crate::lifecycle::Progress;
 use crate::model::{Bytes, PoolName};
 use crate::slice::{self, Copies, Locked, Slices, Space, Staged, StateError, in_directive};
@@ -39,7 +41,7 @@ fn users(part: &Part) -> PathBuf {
 /// Why a task is outside what the configuration allows.
 #[derive(Debug, thiserror::Error)]
 pub enum Forbidden {
-    #[error("this node's configuration puts it in no disk pool {0:.80}")]
+    #[error("this node's configuration has no pool {0:.80} of that kind")]
     Pool(PoolName),
     #[error("{asked} is more than this node's configuration gives pool {pool}")]
     Size { asked: Bytes, pool: PoolName },
@@ -55,17 +57,29 @@ impl Node {
             }
             PoolKind::Csi(_) => None,
         });
-        Description { version: env!("CARGO_PKG_VERSION").into(), disks: disks.collect() }
+        let driver = |name: &PoolName| Some((name.clone(), drivers::describe(self.csi_pool(name)?)));
+        let drivers = self.config.pools.keys().filter_map(driver).collect();
+        Description { version: env!("CARGO_PKG_VERSION").into(), disks: disks.collect(), drivers }
     }
 
     pub fn check(&self, task: &Task) -> Result<(), Forbidden> {
-        for Part { pool, volume, .. } in &task.parts {
-            let asked = volume.bytes * volume.slices.len() as u64;
-            let config = self.config.pools.get(pool).filter(|pool| pool.is_disk());
-            let most = config.ok_or_else(|| Forbidden::Pool(pool.clone()))?.capacity;
-            if task.step == Step::Make && most.is_some_and(|most| asked > most) {
-                return Err(Forbidden::Size { asked, pool: pool.clone() });
+        let allow = |pool: &PoolName, is_disk, asked: Bytes| {
+            let config = self.config.pools.get(pool).filter(|pool| pool.is_disk() == is_disk);
+            match config.ok_or_else(|| Forbidden::Pool(pool.clone()))?.capacity {
+                Some(most) if asked > most => Err(Forbidden::Size { asked, pool: pool.clone() }),
+                _ => Ok(()),
             }
+        };
+        for Part { pool, volume, csi, .. } in &task.parts {
+            let made = if task.step == Step::Make { volume.slices.len() as u64 } else { 0 };
+            allow(pool, csi.is_none(), volume.bytes * made)?;
+        }
+        if let Step::Control { pool, control } = &task.step {
+            allow(
+                pool,
+                false,
+                if let Control::Create(wanted) = control { wanted.bytes } else { Bytes::ZERO },
+            )?;
         }
         let is_root = task.owner.uid == 0 || task.owner.gid == 0;
         match task.step {
@@ -76,11 +90,15 @@ impl Node {
 
     /// `report` hears of a copy's progress, and answers whether to go on.
     pub fn perform(&self, task: &Task, mut report: impl FnMut(Progress) -> bool) -> Reply {
+        if let Step::Control { pool, control } = &task.step {
+            let forbidden = || Reply::failed(FailureKind::Error, Forbidden::Pool(pool.clone()));
+            return self.csi_pool(pool).map_or_else(forbidden, |pool| drivers::control(&pool, control));
+        }
         let (work, mut progress) = (Work { node: self, task }, None);
         let result = work.perform(|now| report(*progress.insert(now)));
         let lost = |part: &Part| Some((part.volume.id.clone(), fs::read_to_string(work.mark(part)).ok()?));
         let lost_writes = task.parts.iter().filter_map(lost).filter(|(_, error)| !error.is_empty()).collect();
-        Reply { failure: result.err().map(Into::into), lost_writes, progress }
+        Reply { failure: result.err().map(Into::into), lost_writes, progress, created: None }
     }
 }
 
@@ -96,22 +114,35 @@ impl Work<'_> {
             .into_iter()
             .try_for_each(|(name, mode)| make_own_directory(&Path::new(RUN).join(name), mode))?;
         match &self.task.step {
-            Step::Make => self.for_each(|part| self.make(part)),
+            Step::Control { .. } => Ok(()),
+            Step::Make => self.for_each_on_disk(|part| self.make(part)),
             Step::Copy { copies, .. } => self.copy(copies, report),
             Step::Mount => self.for_each(|part| self.mount(part)),
             Step::Unmount { lazily } => {
                 self.unmount(*lazily)?;
-                self.for_each(|part| self.flush(part, self.slices(part)?.open_staged()))
+                self.for_each_on_disk(|part| self.flush(part, self.slices(part)?.open_staged()))
             }
             Step::Release { remove } => {
                 self.unmount(true)?;
-                self.for_each(|part| self.release(part, remove.contains(&part.volume.id)))
+                self.for_each_on_disk(|part| self.release(part, remove.contains(&part.volume.id)))
             }
         }
     }
 
     fn for_each(&self, work: impl Fn(&Part) -> io::Result<()>) -> Result<(), StateError> {
         self.task.parts.iter().try_for_each(|part| work(part).map_err(in_directive(part.directive)))
+    }
+
+    fn for_each_on_disk(&self, work: impl Fn(&Part) -> io::Result<()>) -> Result<(), StateError> {
+        self.for_each(|part| if part.csi.is_none() { work(part) } else { Ok(()) })
+    }
+
+    fn csi_pool(&self, part: &Part) -> io::Result<csi::Pool> {
+        self.node.csi_pool(&part.pool).ok_or_else(|| io::Error::other(Forbidden::Pool(part.pool.clone())))
+    }
+
+    fn view(&self, part: &Part) -> PathBuf {
+        view(&self.task.workflow, part.directive)
     }
 
     fn images(&self, part: &Part) -> io::Result<PathBuf> {
@@ -149,23 +180,35 @@ impl Work<'_> {
         locked.stage().map(|()| locked)
     }
 
+    fn mount_shared(&self, part: &Part, volume: &Handle) -> io::Result<()> {
+        make_directory_for(&self.job_directory(), self.task.owner.uid)?;
+        self.csi_pool(part)?
+            .mount(volume, &self.view(part), part.volume.owner)
+            .map_err(drivers::while_mounting)
+    }
+
     fn mount(&self, part: &Part) -> io::Result<()> {
+        if let Some(volume) = &part.csi {
+            return self.mount_shared(part, volume);
+        }
         let locked = self.stage(part)?;
         make_directory_for(&self.job_directory(), self.task.owner.uid)?;
-        part.volume
-            .slices
-            .iter()
-            .try_for_each(|slice| locked.publish(slice, &view(&self.task.workflow, part.directive)))
+        part.volume.slices.iter().try_for_each(|slice| locked.publish(slice, &self.view(part)))
     }
 
     /// It frees every volume that it can before it reports one that it cannot.
     fn unmount(&self, lazily: bool) -> Result<(), StateError> {
-        let unmount = |part: &Part| match slice::unpublish(&view(&self.task.workflow, part.directive), lazily)
-        {
-            Err(error) if error.kind() == ErrorKind::ResourceBusy => {
-                Err(io::Error::new(error.kind(), "the job's storage is still in use there"))
-            }
-            unmounted => unmounted,
+        let unmount = |part: &Part| match &part.csi {
+            Some(volume) => self
+                .csi_pool(part)?
+                .unmount(&volume.name, &self.view(part), lazily)
+                .map_err(drivers::while_unmounting),
+            None => slice::unpublish(&self.view(part), lazily).map_err(|error| match error.kind() {
+                ErrorKind::ResourceBusy => {
+                    io::Error::new(error.kind(), "the job's storage is still in use there")
+                }
+                _ => error,
+            }),
         };
         self.task.parts.iter().map(unmount).fold(Ok(()), Result::and)?;
         // A task that names only some of the job's volumes leaves the others.
@@ -176,12 +219,16 @@ impl Work<'_> {
         let stage = |directive| {
             let part =
                 self.task.parts.iter().find(|part| part.directive == directive).ok_or(ErrorKind::NotFound)?;
+            if let Some(volume) = &part.csi {
+                self.mount_shared(part, volume)?;
+                return Ok((part.volume.kind, vec![(String::new(), self.view(part))]));
+            }
             let locked = self.stage(part)?;
             Ok((part.volume.kind, locked.staged().map(|(slice, root)| (slice.into(), root)).collect()))
         };
         let request = copies.prepare(self.task.owner, self.node.config.global_roots.as_deref(), stage)?;
         // A copy-out flushes what it writes, and so would be the only one to hear of an error.
-        let watched = self.task.parts.iter().filter(|_| copies.is_outward);
+        let watched = self.task.parts.iter().filter(|part| copies.is_outward && part.csi.is_none());
         let staged = watched
             .map(|part| Ok((part, self.slices(part)?.open_staged())))
             .collect::<io::Result<Vec<_>>>()?;

@@ -6,7 +6,7 @@ use super::client;
 use super::output::{Format, table};
 use crate::engine::Query;
 use crate::engine::report::RabbitSummary;
-use crate::model::hostlist;
+use crate::model::{Bytes, hostlist};
 
 const BAR: u128 = 20;
 
@@ -24,10 +24,14 @@ fn row(rabbit: &RabbitSummary) -> [String; 5] {
     if !rabbit.reason.is_empty() {
         state += &format!(": {}", rabbit.reason);
     }
+    if rabbit.reason.is_empty() {
+        state.extend(rabbit.unfit.iter().map(|(hosts, why)| format!("; {hosts}: {why}")));
+    }
     if !rabbit.unlinked.is_empty() {
         state += &format!("; no link to {}", hostlist::encode(&rabbit.unlinked));
     }
     let bar = format!("[{:.<width$}]", "#".repeat(filled), width = BAR as usize);
+    let used = if capacity == Bytes::UNLIMITED { used.to_string() } else { format!("{used} of {capacity}") };
     let name = rabbit.pool.as_deref().unwrap_or(&rabbit.name);
-    [name.into(), hostlist::encode(&rabbit.nodes), bar, format!("{used} of {capacity}"), state]
+    [name.into(), hostlist::encode(&rabbit.nodes), bar, used, state]
 }

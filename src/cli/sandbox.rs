@@ -32,6 +32,9 @@ pub struct Args {
     /// How many compute nodes are wired to each
     #[arg(long, default_value_t = 4, value_parser = value_parser!(u32).range(1..=64))]
     nodes_per_rabbit: u32,
+    /// How many cores the scheduler takes each node to have
+    #[arg(long, default_value_t = 4, value_parser = value_parser!(u32).range(1..=256))]
+    cores: u32,
     /// The space on each rabbit, or with --hosts on each node's disk [default: 30TiB, or what the disk has]
     #[arg(long, value_parser = |text: &str| parse_size::parse_size(text))]
     capacity: Option<u64>,
@@ -68,8 +71,16 @@ fn start(args: Args) -> anyhow::Result<ExitCode> {
         None if which::which("flux").is_ok() => Scheduler::Flux,
         Some(Wlm::Slurm) | None => Scheduler::Slurm,
     };
-    let Args { hosts, rabbits, nodes_per_rabbit, capacity, config, dir, command, .. } = args;
-    let options =
-        Options { scheduler, hosts, rabbits, nodes_per_rabbit, capacity: capacity.map(Bytes), config, dir };
+    let Args { hosts, rabbits, nodes_per_rabbit, cores, capacity, config, dir, command, .. } = args;
+    let options = Options {
+        scheduler,
+        hosts,
+        rabbits,
+        nodes_per_rabbit,
+        cores,
+        capacity: capacity.map(Bytes),
+        config,
+        dir,
+    };
     sandbox::run(&options, command).map(ExitCode::from)
 }

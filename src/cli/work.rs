@@ -18,6 +18,8 @@ enum Part {
     State { state_dir: PathBuf, workflow: String },
     /// Run the copies listed on standard input, as their owner.
     Copy,
+    /// Make the calls to a CSI driver that standard input asks for.
+    Csi,
     /// End every workflow of the local back end, as a sandbox does when it ends.
     Quiesce { state_dir: PathBuf },
     /// Detach, and be the service of a Slurm site that has only the timer.
@@ -29,6 +31,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         Part::State { state_dir, workflow } => local::work(&state_dir, &workflow)?,
         Part::Quiesce { state_dir } => local::quiesce(&state_dir)?,
         Part::Copy => crate::slice::copy_as_user()?,
+        Part::Csi => crate::csi::work()?,
         Part::Serve { config } => {
             crate::sys::daemon::detach()?;
             log::to_syslog();

@@ -57,6 +57,7 @@ impl Mapping {
                 name: name.clone(),
                 nodes,
                 unlinked,
+                clients: None,
                 capacity: entry.capacity,
                 health: Health::Ready,
                 labels,

@@ -3,6 +3,7 @@
 mod mapping;
 mod pools;
 mod rules;
+mod timeout;
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU16;
@@ -14,8 +15,9 @@ use serde_json::Value;
 
 pub use mapping::{MappedRabbit, Mapping};
 pub use pools::{CsiPool, PoolConfig, PoolKind};
+pub use timeout::Timeout;
 
-use crate::model::{FsType, Pool, PoolName, nearest, parse_duration};
+use crate::model::{FsType, Pool, PoolName, nearest};
 
 /// Where the command and Slurm look when `WARREN_CONFIG` is not set.
 pub const DEFAULT_PATH: &str = "/etc/warren.toml";
@@ -184,23 +186,6 @@ pub struct Policy {
     pub maximums: BTreeMap<FsType, u64>,
     /// Over all of one user's persistent volumes.
     pub persistent_per_user: Option<u64>,
-}
-
-/// Seconds or a Flux duration. `None`, written as a negative number or `"inf"`, is no limit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Timeout(pub Option<Duration>);
-
-impl<'de> Deserialize<'de> for Timeout {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let limit = match Value::deserialize(deserializer)? {
-            Value::Number(seconds) if seconds.as_f64().is_some_and(|seconds| seconds < 0.0) => Ok(None),
-            // TOML's `inf` has no JSON form.
-            Value::Null => Ok(None),
-            Value::String(text) => parse_duration(&text),
-            other => parse_duration(&other.to_string()),
-        };
-        limit.map(Self).map_err(serde::de::Error::custom)
-    }
 }
 
 #[derive(Debug, thiserror::Error)]

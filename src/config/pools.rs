@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
+use super::timeout::Timeout;
 use crate::model::{Bytes, NodeName, Pool, PoolName, hostlist};
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -33,7 +35,13 @@ pub struct CsiPool {
     pub endpoint: String,
     pub parameters: BTreeMap<String, String>,
     pub secrets_file: Option<PathBuf>,
+    /// Where each node stages its volumes and records them, if not in the agent's own directory.
+    pub path: Option<PathBuf>,
+    /// How long a node that is away keeps its claim on a volume. `None` is for ever.
+    pub release_after: Option<Duration>,
 }
+
+const RELEASE_AFTER: Duration = Duration::from_secs(300);
 
 #[derive(Debug, thiserror::Error)]
 pub enum PoolError {
@@ -85,11 +93,21 @@ struct Table {
     endpoint: Option<String>,
     parameters: Option<BTreeMap<String, String>>,
     secrets_file: Option<PathBuf>,
+    release_after: Option<Timeout>,
 }
 
 /// A table's keys, for suggestions.
-pub(super) const KEYS: [&str; 8] =
-    ["kind", "nodes", "capacity", "default", "path", "endpoint", "parameters", "secrets_file"];
+pub(super) const KEYS: [&str; 9] = [
+    "kind",
+    "nodes",
+    "capacity",
+    "default",
+    "path",
+    "endpoint",
+    "parameters",
+    "secrets_file",
+    "release_after",
+];
 
 /// A bare number is refused, since `policy` counts in GiB and the mapping file in bytes.
 fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Bytes>, D::Error> {
@@ -104,7 +122,8 @@ impl TryFrom<Table> for PoolConfig {
     type Error = PoolError;
 
     fn try_from(table: Table) -> Result<Self, PoolError> {
-        let Table { kind, nodes, capacity, default, path, endpoint, parameters, secrets_file } = table;
+        let Table { kind, nodes, capacity, default, path, endpoint, parameters, secrets_file, release_after } =
+            table;
         let missing = |example| PoolError::Missing { kind, example };
         let absolute = |key, path: PathBuf| {
             if path.is_absolute() { Ok(path) } else { Err(PoolError::Relative { key, path }) }
@@ -114,8 +133,9 @@ impl TryFrom<Table> for PoolConfig {
                 ("endpoint", endpoint.is_some()),
                 ("parameters", parameters.is_some()),
                 ("secrets_file", secrets_file.is_some()),
+                ("release_after", release_after.is_some()),
             ],
-            Kind::Csi => vec![("path", path.is_some())],
+            Kind::Csi => Vec::new(),
         };
         if let Some((key, _)) = foreign.into_iter().find(|(_, is_set)| *is_set) {
             return Err(PoolError::Foreign { kind, key });
@@ -138,6 +158,8 @@ impl TryFrom<Table> for PoolConfig {
                 },
                 parameters: parameters.unwrap_or_default(),
                 secrets_file: secrets_file.map(|path| absolute("secrets_file", path)).transpose()?,
+                path: path.map(|path| absolute("path", path)).transpose()?,
+                release_after: release_after.map_or(Some(RELEASE_AFTER), |Timeout(limit)| limit),
             }),
         };
         let nodes = nodes.map(|nodes| nodes.into_iter().map(NodeName::from).collect());

@@ -25,7 +25,7 @@ pub use meaning::{Command, Crossing, Directive, Location};
 pub use pattern::Pattern;
 pub use rules::{ArgumentRule, CommandRule, Rules, ValueRule};
 pub use source::Source;
-pub use text::{lines, printable};
+pub use text::{clipped, lines, printable};
 pub use validate::Review;
 #[cfg(feature = "internals")]
 pub use {source::MOST_BYTES, statement::MOST_DIRECTIVES};

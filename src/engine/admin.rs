@@ -56,7 +56,11 @@ impl Engine {
         if self.settings.config.backend != BackendKind::Nodes {
             return Err(Fault::cannot_give_up().into());
         }
-        let volumes = self.machine()?.volumes.iter().filter(|(_, volume)| volume.slices.contains_key(node));
+        let volumes = self
+            .machine()?
+            .volumes
+            .iter()
+            .filter(|(_, volume)| volume.kind.is_sliced() && volume.slices.contains_key(node));
         let mut affects = Vec::from_iter(volumes.map(|(name, volume)| match volume.slices.len() {
             1 => format!("persistent volume {name}: destroyed, since this is its only slice"),
             count => {

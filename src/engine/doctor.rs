@@ -55,6 +55,13 @@ impl Engine {
         for rabbit in &rabbits {
             if rabbit.state != "ready" {
                 problems.push(format!("{} is {}{}", rabbit.name, rabbit.state, aside(&rabbit.reason)));
+            } else {
+                problems.extend(
+                    rabbit
+                        .unfit
+                        .iter()
+                        .map(|(hosts, why)| format!("{hosts:.200} cannot use pool {}: {why}", rabbit.name)),
+                );
             }
             if !rabbit.unlinked.is_empty() {
                 problems.push(format!(

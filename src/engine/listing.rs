@@ -182,9 +182,14 @@ impl Engine {
                 Health::Ready => ("ready".into(), String::new()),
                 Health::Unfit { state, reason } => (state, reason),
             };
+            let clients = || rabbit.clients.iter().flat_map(|clients| &clients.groups);
             RabbitSummary {
                 name: rabbit.name.clone(),
-                nodes: rabbit.nodes.clone(),
+                nodes: rabbit.nodes.iter().chain(clients().flat_map(|group| &group.nodes)).cloned().collect(),
+                unfit: clients()
+                    .filter(|group| group.health != Health::Ready)
+                    .map(|group| (hostlist::encode(&group.nodes), group.health.to_string()))
+                    .collect(),
                 state,
                 reason,
                 capacity_bytes: usage.total,

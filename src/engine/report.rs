@@ -77,6 +77,9 @@ pub struct RabbitSummary {
     /// On the nodes back end.
     #[serde(default)]
     pub pool: Option<PoolName>,
+    /// Of a CSI pool: by host list, why those of its nodes cannot use it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub unfit: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

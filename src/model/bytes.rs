@@ -13,6 +13,7 @@ pub struct Bytes(pub u64);
 
 impl Bytes {
     pub const ZERO: Self = Self(0);
+    pub const UNLIMITED: Self = Self(u64::MAX);
 
     pub const fn gib(count: u64) -> Self {
         Self(count.saturating_mul(1 << 30))

@@ -1,13 +1,13 @@
 //! The storage side of the machine, as a back end sees it.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fmt;
-use std::str::FromStr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Allocation, Bytes, NodeName, Pool, RabbitName, VolumeName, hostlist};
+use super::{
+    Allocation, Bytes, Clients, FsType, Health, NodeName, Pool, RabbitName, Segments, VolumeName, hostlist,
+};
 
 /// The parts are shared so that one can change without copying or comparing the others.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -113,75 +113,9 @@ pub struct Rabbit {
     pub health: Health,
     /// As `key=value`.
     pub labels: BTreeSet<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Health {
-    Ready,
-    /// `state` is one lower-case word, such as `disabled` or `offline`. `reason` may be empty.
-    Unfit {
-        state: String,
-        reason: String,
-    },
-}
-
-impl fmt::Display for Health {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Ready => f.write_str("ready"),
-            Self::Unfit { state, reason } if reason.is_empty() => f.write_str(state),
-            Self::Unfit { state, reason } => write!(f, "{state} ({reason})"),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum FsType {
-    Xfs,
-    Gfs2,
-    Raw,
-    #[serde(alias = "shared")]
-    Lustre,
-}
-
-impl FsType {
-    pub const ALL: [Self; 4] = [Self::Xfs, Self::Gfs2, Self::Raw, Self::Lustre];
-    /// Warren's plainer name for `lustre`, which DWS does not know.
-    pub const SHARED: &str = "shared";
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Xfs => "xfs",
-            Self::Gfs2 => "gfs2",
-            Self::Raw => "raw",
-            Self::Lustre => "lustre",
-        }
-    }
-
-    /// Whether a volume is one slice a node, reachable only from that slice's rabbit, for one job at a time.
-    pub fn is_sliced(self) -> bool {
-        self != Self::Lustre
-    }
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("{0:?} is not xfs, gfs2, raw or lustre")]
-pub struct UnknownFsType(String);
-
-impl FromStr for FsType {
-    type Err = UnknownFsType;
-    fn from_str(name: &str) -> Result<Self, UnknownFsType> {
-        let known = Self::ALL.into_iter().find(|kind| kind.name() == name);
-        known.or((name == Self::SHARED).then_some(Self::Lustre)).ok_or_else(|| UnknownFsType(name.into()))
-    }
-}
-
-impl fmt::Display for FsType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
+    /// Set for a CSI pool, which has no `nodes` of its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub clients: Option<Clients>,
 }
 
 /// A persistent volume.
@@ -200,6 +134,9 @@ pub struct Volume {
     pub bytes: Bytes,
     /// Workflows of other tools that have it attached.
     pub outside_users: Vec<String>,
+    /// Where a CSI pool's volume can be reached from.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub places: Vec<Segments>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

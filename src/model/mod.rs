@@ -1,7 +1,10 @@
 //! The types that every other module shares. Pure.
 
 mod bytes;
+mod clients;
 mod cluster;
+mod fs_type;
+mod health;
 pub mod hostlist;
 mod ids;
 mod machine;
@@ -11,9 +14,12 @@ mod space;
 mod time;
 
 pub use bytes::Bytes;
+pub use clients::{ClientGroup, Clients, Segments, is_within};
 pub use cluster::{Cluster, Filter, Node, NodeState, Request, Size, TooDeep};
+pub use fs_type::FsType;
+pub use health::Health;
 pub use ids::{JobId, NodeName, Owner, PoolName, RabbitName, Scheduler, VolumeName, WorkflowName};
-pub use machine::{Abilities, FsType, Health, Machine, Rabbit, Topology, Volume, VolumeState};
+pub use machine::{Abilities, Machine, Rabbit, Topology, Volume, VolumeState};
 pub use node_set::NodeSet;
 pub use pool::Pool;
 pub use space::{Allocation, Allotment, Claim, Holder, Need, Spread};

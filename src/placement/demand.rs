@@ -4,12 +4,14 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
 
+use super::clients::ClientMap;
 use super::node_map::Shares;
-use super::reason::{Listed, Slices, SlicesOn};
+use super::reason::{ExclusionReason, Listed, Slices, SlicesOn};
 use super::{NodeMap, Spec};
 use crate::directive::{Command, Directive};
 use crate::model::{
-    Bytes, FsType, Need, Pool, PoolName, RabbitName, Request, Spread, Volume, VolumeName, hostlist,
+    Bytes, FsType, Need, NodeSet, Pool, PoolName, RabbitName, Request, Size, Spread, Volume, VolumeName,
+    hostlist,
 };
 
 /// What the directives would need if a back end added nothing. Proposal gives the real figures.
@@ -111,6 +113,28 @@ impl<'a> Demand<'a> {
 
     pub fn mounts_a_volume(&self) -> bool {
         !self.persists && (!self.needs.is_empty() || !self.volumes.is_empty())
+    }
+
+    /// The CSI pool of each volume that it makes.
+    fn new_pools<'m>(&self, node_map: &'m NodeMap) -> impl Iterator<Item = &'m ClientMap> {
+        self.floating_needs().filter_map(|need| node_map.clients.get(&*need.pool()?))
+    }
+
+    /// The nodes that cannot mount its volumes from CSI pools: ever, and unless `at_best`, for now.
+    pub fn excluded_clients(&self, node_map: &NodeMap, at_best: bool) -> Vec<(NodeSet, ExclusionReason)> {
+        let pool_of = |volume: &Volume| node_map.clients.get(volume.slices.keys().next()?);
+        let used =
+            self.volumes.iter().filter_map(|&(name, volume)| Some((pool_of(volume)?, Some((name, volume)))));
+        let pools: Vec<_> = self.new_pools(node_map).map(|pool| (pool, None)).chain(used).collect();
+        let unfit = pools.iter().filter(|_| !at_best).flat_map(|(pool, _)| pool.unfit());
+        pools.iter().flat_map(|(pool, volume)| pool.barred(*volume)).chain(unfit).collect()
+    }
+
+    /// The job must lie within one of these sets, since each new volume is made in one place.
+    pub fn places(&self, node_map: &NodeMap) -> Vec<NodeSet> {
+        let can_straddle = self.mounts_a_volume() && self.request.size != Size::Nodes(1);
+        let pools = self.new_pools(node_map).filter(|_| can_straddle);
+        pools.fold(vec![node_map.cluster.all()], |sets, pool| pool.divide(sets))
     }
 
     /// How many such jobs could be on one node at once.

@@ -53,6 +53,9 @@ impl Eligibility {
             let unlabelled = node_map.nodes_on(|rabbit| !node_map.rabbits()[rabbit].labels.contains(label));
             eligibility.forbid(&unlabelled, || ExclusionReason::NoLabel(label.clone()));
         }
+        for (nodes, reason) in demand.excluded_clients(node_map, view.is_at_best()) {
+            eligibility.forbid(&nodes, || reason);
+        }
         if !view.is_at_best() {
             for (rabbit, usage) in view.ledger.rabbits.iter().enumerate().filter(|(_, usage)| !usage.is_fit())
             {

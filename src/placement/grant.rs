@@ -4,12 +4,12 @@ use super::demand::Demand;
 use super::layout::lay_out;
 use super::ledger::RabbitUsage;
 use super::node_map::Shares;
-use super::reason::{Misplacement, Obstacle, Wait};
+use super::reason::{ExcludedHosts, Misplacement, Obstacle, Wait};
 use super::requirements::quota;
 use super::view::View;
 use super::volume_queue::VolumeQueue;
 use super::{Candidate, ClaimKind, Ledger, PlanInputs, Verdict};
-use crate::model::{Allotment, Claim, NodeName, Size, hostlist};
+use crate::model::{Allotment, Claim, NodeName, NodeSet, Size, hostlist};
 
 pub(super) struct Grant<'a> {
     inputs: PlanInputs<'a>,
@@ -81,6 +81,11 @@ impl<'a> Grant<'a> {
         if !hosts.is_empty() {
             return Err(Obstacle::NoRabbit { hosts });
         }
+        self.check_clients(true)?;
+        let granted = self.granted();
+        if !demand.places(node_map).iter().any(|place| granted.is_subset(place)) {
+            return Err(Obstacle::SeveralPlaces);
+        }
         // Where the scheduler chose how many nodes to use, any of the slices will do.
         let ceilings = match demand.request.size {
             Size::Slots { .. } => demand.ceilings(node_map),
@@ -97,8 +102,25 @@ impl<'a> Grant<'a> {
         Ok(())
     }
 
+    fn granted(&self) -> NodeSet {
+        self.nodes.iter().filter_map(|node| self.inputs.node_map.cluster.position(node)).collect()
+    }
+
+    fn check_clients(&self, at_best: bool) -> Result<(), Obstacle> {
+        let (node_map, granted) = (self.inputs.node_map, self.granted());
+        let mut excluded = self.demand.excluded_clients(node_map, at_best).into_iter();
+        match excluded.find(|(nodes, _)| nodes.overlap(&granted) > 0) {
+            Some((nodes, reason)) => Err(Obstacle::Excluded(ExcludedHosts {
+                hosts: node_map.cluster.hostlist(&(&nodes & &granted)),
+                reason,
+            })),
+            None => Ok(()),
+        }
+    }
+
     fn check_health(&self, view: View) -> Result<(), Obstacle> {
         view.check_volume_rabbits(&self.demand)?;
+        self.check_clients(false)?;
         let topology = &view.node_map.topology;
         for node in self.nodes.iter().filter(|_| self.demand.needs_a_rabbit()) {
             let Some(position) = topology.position_for(node) else { continue };

@@ -11,6 +11,7 @@
 //! - Why: `reason` has every reason, and its wording.
 
 mod candidate;
+mod clients;
 mod demand;
 mod eligibility;
 mod grant;

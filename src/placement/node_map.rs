@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::model::{Cluster, NodeSet, NodeState, Rabbit, Topology};
+use super::clients::ClientMap;
+use crate::model::{Cluster, NodeSet, NodeState, Rabbit, RabbitName, Topology};
 
 /// How many of a job's nodes are in each group that has any.
 pub(super) type Shares = BTreeMap<usize, u32>;
@@ -22,6 +23,8 @@ pub struct NodeMap {
     pub unlinked: NodeSet,
     /// Those on which the back end can mount nothing.
     pub(super) unserved: NodeSet,
+    /// By the name of a CSI pool.
+    pub(super) clients: BTreeMap<RabbitName, ClientMap>,
     /// The nodes that have each number of cores and GPUs.
     pub(super) node_types: BTreeMap<(u32, u32), NodeSet>,
 }
@@ -39,7 +42,11 @@ impl NodeMap {
             node_types.entry((node.cores, node.gpus)).or_default().insert(position);
         }
         let unlinked = topology.rabbits().iter().flat_map(|rabbit| &rabbit.unlinked);
+        let clients = |Rabbit { name, clients, .. }: &Rabbit| {
+            Some((name.clone(), ClientMap::new((**name).into(), clients.as_ref()?, &cluster)))
+        };
         Self {
+            clients: topology.rabbits().iter().filter_map(clients).collect(),
             largest_group: groups.iter().map(|group| group.len() as u32).max().unwrap_or(0),
             groups,
             group_of,

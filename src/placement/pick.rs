@@ -12,7 +12,7 @@ use super::reason::Obstacle;
 use super::requirements::Requirements;
 use super::selection::{Pool, Selection};
 use super::view::View;
-use crate::model::{Allotment, Bytes, Need, NodeSet, Size, Spread};
+use crate::model::{Allotment, Bytes, Need, NodeSet, PoolName, Size, Spread};
 
 /// A pick, and the nodes that the job is expected to take from it.
 #[derive(Clone)]
@@ -58,7 +58,7 @@ impl View<'_> {
     /// Leaves the choice of nodes to the scheduler, if the job can go on any uncontended rabbit.
     fn pick_unreserved(self, requirements: &Requirements) -> Option<Pick> {
         let (demand, node_map) = (&requirements.demand, self.node_map);
-        if requirements.quota.is_some() || requirements.is_contended.get() {
+        if requirements.quota.is_some() || requirements.is_contended.get() || requirements.is_confined() {
             return None;
         }
         let sample = |besides: &[Allotment]| {
@@ -105,8 +105,16 @@ impl View<'_> {
             * demand.sharing(self.node_map);
         let headroom: Bytes =
             self.ledger.rabbits.iter().filter(|usage| usage.is_fit()).map(RabbitUsage::headroom).sum();
+        // A CSI pool has its space to itself.
+        let in_pool = |pool: PoolName| {
+            self.node_map
+                .topology
+                .position(&pool)
+                .is_some_and(|pool| lustre * jobs <= self.ledger.rabbits[pool].headroom())
+        };
         !demand.persists
             && each * jobs <= headroom
+            && demand.floating_needs().filter_map(Need::pool).all(in_pool)
             && demand.floating_needs().all(|need| need.exclusive.is_empty())
     }
 
@@ -117,12 +125,15 @@ impl View<'_> {
         let kept = previous & eligible;
         let node_limit = self.node_limit(&requirements.demand);
         let mut missing_space = None;
-        for (nodes, avoided) in [(&kept, busy), (eligible, busy), (&kept, &none), (eligible, &none)] {
-            let nodes = &(nodes - avoided) | &requirements.required;
+        let choices = [(&kept, busy), (eligible, busy), (&kept, &none), (eligible, &none)].into_iter();
+        let choices = choices.map(|(nodes, avoided)| &(nodes - avoided) | &requirements.required);
+        for (nodes, place) in
+            choices.flat_map(|nodes| requirements.places.iter().map(move |place| (&nodes & place, place)))
+        {
             let pool = Pool { node_map: self.node_map, nodes: &nodes, busy, node_limit: &node_limit };
             let Some(selection) = pool.select(requirements) else { continue };
             match lay_out(self, RabbitUsage::free, requirements.demand.needs.iter(), &selection.shares) {
-                Ok(reserved) => return Ok(self.offer(requirements, selection, reserved)),
+                Ok(reserved) => return Ok(self.offer(requirements, place, selection, reserved)),
                 Err(needed) => missing_space = Some(needed),
             }
         }
@@ -136,6 +147,7 @@ impl View<'_> {
     fn offer(
         self,
         requirements: &Requirements,
+        place: &NodeSet,
         Selection { nodes: likely, shares }: Selection,
         reserved: Vec<Allotment>,
     ) -> Choice {
@@ -143,7 +155,7 @@ impl View<'_> {
             matches!(requirements.demand.request.size, Size::Nodes(_) | Size::Chassis { .. });
         let (nodes, follows_idle_nodes) = match shares.keys().next() {
             Some(&group) if shares.len() == 1 && has_fixed_count => (
-                &self.node_map.groups[group] & &requirements.eligibility.permitted,
+                &(&self.node_map.groups[group] & place) & &requirements.eligibility.permitted,
                 requirements.quota.is_none(),
             ),
             _ => (likely.clone(), true),

@@ -141,6 +141,14 @@ pub enum Obstacle {
     NoRabbit { hosts: String },
     #[error("the job requires {0}")]
     RequiresExcluded(ExcludedHosts),
+    #[error("{0}")]
+    Excluded(ExcludedHosts),
+    #[error(
+        "the job needs {0} that one shared volume can reach, and the CSI driver's topology has no such place"
+    )]
+    NoPlace(NodesNeeded),
+    #[error("no one shared volume can reach them all")]
+    SeveralPlaces,
     #[error("the job needs {} but can have at most {most}: {slices}", counted(*asked, "node"))]
     TooFewSlices { asked: u32, most: u32, slices: Listed<Slices> },
     #[error("the job needs {} on each chassis, but {slices}", counted(*nodes, "node"))]
@@ -242,6 +250,10 @@ pub enum ExclusionReason {
     UnknownNode,
     #[display("not in pool {_0}")]
     NotInPool(PoolName),
+    #[display("out of the reach of volume {_0}")]
+    OutOfReach(VolumeName),
+    #[display("for pool {_0}, {_1}")]
+    UnfitClient(PoolName, Health),
     #[display("not wired to the first slices of {_0}")]
     NoSlice(Listed<VolumeName>),
     #[display("on a rabbit that lacks the label {_0}")]

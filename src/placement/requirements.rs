@@ -20,6 +20,8 @@ pub(super) struct Requirements<'a> {
     pub quota: Option<Shares>,
     pub required: NodeSet,
     pub eligibility: Eligibility,
+    /// The job lies within one of these.
+    pub places: Vec<NodeSet>,
     pub tiers: Tiers,
     /// Set once too few rabbits are found uncontended. Space only shrinks during a plan, so like jobs need not look.
     pub is_contended: Cell<bool>,
@@ -41,7 +43,18 @@ impl<'a> Requirements<'a> {
             }
         }
         let tiers = Tiers::new(node_map, demand.request.size);
-        Ok(Self { demand, count, quota, required, eligibility, tiers, is_contended: Cell::new(false) })
+        let mut places = demand.places(node_map);
+        places.retain(|place| required.is_subset(place));
+        Ok(Self {
+            demand,
+            count,
+            quota,
+            required,
+            eligibility,
+            places,
+            tiers,
+            is_contended: Cell::new(false),
+        })
     }
 
     /// How many of `nodes` the job could do without, whichever they are. A power of two, so that it seldom changes.
@@ -51,6 +64,11 @@ impl<'a> Requirements<'a> {
             && !matches!(self.demand.request.size, Size::Chassis { .. });
         let spare = (nodes.len() as u32).saturating_sub(self.count);
         spare.checked_ilog2().filter(|_| any_will_do).map_or(0, |power| 1 << power)
+    }
+
+    /// Whether only Warren can keep it within one place.
+    pub fn is_confined(&self) -> bool {
+        !self.places.iter().any(|place| self.eligibility.permitted.is_subset(place))
     }
 
     /// What the job's nodes must [weigh](Tiers) together.

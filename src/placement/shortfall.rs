@@ -11,20 +11,25 @@ impl View<'_> {
     /// Too little space if the nodes would do, and otherwise too few nodes.
     pub fn shortfall(self, requirements: &Requirements) -> Obstacle {
         let (node_map, nodes) = (self.node_map, &requirements.eligibility.eligible);
-        let with_any_space = Pool { node_map, nodes, busy: &NodeSet::default(), node_limit: &|_| u32::MAX };
-        if with_any_space.select(requirements).is_some() {
+        let would_do = |nodes: &NodeSet| {
+            Pool { node_map, nodes, busy: &NodeSet::default(), node_limit: &|_| u32::MAX }
+                .select(requirements)
+                .is_some()
+        };
+        let needed = match requirements.demand.request.size {
+            Size::Chassis { count, nodes } => NodesNeeded::Chassis { count, nodes },
+            Size::Slots { count, cores, .. } => NodesNeeded::Slots { count, cores },
+            Size::Nodes(_) | Size::AtLeast(_) => NodesNeeded::Nodes(requirements.count),
+        };
+        if would_do(nodes) {
+            if !requirements.places.iter().any(|place| would_do(&(nodes & place))) {
+                return Obstacle::NoPlace(needed);
+            }
             return self.no_space(&requirements.demand, self.space_needed(requirements));
         }
         let on_one_rabbit =
             requirements.quota.as_ref().and_then(|quota| self.missed_quota(requirements, quota));
-        on_one_rabbit.unwrap_or_else(|| {
-            let needed = match requirements.demand.request.size {
-                Size::Chassis { count, nodes } => NodesNeeded::Chassis { count, nodes },
-                Size::Slots { count, cores, .. } => NodesNeeded::Slots { count, cores },
-                Size::Nodes(_) | Size::AtLeast(_) => NodesNeeded::Nodes(requirements.count),
-            };
-            self.too_few(requirements, needed, &node_map.cluster.all())
-        })
+        on_one_rabbit.unwrap_or_else(|| self.too_few(requirements, needed, &node_map.cluster.all()))
     }
 
     fn space_needed(self, Requirements { demand, count, quota, .. }: &Requirements) -> SpaceNeeded {

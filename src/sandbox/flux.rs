@@ -8,7 +8,7 @@ use anyhow::Context;
 use toml::{Value, toml};
 
 use super::processes::{Processes, START_UP};
-use super::site::{CORES, Site};
+use super::site::Site;
 use super::views;
 use crate::model::hostlist;
 
@@ -38,7 +38,7 @@ pub(super) fn start(site: &mut Site, processes: &mut Processes) -> anyhow::Resul
 
 /// Other tables of the `--config` file, such as queues, go to Flux as they are.
 pub(super) fn settings(site: &Site, library: &str) -> toml::Table {
-    let (hosts, cores) = (hostlist::encode(&site.nodes), format!("0-{}", CORES - 1));
+    let (hosts, cores) = (hostlist::encode(&site.nodes), format!("0-{}", site.cores - 1));
     let mut settings = toml! {
         [job-manager]
         plugins = [{ load = library }]

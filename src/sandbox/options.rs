@@ -10,6 +10,8 @@ pub struct Options {
     pub hosts: bool,
     pub rabbits: u32,
     pub nodes_per_rabbit: u32,
+    /// Of each node.
+    pub cores: u32,
     /// Of each rabbit, or of each node's disk.
     pub capacity: Option<Bytes>,
     pub config: Option<PathBuf>,

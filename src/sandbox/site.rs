@@ -17,7 +17,6 @@ use crate::backend::first_look;
 use crate::config::{self, BackendKind, Config, MappedRabbit, Mapping};
 use crate::model::{Bytes, NodeName, RabbitName, Scheduler, hostlist};
 
-pub(super) const CORES: u32 = 4;
 /// With separate hosts, the scheduler's.
 pub(super) const MANAGEMENT: &str = "management";
 
@@ -32,6 +31,7 @@ pub(super) struct Site {
     /// The whole `--config` file, with the sandbox's `[rabbit]` keys filled in.
     pub settings: Table,
     pub nodes: Vec<NodeName>,
+    pub cores: u32,
     /// The words that come before those of every command.
     pub launcher: Vec<OsString>,
     /// `None` removes a variable.
@@ -71,6 +71,7 @@ impl Site {
             library,
             settings,
             nodes,
+            cores: options.cores,
             launcher: Vec::new(),
             environment: BTreeMap::new(),
             _lock: lock,

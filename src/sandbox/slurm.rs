@@ -14,7 +14,7 @@ use anyhow::Context;
 use nix::unistd::{Uid, User};
 
 use super::processes::{Processes, START_UP};
-use super::site::{CORES, Site};
+use super::site::Site;
 use super::views;
 use crate::engine::Store;
 use crate::model::NodeName;
@@ -172,7 +172,11 @@ SlurmdPidFile={home}/%n.pid
 "
     );
     for (node, port) in site.nodes.iter().zip(port + 1..) {
-        writeln!(conf, "NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port} CPUs={CORES}")?;
+        writeln!(
+            conf,
+            "NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port} CPUs={}",
+            site.cores
+        )?;
     }
     Ok(conf)
 }

@@ -149,7 +149,7 @@ fn a_task_that_reaches_outside_the_agents_pools_is_refused() {
         ("/parts/0/volume/id", json!("/etc"), "is not the name of a file"),
         ("/parts/0/volume/id", json!(".."), "is not the name of a file"),
         ("/parts/0/volume/slices/0", json!("a/../../b"), "is not the name of a file"),
-        ("/parts/0/pool", json!("/etc"), "puts it in no disk pool /etc"),
+        ("/parts/0/pool", json!("/etc"), "has no pool /etc"),
         ("/parts/0/volume/bytes", json!(u64::MAX), "is more than this node's configuration gives"),
         ("/step", json!("from_a_later_release"), "cannot read the task"),
     ];

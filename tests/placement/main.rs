@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod affinity;
+mod csi;
 mod health;
 mod interleavings;
 mod layout;

@@ -6,6 +6,8 @@
 pub mod cluster;
 #[path = "../support/manual.rs"]
 mod manual;
+#[path = "../support/csi/real.rs"]
+mod real_csi;
 
 /// Makes a test of each scenario for each of these set-ups. Those after `+` need `WARREN_TEST_ALL=1`.
 macro_rules! on {
@@ -35,6 +37,7 @@ macro_rules! on {
 mod affinity;
 mod busy_machine;
 mod commands;
+mod csi;
 mod faults;
 mod flux;
 mod flux_jobs;

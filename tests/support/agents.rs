@@ -77,7 +77,7 @@ impl Agents {
         let munged = which::which_in("munged", Some("/usr/sbin:/usr/local/sbin"), ".").ok();
         let Some(munged) = munged.filter(|_| rustix::process::geteuid().is_root()) else {
             let test = std::thread::current();
-            writeln!(io::stderr(), "SKIPPED: {} (agents need root and MUNGE)", test.name().unwrap()).unwrap();
+            writeln!(io::stderr(), "SKIPPED: {} (agents need root and MUNGE)", test.name().unwrap()).ok();
             return None;
         };
         let home = tempfile::Builder::new().permissions(Permissions::from_mode(0o755)).tempdir().unwrap();
@@ -174,10 +174,15 @@ impl Agents {
         eventually(&format!("{node} logs {words:?}"), || fs::read_to_string(&log).unwrap().contains(words));
     }
 
+    /// Of a process in the node's mount namespace.
+    pub fn pid(&self, node: &str) -> u32 {
+        self.hosts[node].boot.0.id()
+    }
+
     /// Give it a program to run on the node.
     pub fn enter(&self, node: &str) -> Command {
         let mut nsenter = Command::new("nsenter");
-        nsenter.arg(format!("--mount=/proc/{}/ns/mnt", self.hosts[node].boot.0.id())).process_group(0);
+        nsenter.arg(format!("--mount=/proc/{}/ns/mnt", self.pid(node))).process_group(0);
         nsenter
     }
 

@@ -101,12 +101,17 @@ impl<B: Backend + ?Sized> Driver<B> {
         self.act(name, Action::Create(proposal(self.owner, directives)));
     }
 
-    /// The plainest layout: whatever is not per node goes on the first node's rabbit.
+    /// The plainest layout: whatever is not per node goes in its CSI pool, or on the first node's rabbit.
     pub fn claim(&self, name: &str, nodes: &[&str]) -> Claim {
         let allotments = self.workflows[name].needs.iter().map(|need| {
             let mut counts = BTreeMap::new();
             for node in if need.spread == Spread::PerNode { nodes } else { &nodes[..1] } {
-                *counts.entry(self.machine.topology.rabbit_for(node).unwrap().name.clone()).or_default() += 1;
+                let pool = need.pool().filter(|_| need.spread == Spread::Single).map(|pool| (*pool).into());
+                *counts
+                    .entry(
+                        pool.unwrap_or_else(|| self.machine.topology.rabbit_for(node).unwrap().name.clone()),
+                    )
+                    .or_default() += 1;
             }
             let (label, exclusive) = (need.label.clone(), need.exclusive.clone());
             Allotment { directive: need.directive, label, bytes: need.bytes, counts, exclusive }

@@ -50,6 +50,7 @@ impl Site {
             capacity: Bytes::gib(gib),
             health: Health::Ready,
             labels: BTreeSet::new(),
+            clients: None,
         };
         let node = |node| Node {
             name: name(node),
@@ -88,6 +89,7 @@ impl Site {
             slices: slices.iter().map(|&(rabbit, count)| (format!("r{rabbit}").into(), count)).collect(),
             bytes: slices.iter().map(|&(_, count)| size(count)).sum(),
             outside_users: Vec::new(),
+            places: Vec::new(),
         };
         let volumes = Arc::make_mut(&mut self.machine.volumes);
         volumes.insert(name.into(), volume);

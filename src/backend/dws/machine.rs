@@ -61,6 +61,7 @@ pub fn rabbit(name: &RabbitName, nodes: &[NodeName], storage: Option<&Storage>) 
         name: name.clone(),
         nodes: nodes.to_vec(),
         unlinked: nodes.iter().filter(is_unlinked).cloned().collect(),
+        clients: None,
         capacity: storage.map_or(Bytes::ZERO, |storage| storage.total),
         health: storage.map_or_else(unreported, |storage| storage.health.clone()),
         labels: storage.map(|storage| storage.labels.clone()).unwrap_or_default(),

@@ -102,6 +102,7 @@ impl Instance {
             slices,
             bytes: shares().map(|share| share.asked).sum(),
             outside_users: self.consumers.iter().filter(|name| !is_ours(name)).cloned().collect(),
+            places: Vec::new(),
         }
     }
 }

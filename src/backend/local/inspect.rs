@@ -18,8 +18,10 @@ pub fn nearly_full(layout: &Layout) -> Option<String> {
 
 pub fn blockers(tables: Tables<'_>, layout: &Layout, record: &WorkflowRecord) -> Stored<Blockers> {
     let (uses, volumes) = (tables.uses(&record.name)?, tables.volumes_of(&record.name)?);
-    let mut blockers =
-        Blockers { data_location: data_location(record, &uses, &layout.staging()), ..Blockers::default() };
+    let mut blockers = Blockers {
+        data_location: data_location(record, &uses, |used| layout.staging().join(&used.volume.id)),
+        ..Blockers::default()
+    };
     let nodes_with_a_view = |published: bool| {
         let view = |used: &Use, node: &str| layout.views.path(&record.name, used.directive, node);
         let nodes = record.nodes.iter().map(|node| &node.name);

@@ -1,4 +1,4 @@
-//! Keeps the work of each workflow's current state running, and that of each leftover.
+//! Keeps the work of each workflow's current state running, and that of each leftover and orphan.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -7,9 +7,9 @@ use std::sync::Arc;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
-use super::leftovers;
 use super::site::Site;
 use super::work::{self, Attempt};
+use super::{leftovers, shared};
 use crate::backend::records::{Revisions, Storage, Stored};
 use crate::model::WorkflowName;
 
@@ -21,6 +21,7 @@ pub struct Driver {
     announced: Option<Revisions>,
     driven: Option<Revisions>,
     workflows: HashMap<WorkflowName, (Attempt, JoinHandle<()>)>,
+    /// Orphans too, whose ids are as random.
     leftovers: HashMap<String, JoinHandle<()>>,
 }
 
@@ -52,8 +53,13 @@ impl Driver {
     fn drive(&mut self) -> Stored<()> {
         let (scheduler, since) =
             (self.site.opening().scheduler, self.driven.map_or(0, |driven| driven.latest));
-        let (revisions, changes, leftovers) = self.site.records().read(|tables| {
-            Ok((tables.revisions()?, tables.changes(scheduler, since)?, leftovers::all(tables)?))
+        let (revisions, changes, leftovers, orphans) = self.site.records().read(|tables| {
+            Ok((
+                tables.revisions()?,
+                tables.changes(scheduler, since)?,
+                leftovers::all(tables)?,
+                tables.orphans()?,
+            ))
         })?;
         for (name, record) in changes {
             let record = record.filter(|record| record.is_pending());
@@ -74,6 +80,12 @@ impl Driver {
             self.leftovers
                 .entry(id)
                 .or_insert_with(|| self.runtime.spawn(work::clean(self.site.clone(), leftover)));
+        }
+        for orphan in orphans {
+            let id = orphan.id.clone();
+            self.leftovers
+                .entry(id)
+                .or_insert_with(|| self.runtime.spawn(shared::dispose(self.site.clone(), orphan)));
         }
         self.driven = Some(revisions);
         Ok(())

@@ -1,11 +1,12 @@
 //! Every agent: the links to them, and the topology that their news adds up to.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::runtime::Handle;
 
+use super::drivers::{Driver, Drivers};
 use super::health::{DiskState, Expected};
 use super::leftovers;
 use super::link::{Link, Observer, Resolve};
@@ -32,6 +33,8 @@ struct News {
     records: Arc<Records>,
     /// The pool of each node that has a disk.
     pools: HashMap<NodeName, PoolName>,
+    /// Of each CSI pool that lists its nodes.
+    members: HashMap<PoolName, HashSet<NodeName>>,
     /// With the revision of the records that it was made from.
     expected: Mutex<(Option<i64>, Expected)>,
     disks: Mutex<Disks>,
@@ -41,6 +44,7 @@ struct News {
 struct Disks {
     /// A node is missing until it has been heard from, or has failed to answer.
     states: HashMap<NodeName, DiskState>,
+    drivers: HashMap<PoolName, Drivers>,
     is_past_first_look: bool,
     topology: Arc<Topology>,
     is_current: bool,
@@ -52,7 +56,11 @@ impl Fleet {
         let pools = disks
             .flat_map(|(name, pool)| pool.nodes.iter().flatten().map(|node| (node.clone(), name.clone())));
         let (pools, expected, disks) = (pools.collect(), Mutex::default(), Mutex::default());
-        let news = Arc::new(News { opening, records, pools, expected, disks });
+        let shared = opening.config.pools.iter().filter(|(_, pool)| !pool.is_disk());
+        let members = shared
+            .filter_map(|(name, pool)| Some((name.clone(), pool.nodes.as_ref()?.iter().cloned().collect())))
+            .collect();
+        let news = Arc::new(News { opening, records, pools, members, expected, disks });
         let fleet = Self { links: Mutex::default(), news: news.clone(), resolve, runtime };
         let listed = news.opening.config.pools.values().flat_map(|pool| pool.nodes.iter().flatten());
         listed.for_each(|node| drop(fleet.link(node)));
@@ -75,7 +83,10 @@ impl Fleet {
     /// Also to a node that is in no pool any more, but still has something to clean up.
     pub fn link(&self, node: &NodeName) -> Link {
         let start = || {
-            let observer = NodeNews { node: node.clone(), news: self.news.clone() };
+            let is_member =
+                |name: &&PoolName| self.news.members.get(*name).is_none_or(|nodes| nodes.contains(node));
+            let csi_pools = self.news.csi_pools().map(|(name, _)| name).filter(is_member).cloned().collect();
+            let observer = NodeNews { node: node.clone(), news: self.news.clone(), csi_pools };
             let (link, running) =
                 Link::new(node.clone(), self.news.opening.config.clone(), self.resolve, observer);
             self.runtime.spawn(running);
@@ -91,13 +102,22 @@ impl Fleet {
         }
         if !disks.is_current {
             let rabbit = |(node, pool)| self.news.rabbit(node, pool, disks.states.get(node));
-            let topology = Topology::from(Vec::from_iter(self.news.pools.iter().map(rabbit)));
+            let none = Drivers::default();
+            let shared = self
+                .news
+                .csi_pools()
+                .map(|(name, pool)| disks.drivers.get(name).unwrap_or(&none).rabbit(name, pool));
+            let topology = Topology::from(Vec::from_iter(self.news.pools.iter().map(rabbit).chain(shared)));
             if topology != *disks.topology {
                 disks.topology = topology.into();
             }
             disks.is_current = true;
         }
         Ok(disks.topology.clone())
+    }
+
+    pub fn with_drivers<T>(&self, pool: &PoolName, look: impl FnOnce(&Drivers) -> Option<T>) -> Option<T> {
+        locked(&self.news.disks).drivers.get(pool).and_then(look)
     }
 
     /// One for each stray volume, however many nodes have a slice of it.
@@ -129,43 +149,84 @@ impl Fleet {
 impl News {
     fn rabbit(&self, node: &NodeName, pool: &PoolName, state: Option<&DiskState>) -> Rabbit {
         let configured = self.opening.config.pools.get(pool).and_then(|pool: &PoolConfig| pool.capacity);
-        let silent = || DiskState::unfit("unreachable", "its agent has not answered yet").health;
+
         Rabbit {
             name: (**node).into(),
             nodes: vec![node.clone()],
             unlinked: BTreeSet::new(),
             capacity: state.and_then(|state| state.capacity).or(configured).unwrap_or_default(),
-            health: state.map_or_else(silent, |state| state.health.clone()),
+            health: state.map_or_else(Health::silent, |state| state.health.clone()),
             labels: [pool.label()].into(),
+            clients: None,
         }
     }
 
-    fn judge(&self, node: &NodeName, pool: &PoolName, description: &Description) -> Stored<DiskState> {
+    fn csi_pools(&self) -> impl Iterator<Item = (&PoolName, &PoolConfig)> {
+        self.opening.config.pools.iter().filter(|(_, pool)| !pool.is_disk())
+    }
+
+    fn judge<T>(&self, judge: impl FnOnce(&Expected) -> T) -> Stored<T> {
         let (revision, expected) = &mut *locked(&self.expected);
         self.records.read(|tables| {
             let current = Some(tables.revisions()?.machine);
             if *revision != current {
                 (*expected, *revision) = (Expected::new(tables.volumes()?, leftovers::all(tables)?), current);
             }
-            Ok(expected.judge(node, pool, description))
+            Ok(judge(expected))
         })
+    }
+
+    fn judge_driver(&self, node: &NodeName, pool: &PoolName, description: &Description) -> Stored<Driver> {
+        let driver = self.judge(|expected| expected.judge_driver(node, pool, description))?;
+        if let Some(plugin) = driver.plugin.as_ref().filter(|plugin| plugin.attaches) {
+            self.records.write(|tables| leftovers::save_node_id(tables, pool, node, &plugin.node_id))?;
+        }
+        Ok(driver)
     }
 }
 
 struct NodeNews {
     node: NodeName,
     news: Arc<News>,
+    csi_pools: Vec<PoolName>,
 }
+
+type Heard<'a> = Result<&'a Description, &'a Arc<ChannelError>>;
 
 impl Observer for NodeNews {
     fn hear(&mut self, heard: Result<Description, Arc<ChannelError>>) -> bool {
-        let Self { node, news } = self;
-        let Some(pool) = news.pools.get(node) else { return true };
-        let mut state = match heard.map(|description| news.judge(node, pool, &description)) {
-            Ok(Ok(state)) => state,
-            Ok(Err(error)) => DiskState::unfit("unchecked", error),
-            Err(error) => DiskState::unfit("unreachable", format!("its agent: {error}")),
+        let drivers = self.csi_pools.iter().map(|pool| self.hear_of_driver(pool, heard.as_ref()));
+        drivers.filter(|is_ready| !is_ready).count() + usize::from(!self.hear_of_disk(heard.as_ref())) == 0
+    }
+}
+
+impl NodeNews {
+    fn hear_of_driver(&self, pool: &PoolName, heard: Heard<'_>) -> bool {
+        let Self { node, news, .. } = self;
+        let unfit = |state, why: String| Driver { health: DiskState::unfit(state, why).health, plugin: None };
+        let driver = match heard.map(|description| news.judge_driver(node, pool, description)) {
+            Ok(Ok(driver)) => driver,
+            Ok(Err(error)) => unfit("unchecked", error.to_string()),
+            Err(error) => unfit("unreachable", format!("its agent: {error}")),
         };
+        let (is_ready, mut disks) = (driver.health == Health::Ready, locked(&news.disks));
+        if disks.drivers.entry(pool.clone()).or_default().update(node, driver) {
+            disks.is_current = false;
+            drop(disks);
+            (news.opening.wake)();
+        }
+        is_ready
+    }
+
+    fn hear_of_disk(&self, heard: Heard<'_>) -> bool {
+        let Self { node, news, .. } = self;
+        let Some(pool) = news.pools.get(node) else { return true };
+        let mut state =
+            match heard.map(|description| news.judge(|expected| expected.judge(node, pool, description))) {
+                Ok(Ok(state)) => state,
+                Ok(Err(error)) => DiskState::unfit("unchecked", error),
+                Err(error) => DiskState::unfit("unreachable", format!("its agent: {error}")),
+            };
         let (is_ready, mut disks) = (state.health == Health::Ready, locked(&news.disks));
         state.capacity = state.capacity.or(disks.states.get(node).and_then(|last| last.capacity));
         if disks.states.get(node) != Some(&state) {

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use super::drivers::Driver;
 use super::leftovers::Leftover;
 use crate::agent::protocol::{Description, Held};
-use crate::backend::records::VolumeRecord;
-use crate::model::{Bytes, Health, NodeName, PoolName, VolumeName, VolumeState};
+use crate::backend::records::{CsiVolume, VolumeRecord};
+use crate::model::{Bytes, Health, NodeName, PoolName, Segments, VolumeName, VolumeState};
 
 /// What the records say is on the disks.
 #[derive(Default)]
@@ -15,6 +16,8 @@ pub struct Expected {
     /// The persistent volumes that each node must have a slice of, by id.
     kept: HashMap<NodeName, BTreeMap<String, VolumeName>>,
     cleaning: HashSet<NodeName>,
+    /// What the volumes of CSI pools take in each place.
+    shared: HashMap<(PoolName, Segments), Bytes>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,7 +43,10 @@ impl Expected {
             expected.known.extend(task.parts.into_iter().map(|part| part.volume.id));
             expected.cleaning.insert(node);
         }
-        for VolumeRecord { id, name, state, counts, .. } in volumes {
+        for VolumeRecord { id, name, state, counts, pool, csi, .. } in volumes {
+            if let (Some(pool), Some(CsiVolume { wanted, .. })) = (pool, csi) {
+                *expected.shared.entry((pool, wanted.topology)).or_default() += wanted.bytes;
+            }
             let kept = name.filter(|_| state == VolumeState::Active);
             for (name, node) in kept.iter().flat_map(|name| counts.keys().map(move |node| (name, node))) {
                 expected.kept.entry((**node).into()).or_default().insert(id.clone(), name.clone());
@@ -48,6 +54,25 @@ impl Expected {
             expected.known.insert(id);
         }
         expected
+    }
+
+    fn readiness(&self, node: &NodeName) -> Health {
+        match self.cleaning.contains(node) {
+            true => DiskState::unfit("cleaning", "it is removing what was left while it was away").health,
+            false => Health::Ready,
+        }
+    }
+
+    pub fn judge_driver(&self, node: &NodeName, pool: &PoolName, description: &Description) -> Driver {
+        let waiting = |why: &str| Driver { health: DiskState::unfit("waiting", why).health, plugin: None };
+        let mut plugin = match description.drivers.get(pool) {
+            Some(Ok(plugin)) => plugin.clone(),
+            Some(Err(error)) => return waiting(error),
+            None => return waiting(&format!("for its own configuration to put it in pool {pool}")),
+        };
+        let taken = self.shared.get(&(pool.clone(), plugin.topology.clone())).copied().unwrap_or_default();
+        plugin.available = plugin.available.map(|available| available + taken);
+        Driver { health: self.readiness(node), plugin: Some(plugin) }
     }
 
     pub fn judge(&self, node: &NodeName, pool: &PoolName, description: &Description) -> DiskState {
@@ -67,10 +92,7 @@ impl Expected {
                 let fix = format!("mount the disk that has it, or run `warren give-up {node}`");
                 DiskState::unfit("incomplete", format!("its slice of volume {name} is gone; {fix}")).health
             }
-            None if self.cleaning.contains(node) => {
-                DiskState::unfit("cleaning", "it is removing what was left while it was away").health
-            }
-            None => Health::Ready,
+            None => self.readiness(node),
         };
         let mut strays = disk.volumes.clone();
         strays.retain(|id, _| !self.known.contains(id));

@@ -2,13 +2,16 @@
 //!
 //! An order changes a record (`backend/records`). The `driver` then starts the `work` of that state, which gives
 //! each node its `tasks` over a `link`. `fleet` has the links, and `health` says what each agent's disk is fit for.
+//! For CSI pools, `drivers` says the same, and `shared` creates and deletes their volumes.
 
 mod driver;
+mod drivers;
 mod fleet;
 mod health;
 mod leftovers;
 mod link;
 mod round;
+mod shared;
 mod site;
 mod tasks;
 mod work;
@@ -91,6 +94,9 @@ impl Backend for Nodes {
 
     fn problems(&self) -> Vec<String> {
         let sites = self.0.iter().map(|open| &open.site);
-        sites.flat_map(|site| [site.fleet.problems(), site.records().problems()].concat()).collect()
+        let undeleted = |site: &Site| locked(&site.undeleted).values().cloned().collect();
+        sites
+            .flat_map(|site| [site.fleet.problems(), site.records().problems(), undeleted(site)].concat())
+            .collect()
     }
 }

@@ -1,9 +1,10 @@
 //! The records of the nodes back end, and the agents that they are about.
 
+use std::collections::BTreeMap;
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use rusqlite_migration::M;
 use tokio::runtime::Handle;
@@ -30,6 +31,8 @@ pub struct Site {
     /// For what agents have done, so that no task waits for a flush or for the engine's reading.
     pub results: Arc<Records>,
     pub fleet: Fleet,
+    /// Why each orphan, by id, has not been deleted.
+    pub undeleted: Mutex<BTreeMap<String, String>>,
 }
 
 fn directory(config: &Config) -> PathBuf {
@@ -46,7 +49,7 @@ impl Site {
         let (records, results) =
             (Records::new(open.clone()), Arc::new(Records::new(move || open()?.unsynced())));
         let fleet = Fleet::new(opening.clone(), results.clone(), resolve, runtime);
-        Self { opening, records, results, fleet }
+        Self { opening, records, results, fleet, undeleted: Mutex::default() }
     }
 
     pub fn directory(&self) -> PathBuf {
@@ -86,7 +89,10 @@ impl Storage for Site {
     }
 
     fn blockers(&self, tables: Tables<'_>, record: &WorkflowRecord) -> Stored<Blockers> {
-        let place = data_location(record, &tables.uses(&record.name)?, &agent::staging());
+        let place = data_location(record, &tables.uses(&record.name)?, |used| match used.volume.csi {
+            Some(_) => agent::view(&record.name, used.directive),
+            None => agent::staging().join(&used.volume.id),
+        });
         let data_location =
             format!("on {}, where {place}", hostlist::encode(record.nodes.iter().map(|node| &node.name)));
         let Unfinished { nodes, is_about_mounts } = record.unfinished.clone();

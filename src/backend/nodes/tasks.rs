@@ -30,15 +30,16 @@ impl Job<'_> {
         self.gather(self.used_parts(&self.record.nodes), |_| Step::Unmount { lazily: false })
     }
 
-    /// Each of the job's nodes copies its own slices, and the first also copies whatever involves none.
-    pub fn copy(&self) -> Tasks {
+    /// Each of the job's nodes copies its own slices, and the first that is not `absent` whatever involves none.
+    pub fn copy(&self, absent: &BTreeSet<NodeName>) -> Tasks {
         let Copies { is_outward, transfers } = self.record.copies();
         let is_sliced = |place: &Place| {
             let within =
                 |used: &Use| matches!(place, Place::Volume { directive, .. } if *directive == used.directive);
             self.uses.iter().any(|used| within(used) && used.volume.kind.is_sliced())
         };
-        let is_first = |node: &NodeName| self.record.nodes.first().is_some_and(|first| first.name == *node);
+        let first = self.record.nodes.iter().min_by_key(|node| absent.contains(&node.name));
+        let is_first = |node: &NodeName| first.is_some_and(|first| first.name == *node);
         let mut tasks = self.gather(self.used_parts(&self.record.nodes), |node| {
             let is_its =
                 |it: &&Transfer| is_first(node) || is_sliced(&it.source) || is_sliced(&it.destination);
@@ -54,7 +55,9 @@ impl Job<'_> {
     pub fn release(&self) -> Tasks {
         let remove: BTreeSet<_> = self.owned.iter().map(|volume| volume.id.clone()).collect();
         let used = self.used_parts(&self.record.nodes).chain(self.used_parts(&self.record.dropped));
-        let parts = used.filter(|(_, part)| !remove.contains(&part.volume.id)).chain(self.owned_parts());
+        let parts = used
+            .filter(|(_, part)| part.csi.is_some() || !remove.contains(&part.volume.id))
+            .chain(self.owned_parts());
         self.gather(parts, |_| Step::Release { remove: remove.clone() })
     }
 
@@ -63,13 +66,15 @@ impl Job<'_> {
             let seen = move |Use { directive, volume }: &Use| {
                 Some(part(*directive, volume, vec![volume.slice_for(node)?]))
             };
-            self.uses.iter().filter_map(seen).map(|part| (node.name.clone(), part))
+            // A CSI volume that was never created is mounted nowhere.
+            let exists = |used: &&Use| used.volume.kind.is_sliced() || used.volume.handle().is_some();
+            self.uses.iter().filter(exists).filter_map(seen).map(|part| (node.name.clone(), part))
         })
     }
 
-    /// On every node that holds any of them, whether the job runs there or not.
+    /// On every node whose disk holds any of them, whether the job runs there or not.
     fn owned_parts(&self) -> impl Iterator<Item = (NodeName, Part)> {
-        self.owned.iter().flat_map(|volume| {
+        self.owned.iter().filter(|volume| volume.kind.is_sliced()).flat_map(|volume| {
             let directive = self.record.maker_of(volume, self.uses).unwrap_or(0);
             let held = move |node: &RabbitName| {
                 ((**node).into(), part(directive, volume, volume.slices_on(node).collect()))
@@ -109,5 +114,10 @@ pub fn removal(volume: &VolumeRecord, node: &RabbitName) -> Task {
 }
 
 fn part(directive: usize, volume: &VolumeRecord, slices: Vec<String>) -> Part {
-    Part { directive, pool: volume.pool.clone().unwrap_or_else(|| "".into()), volume: volume.part(slices) }
+    Part {
+        directive,
+        pool: volume.pool.clone().unwrap_or_else(|| "".into()),
+        volume: volume.part(slices),
+        csi: volume.handle().cloned(),
+    }
 }

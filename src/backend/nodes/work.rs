@@ -15,10 +15,11 @@ use tokio::time::sleep;
 use super::leftovers::{self, Leftover};
 use super::link::Event;
 use super::round::{NodeState, Round};
+use super::shared;
 use super::site::{Site, save_or_remove};
 use super::tasks::{Job, Tasks};
-use crate::agent::protocol::{FailureKind, Reply, Step, Task};
-use crate::backend::records::{Outcome, Stored, Tables, WorkflowRecord, locked, transitions};
+use crate::agent::protocol::{Failure, FailureKind, Reply, Step, Task};
+use crate::backend::records::{Outcome, Stored, Tables, VolumeRecord, WorkflowRecord, locked, transitions};
 use crate::lifecycle::State;
 use crate::model::NodeName;
 
@@ -59,18 +60,32 @@ pub async fn run(site: Arc<Site>, record: WorkflowRecord) {
 }
 
 /// Does what a node missed, whenever it returns.
-pub async fn clean(site: Arc<Site>, Leftover { id, node, task }: Leftover) {
-    let (link, task) = (site.fleet.link(&node), Arc::new(task));
+pub async fn clean(site: Arc<Site>, leftover: Leftover) {
+    let turn = tokio::sync::Mutex::default();
+    tokio::select! {
+        () = await_return(&site, &leftover, &turn) => {}
+        never = shared::release_claims(&site, &leftover, &turn) => match never {},
+    }
+}
+
+async fn await_return(
+    site: &Site,
+    Leftover { id, node, task, .. }: &Leftover,
+    turn: &tokio::sync::Mutex<()>,
+) {
+    let (link, task) = (site.fleet.link(node), Arc::new(task.clone()));
     for pause in PAUSES.with_max_delay(Duration::from_secs(30)).build() {
         let mut events = link.perform(task.clone());
         let event = events.wait_for(|event| matches!(event, Event::Done(_))).await.map(|event| event.clone());
+        let held = turn.lock().await;
         match event {
             Ok(Event::Done(Reply { failure: Some(failure), .. })) => {
                 tracing::warn!("{node} cannot clean up after {}: {}", task.workflow, failure.message)
             }
-            Ok(_) if site.results.write(|tables| leftovers::remove(tables, &id)).is_ok() => return,
+            Ok(_) if site.results.write(|tables| leftovers::remove(tables, id)).is_ok() => return,
             _ => {}
         }
+        drop(held);
         sleep(pause).await;
     }
 }
@@ -92,14 +107,16 @@ impl Work {
         if record.is_ending() {
             return self.clean_up(&job).await;
         }
-        self.perform(match record.state {
-            State::Setup => job.make(),
-            State::DataIn | State::DataOut => job.copy(),
-            State::PreRun => job.mount(),
-            State::PostRun => job.unmount(),
-            State::Proposal | State::Teardown => Tasks::new(),
-        })
-        .await;
+        if record.state != State::Setup || self.create_shared(&job).await? {
+            self.perform(match record.state {
+                State::Setup => job.make(),
+                State::DataIn | State::DataOut => job.copy(&self.absent()),
+                State::PreRun => job.mount(),
+                State::PostRun => job.unmount(),
+                State::Proposal | State::Teardown => Tasks::new(),
+            })
+            .await;
+        }
         self.report(|tables, record, round| {
             record.outcome = match (record.write_error.clone(), round.outcome()) {
                 (Some(message), _) if record.state > State::PreRun => {
@@ -114,14 +131,42 @@ impl Work {
         })
     }
 
+    /// Says whether all were created. In the round, a pool stands in for the nodes.
+    async fn create_shared(&self, job: &Job<'_>) -> Stored<bool> {
+        let nodes = Vec::from_iter(self.record.nodes.iter().map(|node| node.name.clone()));
+        for volume in job.owned.iter().filter(|volume| !volume.kind.is_sliced()) {
+            let pool = NodeName::from(volume.pool.as_deref().unwrap_or_default());
+            let tell = |state| self.set(&pool, Some(state));
+            tell(NodeState::Working);
+            if let Err(failure) = shared::create(&self.site, volume, &nodes, tell).await? {
+                tell(NodeState::Failed(Failure {
+                    directive: self.record.maker_of(volume, job.uses),
+                    ..failure
+                }));
+                return Ok(false);
+            }
+            self.set(&pool, None);
+        }
+        Ok(true)
+    }
+
     async fn clean_up(&self, job: &Job<'_>) -> Stored<()> {
         self.perform(job.unmount()).await;
         let missed = self.perform(job.release()).await;
+        let mut orphans = Vec::new();
+        for volume in job.owned.iter().filter(|volume| volume.csi.is_some()) {
+            let is_claimed =
+                missed.values().flat_map(|task| &task.parts).any(|part| part.volume.id == volume.id);
+            if is_claimed || shared::delete(&self.site, volume, false).await.is_err() {
+                orphans.push(VolumeRecord { name: None, workflow: None, ..volume.clone() });
+            }
+        }
         self.report(|tables, record, _| {
             missed.into_iter().try_for_each(|(node, task)| leftovers::add(tables, node, task))?;
             job.uses.iter().try_for_each(|used| tables.end_use(&record.name, &used.volume.id))?;
             record.outcome = Outcome::Ready;
-            job.owned.iter().try_for_each(|volume| tables.remove_volume(&volume.id))
+            job.owned.iter().try_for_each(|volume| tables.remove_volume(&volume.id))?;
+            orphans.iter().try_for_each(|orphan| tables.save_volume(orphan))
         })
     }
 
@@ -140,7 +185,7 @@ impl Work {
     async fn perform_on(&self, node: NodeName, task: Task) -> Option<(NodeName, Task)> {
         let (mut task, mut starts) = (Arc::new(task), 0);
         for pause in PAUSES.build() {
-            let Some(Reply { failure, lost_writes, progress }) = self.ask(&node, &task).await else {
+            let Some(Reply { failure, lost_writes, progress, .. }) = self.ask(&node, &task).await else {
                 self.set(&node, None);
                 return Some((node, Arc::unwrap_or_clone(task)));
             };

@@ -13,7 +13,7 @@ mod watcher;
 
 pub(super) use connections::{Records, locked};
 pub(super) use orders::{Storage, apply};
-pub(super) use record::{JobNode, Outcome, Unfinished, Use, VolumeRecord, WorkflowRecord};
+pub(super) use record::{CsiVolume, JobNode, Outcome, Unfinished, Use, VolumeRecord, WorkflowRecord};
 pub(super) use store::{FORMAT_1, Revisions, Store, StoreError, Stored, Tables};
 pub(super) use variables::{data_location, variables};
 pub(super) use view::{View, observe};

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::csi::{Handle, Wanted};
 use crate::directive::{Command, Directive, Location};
 use crate::lifecycle::{Progress, State, Status, Trouble};
 use crate::model::{
@@ -144,7 +145,7 @@ pub struct VolumeRecord {
     pub namespace: String,
     /// `None` for a job's own storage.
     pub name: Option<VolumeName>,
-    /// The workflow whose end removes it. `None` once a persistent volume stands alone.
+    /// The workflow whose end removes it. `None` once a persistent volume stands alone, or an orphan does.
     pub workflow: Option<WorkflowName>,
     pub kind: FsType,
     pub owner: Owner,
@@ -159,9 +160,25 @@ pub struct VolumeRecord {
     /// From Setup on, on the nodes back end.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pool: Option<PoolName>,
+    /// Set before a CSI driver is first asked for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub csi: Option<CsiVolume>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CsiVolume {
+    pub wanted: Wanted,
+    /// The node whose driver is asked.
+    pub creator: NodeName,
+    /// `None` until it has answered.
+    pub handle: Option<Handle>,
 }
 
 impl VolumeRecord {
+    pub fn handle(&self) -> Option<&Handle> {
+        self.csi.as_ref()?.handle.as_ref()
+    }
+
     pub fn total(&self) -> Bytes {
         self.counts.values().map(|count| self.bytes * u64::from(*count)).sum()
     }

@@ -190,6 +190,15 @@ impl Tables<'_> {
         self.records("SELECT record FROM volumes ORDER BY id", [])
     }
 
+    pub fn volume(self, id: &str) -> Stored<Option<VolumeRecord>> {
+        Ok(self.records("SELECT record FROM volumes WHERE id = ?", [id])?.pop())
+    }
+
+    /// The volumes that are left only to be deleted.
+    pub fn orphans(self) -> Stored<Vec<VolumeRecord>> {
+        self.records("SELECT record FROM volumes WHERE workflow IS NULL AND name IS NULL", [])
+    }
+
     /// The one way to find a persistent volume.
     pub fn volume_named(self, namespace: &str, name: &str) -> Stored<Option<VolumeRecord>> {
         Ok(self

@@ -338,6 +338,7 @@ fn new_volume(
         counts: BTreeMap::new(),
         damaged: false,
         pool: None,
+        csi: None,
     })
 }
 

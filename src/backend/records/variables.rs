@@ -1,6 +1,6 @@
 //! The variables that lead a job to its volumes, and the words that lead its owner there.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::record::{Use, WorkflowRecord};
 use crate::directive::{Command, Directive};
@@ -35,10 +35,10 @@ pub fn variables(
 }
 
 /// Where each of a job's volumes is staged.
-pub fn data_location(record: &WorkflowRecord, uses: &[Use], staging: &Path) -> String {
+pub fn data_location(record: &WorkflowRecord, uses: &[Use], path: impl Fn(&Use) -> PathBuf) -> String {
     let place = |used: &Use| match record.directives.get(used.directive)?.command() {
         Command::JobDw { name, .. } | Command::PersistentDw { name } => {
-            Some(format!("{name} is in {}", staging.join(&used.volume.id).display()))
+            Some(format!("{name} is in {}", path(used).display()))
         }
         _ => None,
     };

@@ -133,6 +133,7 @@ fn volume(record: &VolumeRecord) -> Volume {
         slices: record.counts.clone(),
         bytes: record.total(),
         outside_users: Vec::new(),
+        places: record.handle().map(|handle| handle.topology.clone()).unwrap_or_default(),
     }
 }
 

@@ -11,7 +11,7 @@ use anyhow::{Context, ensure};
 use toml::toml;
 
 use super::processes::{Processes, START_UP};
-use super::site::{CORES, MANAGEMENT, Site};
+use super::site::{MANAGEMENT, Site};
 use super::{flux, slurm};
 use crate::config::BackendKind;
 use crate::model::{Scheduler, hostlist};
@@ -117,9 +117,10 @@ PrivateData=jobs
 TaskProlog=/usr/share/warren/slurm/task-prolog
 Prolog=/etc/slurm/prolog.d/*
 PrologFlags=Alloc
-NodeName={} CPUs={CORES}
+NodeName={} CPUs={}
 ",
-        hostlist::encode(&site.nodes)
+        hostlist::encode(&site.nodes),
+        site.cores
     );
     slurm::write_conf(site, &conf)
 }

@@ -62,6 +62,7 @@ impl Storage {
             name: format!("rabbit{number}").into(),
             nodes: (4 * number..4 * number + 4).map(|node| format!("compute{node}").into()).collect(),
             unlinked: BTreeSet::new(),
+            clients: None,
             capacity: CAPACITY,
             health: Health::Ready,
             labels: BTreeSet::new(),
@@ -155,6 +156,7 @@ impl Storage {
                 slices: BTreeMap::new(),
                 bytes: Bytes::ZERO,
                 outside_users: Vec::new(),
+                places: Vec::new(),
             };
             let (consumers, held) = Default::default();
             let instance = Instance { volume, parent: Some(flow.uid), consumers, held };

@@ -9,7 +9,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 use warren::internals::config::Config;
-use warren::internals::directive::{Directive, MOST_BYTES, Rules, Source, script_warnings};
+use warren::internals::directive::{Accepted, Directive, MOST_BYTES, Rules, Source, script_warnings};
 
 const WORK: &str = "#DW jobdw type=xfs capacity=10GiB name=work";
 
@@ -173,7 +173,7 @@ fn copies_stay_inside_the_roots_and_their_volumes() {
         "source=/lus/global/in destination=${DW_JOB_work}/in => write $DW_JOB_work/in",
         "source=/lus/global/in destination=$DW_JOB_STRIPED/in => write $DW_JOB_work",
         "source=/lus/global/in destination=$DW_PERSISTENT_work => write $DW_JOB_work",
-        "source=/lus/global/in destination=/lus/global/out => not on rabbit storage",
+        "source=/lus/global/in destination=/lus/global/out => not in a volume",
     ];
     assert_refused(&site(""), copy, &rows);
     assert_eq!(accepted(&Rules::default(), &copy("source=/home/../in destination=$DW_JOB_work")).len(), 2);
@@ -247,7 +247,12 @@ fn a_datawarp_spelling_is_refused_with_a_modern_form_that_passes() {
     assert_refused(
         &site(""),
         script,
-        &["#DW swap 10GiB => no swap", "#DW stage_out source=a => write copy_out"],
+        &[
+            "#DW swap 10GiB => no swap",
+            "#DW stage_out source=a => write copy_out",
+            "#DW stage_in type=directory source=/a => end the source with a /",
+            "#DW copy_in type=directory source=/lus/global/a destination=$DW_JOB_a => end the source with a /",
+        ],
     );
 }
 
@@ -262,6 +267,7 @@ fn a_near_miss_in_the_header_is_refused() {
             "{brief}"
         );
     }
+    assert_refused(&site(""), script, &["#DWjobdw type=xfs => no space between #DW and `jobdw`"]);
     let source = Source::of_job(Some("#Flux: -S dw=small"), &[]).unwrap();
     assert!(site("").validate(&source).unwrap_err().brief().contains("#FLUX:"));
 }
@@ -333,6 +339,62 @@ fn late_directives_earn_a_warning_unless_a_here_document_holds_them() {
     assert!(warning.starts_with("line 6: this `#DW` line is ignored") && warning.contains("above line 2"));
     assert_eq!(script_warnings(&format!("date\n{}", "#DW x\n".repeat(99))).len(), 10);
     assert!(script_warnings("\u{feff}#!/bin/sh\n")[0].contains("BOM"));
+}
+
+fn cautions(header: &str, body: &str, is_array: bool) -> String {
+    let script = &format!("#!/bin/sh\n{header}\n{body}\n");
+    let directives = &site("").validate(&Source::of_script(script)).unwrap();
+    let job = Accepted {
+        script,
+        directives,
+        inherited: &["DW_JOB_outer".into()][..usize::from(header.is_empty())],
+        is_array,
+    };
+    Vec::from_iter(job.cautions().iter().map(ToString::to_string)).join("\n")
+}
+
+#[test]
+fn a_variable_that_no_directive_sets_earns_a_warning_with_the_right_name() {
+    let header = "#DW jobdw type=xfs capacity=1GB name=fast-tmp\n#DW jobdw type=lustre capacity=1TB name=wide\n\
+                  #DW persistentdw name=mosaic";
+    for (body, help) in [
+        ("cp a $DW_PERSISTENT_PRIVATE_mosaic/", "write $DW_PERSISTENT_mosaic"),
+        ("cd ${DW_JOB_STRIPED}", "write $DW_JOB_wide"),
+        ("srun sh -c 'cd \"${DW_JOB_PRIVATE:?}\"'", "write $DW_JOB_fast_tmp"),
+        ("cd $DW_JOB_fast-tmp", "write $DW_JOB_fast_tmp"),
+        ("cd $DW_JOB_mosaic", "write $DW_PERSISTENT_mosaic"),
+        ("cd $DW_JOB_WIDE $DW_JOB_WIDE", "write $DW_JOB_wide"),
+        ("cd $DW_PERSISTENT_reference", "or add #DW persistentdw name=reference"),
+        ("cd $DW_PERSISTENT_mosiac", "write $DW_PERSISTENT_mosaic"),
+        ("cd $DW_SCRATCH", "unless you set it yourself"),
+    ] {
+        let said = cautions(header, body, false);
+        assert!(said.starts_with("line 5: `$DW_") && said.ends_with(help) && !said.contains('\n'), "{said}");
+    }
+    for body in [
+        "echo $DW_JOB_fast_tmp ${DW_JOB_XFS} $DW_JOBS $DW_PERSISTENTS $DW_WORKFLOW_NAME $MY_DW_JOB_x",
+        "cd ${DW_JOB_other:-/tmp} # as ever\n# $DW_JOB_STRIPED",
+        "export DW_HOME=/x; cd $DW_HOME",
+        "sbatch <<'END'\n#DW jobdw type=xfs capacity=1GB name=child\ncd $DW_JOB_child\nEND",
+    ] {
+        assert_eq!(cautions(header, body, false), "", "{body}");
+    }
+    assert_eq!(cautions("", "cd $DW_HOME $DW_JOB_outer", false), "");
+    assert!(cautions("", "cd $DW_PERSISTENT_ref", false).ends_with("add #DW persistentdw name=ref"));
+}
+
+#[test]
+fn an_array_that_copies_out_to_one_place_is_told_the_placeholder() {
+    let to = |place: &str, is_array| {
+        cautions(
+            &format!("{WORK}\n#DW copy_out source=$DW_JOB_work/ destination=/lus/global/{place}"),
+            "",
+            is_array,
+        )
+    };
+    assert!(to("out/", true).contains("write destination=/lus/global/out/%j/;"));
+    assert_ne!(to("%A", true), "");
+    assert_eq!([to("out", false), to("%a", true), to("out/%j/", true)], [""; 3]);
 }
 
 #[test]
@@ -451,6 +513,44 @@ error: `my_data` is not a valid name
 
 job.sh: refused, with 1 fault
 ";
+    assert_eq!((output.status.code(), String::from_utf8_lossy(&output.stderr)), (Some(1), expected.into()));
+}
+
+#[test]
+fn check_prints_a_datawarp_scripts_whole_header_once() {
+    let old = "#!/bin/sh
+#BB create_persistent name=myBB capacity=9GB access=striped type=scratch
+#DW jobdw capacity=1TB access_mode=striped,private type=scratch pool=wlm_pool
+#DW persistentdw name=myBB
+#DW swap 10GiB
+#DW stage_in type=directory source=/x/inputs destination=$DW_JOB_STRIPED/inputs
+#DW stage_out type=file source=$DW_PERSISTENT_STRIPED_myBB/log destination=/x/log
+./app $DW_JOB_PRIVATE
+";
+    let expected = "\
+error: these directives are Cray DataWarp's; replace them all with:
+
+#DW jobdw type=lustre capacity=1TB name=scratch
+#DW jobdw type=xfs capacity=1TB name=scratch-private
+#DW persistentdw name=mybb
+#DW copy_in source=/x/inputs/ destination=$DW_JOB_scratch/inputs
+#DW copy_out source=$DW_PERSISTENT_mybb/log destination=/x/log
+
+note: line 2: submit `#DW create_persistent type=lustre name=mybb capacity=9GB` as a job of its own, before this one
+
+note: line 5: swap is left out, since there is no swap space
+
+warning: `$DW_JOB_PRIVATE` will be empty, because no directive sets it
+ --> job.sh:8:7
+  |
+8 | ./app $DW_JOB_PRIVATE
+  |       ^^^^^^^^^^^^^^^
+  |
+  = help: write $DW_JOB_scratch_private
+
+job.sh: refused
+";
+    let output = check("", &["job.sh"], old.as_bytes());
     assert_eq!((output.status.code(), String::from_utf8_lossy(&output.stderr)), (Some(1), expected.into()));
 }
 

@@ -66,7 +66,7 @@ pub enum CopyOut {
         #[command(flatten)]
         format: Format,
     },
-    /// Give up a failed or running copy-out, and delete what it has not copied
+    /// Give up a failed or running copy-out, and delete the job's own volumes
     Abandon {
         #[arg(value_name = "JOBID")]
         job: String,

@@ -9,7 +9,10 @@ use serde_json::json;
 
 use super::script::{Script, ScriptArgs};
 use crate::config::{Config, DEFAULT_PATH};
-use crate::directive::{Command, Diagnostic, Directive, Excerpt, Review, Severity, lines, printable};
+use crate::directive::{
+    Accepted, Command, Diagnostic, Directive, Excerpt, ModernHeader, Review, Rules, Severity, Source,
+    is_array, lines, printable,
+};
 use crate::host::slurm;
 use crate::model::counted;
 
@@ -31,7 +34,15 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let path = args.config.or_else(|| Some(Config::path()).filter(is_meant));
     let config = path.as_deref().map(Config::load).transpose()?.unwrap_or_default();
     let script = args.script.read()?;
-    let mut review = config.rules()?.review(&script.source);
+    let rules = config.rules()?;
+    let mut review = rules.review(&script.source);
+    let faults = review.diagnostics.iter().filter(|diagnostic| diagnostic.is_error()).count();
+    let modern = ModernHeader::of(&script.source).filter(|_| faults > 0);
+    match &modern {
+        Some(header) if !args.json => review.diagnostics = remaining(header, &rules, &script),
+        _ if faults == 0 => review.diagnostics.extend(cautions(&review, &script)),
+        _ => {}
+    }
     let help = format!("correct it in {}", path.unwrap_or_default().display());
     review
         .diagnostics
@@ -45,8 +56,11 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         ));
     }
 
-    let faults = review.diagnostics.iter().filter(|diagnostic| diagnostic.is_error()).count();
-    let printed = if args.json { print_json(&review) } else { print_text(&review, &script, faults) };
+    let printed = match &modern {
+        _ if args.json => print_json(&review, modern.as_ref()),
+        Some(header) => print_modern(header, &review, &script),
+        None => print_text(&review, &script, faults),
+    };
     match printed {
         // A closed pipe does not change the exit status.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
@@ -55,15 +69,41 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
 }
 
-fn print_json(review: &Review) -> io::Result<()> {
+fn cautions(review: &Review, script: &Script) -> Vec<Diagnostic> {
+    let directives = &Vec::from_iter(review.directives.iter().map(|(_, directive)| directive.clone()));
+    let script = script.body();
+    Accepted { script, directives, inherited: &[], is_array: is_array(script) }.cautions()
+}
+
+/// What there will still be to say once the script has its modern header.
+fn remaining(header: &ModernHeader, rules: &Rules, script: &Script) -> Vec<Diagnostic> {
+    let review = rules.review(&Source::of_script(&header.lines.join("\n")));
+    let of_header = review.diagnostics.iter().map(|it| Diagnostic { line: None, ..it.clone() });
+    let is_sound = !review.diagnostics.iter().any(Diagnostic::is_error);
+    let of_body = if is_sound { cautions(&review, script) } else { Vec::new() };
+    script.source.findings().iter().cloned().chain(of_header).chain(of_body).collect()
+}
+
+fn print_modern(header: &ModernHeader, review: &Review, script: &Script) -> io::Result<()> {
+    let mut remarks = anstream::stderr();
+    let title = Level::ERROR.primary_title("these directives are Cray DataWarp's; replace them all with:");
+    writeln!(remarks, "{}\n", Renderer::styled().render(&[Group::with_title(title)]))?;
+    header.lines.iter().try_for_each(|line| writeln!(remarks, "{}", printable(line)))?;
+    writeln!(remarks)?;
+    header.remarks.iter().try_for_each(|remark| writeln!(remarks, "note: {}\n", printable(remark)))?;
+    review.diagnostics.iter().try_for_each(|it| writeln!(remarks, "{}\n", render(it, script)))?;
+    writeln!(remarks, "{}: refused", script.name)
+}
+
+fn print_json(review: &Review, modern: Option<&ModernHeader>) -> io::Result<()> {
     let directives = review.directives.iter().map(
         |(line, directive)| json!({"line": line, "text": directive.text(), "variable": directive.variable()}),
     );
     let diagnostics = review.diagnostics.iter().map(|Diagnostic { severity, line, message, help, .. }| {
         json!({"severity": severity, "line": line, "message": message, "help": help})
     });
-    let report =
-        json!({"directives": Vec::from_iter(directives), "diagnostics": Vec::from_iter(diagnostics)});
+    let header = modern.map(|header| &header.lines);
+    let report = json!({"directives": Vec::from_iter(directives), "diagnostics": Vec::from_iter(diagnostics), "header": header});
     writeln!(io::stdout(), "{report:#}")
 }
 
@@ -82,9 +122,15 @@ fn print_text(review: &Review, script: &Script, faults: usize) -> io::Result<()>
             writeln!(out, "      gives ${variable}{}", amount(directive))?;
         }
     }
-    match review.directives.len() {
-        0 => writeln!(out, "{}: no directives", script.name)?,
-        count => writeln!(out, "{}: {}, no faults", script.name, counted(count as u64, "directive"))?,
+    let warnings = Some(review.diagnostics.len() as u64)
+        .filter(|count| *count > 0)
+        .map(|count| counted(count, "warning"));
+    match (review.directives.len() as u64, warnings) {
+        (0, None) => writeln!(out, "{}: no directives", script.name)?,
+        (count, warnings) => {
+            let verdict = warnings.map_or("no faults".into(), |warnings| format!("accepted with {warnings}"));
+            writeln!(out, "{}: {}, {verdict}", script.name, counted(count, "directive"))?
+        }
     }
     out.flush()
 }

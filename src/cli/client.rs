@@ -18,7 +18,7 @@ pub fn ask_scheduler(scheduler: Scheduler, query: &Query) -> anyhow::Result<Resp
 }
 
 /// A Flux instance that we are inside comes first, and a system one last.
-fn schedulers() -> impl Iterator<Item = Scheduler> {
+pub fn schedulers() -> impl Iterator<Item = Scheduler> {
     let inside_flux = env::var_os("FLUX_URI").is_some();
     let system_flux = !inside_flux && which::which("flux").is_ok();
     [(inside_flux, Scheduler::Flux), (slurm::is_present(), Scheduler::Slurm), (system_flux, Scheduler::Flux)]

@@ -4,8 +4,10 @@ mod admin;
 mod agent;
 mod check;
 mod client;
+mod copy_paths;
 mod coral2;
 mod doctor;
+mod flux_warnings;
 mod generate;
 mod jobs;
 mod metrics;
@@ -84,6 +86,8 @@ enum Command {
     /// Print the rabbit mapping file, as `flux rabbitmapping`
     Rabbitmapping(coral2::RabbitMapping),
     #[command(hide = true)]
+    FluxWarnings(flux_warnings::Args),
+    #[command(hide = true)]
     Generate(generate::Args),
     #[command(hide = true)]
     TaskEnvironment(task_environment::Args),
@@ -115,6 +119,7 @@ pub fn main() -> ExitCode {
         Command::Sandbox(args) => sandbox::run(args),
         Command::Getrabbit(args) => args.run(),
         Command::Rabbitmapping(args) => args.run(),
+        Command::FluxWarnings(args) => flux_warnings::run(args),
         Command::Generate(args) => generate::run(args, Cli::command()),
         Command::TaskEnvironment(args) => task_environment::run(args),
         Command::Work(args) => work::run(args),

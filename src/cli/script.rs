@@ -28,19 +28,32 @@ pub struct Script {
     pub text: String,
     /// Empty if the script has nothing to do with Warren.
     pub source: Source,
+    is_attribute: bool,
+}
+
+impl Script {
+    /// Empty for `--dw`, which has no commands and no scheduler's options.
+    pub fn body(&self) -> &str {
+        if self.is_attribute { "" } else { &self.text }
+    }
 }
 
 impl ScriptArgs {
     pub fn read(&self) -> anyhow::Result<Script> {
         let Some(path) = &self.script else {
             let text = self.dw.as_deref().unwrap_or_default().to_string_lossy().into_owned();
-            return Ok(Script { name: "--dw".into(), source: Source::of_attribute(&text), text });
+            return Ok(Script {
+                name: "--dw".into(),
+                source: Source::of_attribute(&text),
+                text,
+                is_attribute: true,
+            });
         };
         let is_stdin = path == Path::new("-");
         let name = if is_stdin { "<stdin>".into() } else { printable(&path.to_string_lossy()) };
         let text = if is_stdin { read_text(io::stdin()) } else { File::open(path).and_then(read_text) };
         let text = text.with_context(|| format!("cannot read {name}"))?;
-        Ok(Script { name, source: Source::of_script(&text), text })
+        Ok(Script { name, source: Source::of_script(&text), text, is_attribute: false })
     }
 }
 

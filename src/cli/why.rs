@@ -1,26 +1,27 @@
 //! `warren why`
 
+use std::env;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::client;
-use super::output::{BAD, Format, GOOD, PENDING, field, seconds, user_name};
+use super::output::{BAD, Format, GOOD, PENDING, field, seconds, user_name, yes_or_no};
 use crate::directive::printable;
 use crate::engine::Query;
 use crate::engine::report::JobDetail;
 use crate::lifecycle::{Progress, State};
-use crate::model::{Bytes, counted};
+use crate::model::{Bytes, Scheduler, counted};
 
 const REFRESH: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The job, as its scheduler shows it
-    #[arg(value_name = "JOBID")]
-    job: String,
-    /// Follow the job until it has finished
+    /// The job, as its scheduler shows it [default: the job that this runs in]
+    #[arg(value_name = "JOBID", required = enclosing_job().is_none())]
+    job: Option<String>,
+    /// Follow the job until it has finished, and exit 1 if it is then Failed or Kept
     #[arg(short, long)]
     watch: bool,
     #[command(flatten)]
@@ -28,9 +29,19 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let query = Query::Why { job: args.job };
+    let query = Query::Why { job: args.job.or_else(enclosing_job).unwrap_or_default() };
     let job = if args.watch { watch(&query)? } else { client::ask(&query)? };
-    args.format.print(&job, describe)
+    args.format.print(&job, describe)?;
+    Ok(yes_or_no(!args.watch || job.error.is_none()))
+}
+
+/// Inside `flux batch` or `flux alloc`, Flux's own variables can name a job of the inner instance.
+fn enclosing_job() -> Option<String> {
+    let by_workflow = env::var("DW_WORKFLOW_NAME").ok().and_then(|name| Scheduler::job_of(&name));
+    let by_scheduler = || {
+        ["FLUX_JOB_ID", "FLUX_ENCLOSING_ID", "SLURM_JOB_ID"].into_iter().find_map(|name| env::var(name).ok())
+    };
+    by_workflow.map(|id| id.to_string()).or_else(by_scheduler)
 }
 
 /// A bar on a terminal, and otherwise a line for each change.

@@ -183,9 +183,16 @@ fn addresses<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, 
 #[serde(default)]
 pub struct Policy {
     /// For each node of a job.
+    #[serde(deserialize_with = "maximums")]
     pub maximums: BTreeMap<FsType, u64>,
     /// Over all of one user's persistent volumes.
     pub persistent_per_user: Option<u64>,
+}
+
+/// The keys are read as text first, since an error can name no other kind of key.
+fn maximums<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<FsType, u64>, D::Error> {
+    let limits = BTreeMap::<String, u64>::deserialize(deserializer)?.into_iter();
+    limits.map(|(kind, most)| Ok((kind.parse().map_err(serde::de::Error::custom)?, most))).collect()
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -213,7 +220,13 @@ pub fn read_text(path: &Path) -> Result<String, ConfigError> {
 
 /// A TOML file that has a `[rabbit]` table.
 pub fn read_file(path: &Path) -> Result<toml::Table, ConfigError> {
-    let file: toml::Table = read_text(path)?.parse().map_err(|error| ConfigError::malformed(path, error))?;
+    let text = read_text(path)?;
+    let file: toml::Table = text.parse().map_err(|error: toml::de::Error| {
+        let line =
+            error.span().map(|span| text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1);
+        let place = line.map(|line| format!("line {line}: ")).unwrap_or_default();
+        ConfigError::malformed(path, format!("{place}{}", error.message()))
+    })?;
     match file.get("rabbit") {
         Some(toml::Value::Table(_)) => Ok(file),
         _ => Err(ConfigError::malformed(
@@ -319,6 +332,27 @@ mod tests {
     fn both_spellings_open_persistent_creation() {
         for key in ["restrict_persistent", "restrict_persistent_creation"] {
             assert!(!config(&format!("{key} = false")).unwrap().restrict_persistent_creation);
+        }
+    }
+
+    #[test]
+    fn a_syntax_error_names_its_file_and_line() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "[rabbit]\n\nbackend local\n").unwrap();
+        let wanted = format!("{}: line 3: key with no value, expected `=`", file.path().display());
+        assert_eq!(Config::load(file.path()).unwrap_err().to_string(), wanted);
+    }
+
+    #[test]
+    fn a_bad_value_in_a_table_names_its_key() {
+        for (text, start) in [
+            ("policy.maximums.xfs = '1TiB'", "rabbit.policy.maximums.xfs: invalid type"),
+            ("policy.maximums.zfs = 1", "rabbit.policy.maximums: \"zfs\" is not xfs"),
+            ("presets.small = 1", "rabbit.presets.small: "),
+            ("pools.nvme = 1", "rabbit.pools.nvme: "),
+        ] {
+            let error = config(text).unwrap_err().to_string();
+            assert!(error.starts_with(start), "{error}");
         }
     }
 

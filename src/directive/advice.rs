@@ -5,7 +5,7 @@ use super::rules::{ArgumentRule, CommandRule, ValueRule, WrongItem, wrong_item};
 use super::text::{is_invisible, listed, quoted};
 use crate::model::nearest;
 
-const COMMANDS: [&str; 7] =
+pub const COMMANDS: [&str; 7] =
     ["jobdw", "create_persistent", "persistentdw", "destroy_persistent", "copy_in", "copy_out", "container"];
 const DATAWARP_COMMANDS: [&str; 3] = ["stage_in", "stage_out", "swap"];
 

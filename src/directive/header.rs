@@ -1,7 +1,7 @@
 //! Which lines of a script are directives, which were meant to be, and which come too late.
 
 use super::advice;
-use super::diagnostic::{Diagnostic, Report};
+use super::diagnostic::Report;
 use super::text::{Line, is_invisible, quoted};
 
 pub const PREFIX: &str = "#DW";
@@ -98,13 +98,6 @@ pub fn storage_lines(script: &str) -> impl Iterator<Item = Line<'_>> {
         .map(|line| (line, LineKind::of(line.text)))
         .take_while(|(_, kind)| *kind != LineKind::Command)
         .filter_map(|(line, kind)| kind.asks_for_storage().then_some(line))
-}
-
-/// What the owner of a script should hear although the job is accepted, a line each and ten at most.
-pub fn script_warnings(script: &str) -> Vec<String> {
-    let mut report = Report::default();
-    warn(script, &mut report);
-    report.finish().iter().map(Diagnostic::to_string).collect()
 }
 
 pub fn warn(script: &str, report: &mut Report) {

@@ -5,6 +5,7 @@
 
 mod advice;
 mod arguments;
+mod cautions;
 mod datawarp;
 mod diagnostic;
 mod header;
@@ -19,12 +20,14 @@ mod text;
 mod validate;
 mod volumes;
 
+pub use cautions::Accepted;
+pub use datawarp::ModernHeader;
 pub use diagnostic::{Diagnostic, Excerpt, Refusal, Severity};
-pub use header::script_warnings;
 pub use meaning::{Command, Crossing, Directive, Location};
+pub use options::{is_array, node_count};
 pub use pattern::Pattern;
 pub use rules::{ArgumentRule, CommandRule, Rules, ValueRule};
-pub use source::Source;
+pub use source::{Source, script_warnings};
 pub use text::{clipped, lines, printable};
 pub use validate::Review;
 #[cfg(feature = "internals")]

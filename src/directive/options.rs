@@ -1,4 +1,4 @@
-//! The attribute that a script's own options set: `#FLUX: -S dw=...` (Flux RFC 36) and `#SBATCH --bb=...`.
+//! What a script's own options say: `#FLUX: -S dw=...` (Flux RFC 36), `#SBATCH --bb=...`, and the job's size.
 //!
 //! The schedulers read these before Warren sees a job. This is for scripts that have not been submitted.
 
@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::diagnostic::Report;
 use super::header::{LineKind, split_sentinel};
 use super::text::{Line, Passage, Word, quoted};
+use crate::model::Scheduler;
 
 const TRIPLE_QUOTES: [&str; 2] = ["\"\"\"", "'''"];
 const QUOTING: &str = "write -S dw=\"#DW ...\", or a block between two lines that end in \"\"\"";
@@ -32,28 +33,54 @@ impl<'a> Fault<'a> {
     }
 }
 
-pub fn attribute(script: &str, report: &mut Report) -> Vec<Passage> {
-    let flux = flux_attribute(script, report).unwrap_or_else(|fault| {
-        report.fault(fault.word, fault.message, fault.help);
-        Vec::new()
-    });
-    // Each scheduler reads only its own options, so in a script for both they do not add up.
-    if flux.is_empty() { sbatch_attribute(script, report) } else { flux }
+#[derive(Default)]
+pub struct Attribute<'a> {
+    pub texts: Vec<Passage>,
+    /// An option that names a file of directives.
+    pub file: Option<Line<'a>>,
 }
 
-fn flux_attribute<'a>(script: &'a str, report: &mut Report) -> Result<Vec<Passage>, Box<Fault<'a>>> {
+pub fn attribute<'a>(script: &'a str, report: &mut Report) -> Attribute<'a> {
+    let flux = flux_attribute(script, report).unwrap_or_else(|fault| {
+        report.fault(fault.word, fault.message, fault.help);
+        Attribute::default()
+    });
+    // Each scheduler reads only its own options, so in a script for both they do not add up.
+    if !flux.texts.is_empty() {
+        return flux;
+    }
+    let slurm = sbatch_attribute(script, report);
+    Attribute { file: slurm.file.or(flux.file), ..slurm }
+}
+
+/// The fewest nodes that the script asks for. In a script for both schedulers, `preferred`'s options count.
+pub fn node_count(script: &str, preferred: Scheduler) -> Option<u32> {
+    let flux = flux_tokens(script, &mut Report::default()).unwrap_or_default();
+    let slurm = sbatch_tokens(script, "", &mut Report::default());
+    let count = |tokens: &Vec<Token<'_>>| {
+        values(tokens, "-N", "--nodes").pop()?.1.split(['-', ',']).next()?.parse().ok()
+    };
+    if preferred == Scheduler::Flux { [flux, slurm] } else { [slurm, flux] }.iter().find_map(count)
+}
+
+pub fn is_array(script: &str) -> bool {
+    let tokens = sbatch_tokens(script, "", &mut Report::default());
+    values(&tokens, "-a", "--array").pop().is_some_and(|(_, tasks)| tasks.contains(['-', ',']))
+}
+
+fn flux_attribute<'a>(script: &'a str, report: &mut Report) -> Result<Attribute<'a>, Box<Fault<'a>>> {
     let is_ours = |options: &str| ["dw=", "#DW", "-S dw"].iter().any(|sign| options.contains(sign));
     if !Line::all(script).filter_map(|line| split_sentinel(line.text)).any(|(_, options)| is_ours(options)) {
-        return Ok(Vec::new());
+        return Ok(Attribute::default());
     }
     let tokens = flux_tokens(script, report)?;
     let mut last: Option<(&Token<'_>, Option<&str>)> = None;
+    let mut file = None;
     for (token, setting) in values(&tokens, "-S", "--setattr") {
         let (key, value) = setting.split_once('=').map_or((setting, None), |(key, value)| (key, Some(value)));
         let is_dw = |key| ["dw", "system.dw", ".system.dw", "attributes.system.dw"].contains(&key);
         if key.strip_prefix('^').is_some_and(is_dw) {
-            warn_of_file(token, report);
-            last = None;
+            (file, last) = (Some(token.line), None);
         } else if is_dw(key)
             && let Some((earlier, _)) = last.replace((token, value))
         {
@@ -64,7 +91,7 @@ fn flux_attribute<'a>(script: &'a str, report: &mut Report) -> Result<Vec<Passag
             );
         }
     }
-    let Some((token, value)) = last else { return Ok(Vec::new()) };
+    let Some((token, value)) = last else { return Ok(Attribute { texts: Vec::new(), file }) };
     let value = value.unwrap_or("1");
     if value.is_empty() && token.line.text.contains("dw=#") {
         let message = "the dw attribute is empty, because an unquoted # starts a comment";
@@ -79,7 +106,7 @@ fn flux_attribute<'a>(script: &'a str, report: &mut Report) -> Result<Vec<Passag
         })?,
     };
     let line = token.line.number.map(|number| number + usize::from(token.is_block));
-    Ok(texts.into_iter().map(|text| Passage { line, text }).collect())
+    Ok(Attribute { texts: texts.into_iter().map(|text| Passage { line, text }).collect(), file })
 }
 
 /// Follows Flux in what it refuses, and also refuses a block left open at the end, which Flux drops.
@@ -236,24 +263,27 @@ fn values<'t, 'a>(tokens: &'t [Token<'a>], short: &str, long: &str) -> Vec<(&'t 
     found
 }
 
-fn sbatch_attribute(script: &str, report: &mut Report) -> Vec<Passage> {
+/// From the lines that have `wanted` in them.
+fn sbatch_tokens<'a>(script: &'a str, wanted: &str, report: &mut Report) -> Vec<Token<'a>> {
     let header = Line::all(script).take_while(|line| LineKind::of(line.text) != LineKind::Command);
     let mut tokens = Vec::new();
-    for line in header.filter(|line| line.text.contains("--bb")) {
+    for line in header.filter(|line| line.text.contains(wanted)) {
         match line.text.strip_prefix("#SBATCH").map(|options| shell_words(options, line)) {
             Some(Ok((mut words, _))) => tokens.append(&mut words),
             Some(Err(fault)) => report.fault(fault.word, fault.message, fault.help),
             None => {}
         }
     }
-    if let Some((token, _)) = values(&tokens, "--bbf", "--bbf").pop() {
-        warn_of_file(token, report);
-    }
-    let last = values(&tokens, "--bb", "--bb").pop();
-    last.map(|(token, text)| Passage { line: token.line.number, text: text.into() }).into_iter().collect()
+    tokens
 }
 
-fn warn_of_file(token: &Token<'_>, report: &mut Report) {
-    let help = "check them with `warren check --dw \"$(cat FILE)\"`";
-    report.warn(token.line.whole(), "the directives in this file are not checked here", help);
+fn sbatch_attribute<'a>(script: &'a str, report: &mut Report) -> Attribute<'a> {
+    let tokens = sbatch_tokens(script, "--bb", report);
+    let last = values(&tokens, "--bb", "--bb").pop();
+    Attribute {
+        texts: Vec::from_iter(
+            last.map(|(token, text)| Passage { line: token.line.number, text: text.into() }),
+        ),
+        file: values(&tokens, "--bbf", "--bbf").pop().map(|(token, _)| token.line),
+    }
 }

@@ -144,7 +144,7 @@ impl Job<'_> {
                     };
                     report.fault(
                         end,
-                        format!("{key} {} of {} is not on rabbit storage", quoted(&path), draft.command),
+                        format!("{key} {} of {} is not in a volume", quoted(&path), draft.command),
                         help,
                     );
                 }

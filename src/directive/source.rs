@@ -21,7 +21,7 @@ pub struct Source {
     attribute: Vec<Passage>,
     /// What was noticed while reading. Input past a limit leaves nothing else.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub(super) findings: Vec<Diagnostic>,
+    findings: Vec<Diagnostic>,
 }
 
 impl Source {
@@ -39,7 +39,11 @@ impl Source {
         let mut report = Report::default();
         header::warn(script, &mut report);
         let attribute = options::attribute(script, &mut report);
-        let mut source = Self::gather(script, attribute.into_iter());
+        if let Some(option) = attribute.file {
+            let help = "check them with `warren check --dw \"$(cat FILE)\"`";
+            report.warn(option.whole(), "the directives in this file are not checked here", help);
+        }
+        let mut source = Self::gather(script, attribute.texts.into_iter());
         source.findings.extend(report.finish());
         source
     }
@@ -48,6 +52,11 @@ impl Source {
     pub fn of_attribute(value: &str) -> Self {
         let texts: Vec<String> = serde_json::from_str(value).unwrap_or_else(|_| vec![value.to_owned()]);
         Self::gather("", texts.into_iter().map(|text| Passage { line: Some(1), text }))
+    }
+
+    /// What was noticed while reading it.
+    pub fn findings(&self) -> &[Diagnostic] {
+        &self.findings
     }
 
     /// Whether there is nothing to check and nothing to say.
@@ -82,6 +91,14 @@ impl Source {
         let header = self.header.iter().flat_map(Passage::lines).filter_map(Statement::of_line);
         header.chain(self.attribute.iter().flat_map(|passage| statement::of_attribute(passage.lines())))
     }
+}
+
+/// What the owner of a script should hear of the lines that its scheduler passes over, ten at most.
+pub fn script_warnings(script: &str) -> Vec<String> {
+    let mut report = Report::default();
+    header::warn(script, &mut report);
+    options::attribute(script, &mut report);
+    report.finish().iter().filter(|it| !it.is_error()).map(Diagnostic::to_string).collect()
 }
 
 /// Counts a job's directives against the limits.

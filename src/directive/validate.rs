@@ -19,26 +19,35 @@ pub struct Review {
     pub diagnostics: Vec<Diagnostic>,
 }
 
+impl Review {
+    /// The directives, and a line for each warning.
+    pub fn accept(self) -> Result<(Vec<Directive>, Vec<String>), Refusal> {
+        let warnings =
+            self.diagnostics.iter().filter(|it| !it.is_error()).map(Diagnostic::to_string).collect();
+        match Refusal::of(self.diagnostics) {
+            Some(refusal) => Err(refusal),
+            None => Ok((self.directives.into_iter().map(|(_, directive)| directive).collect(), warnings)),
+        }
+    }
+}
+
 impl Rules {
     pub fn validate(&self, source: &Source) -> Result<Vec<Directive>, Refusal> {
-        let Review { directives, diagnostics } = self.review(source);
-        match Refusal::of(diagnostics) {
-            Some(refusal) => Err(refusal),
-            None => Ok(directives.into_iter().map(|(_, directive)| directive).collect()),
-        }
+        self.review(source).accept().map(|(directives, _)| directives)
     }
 
     pub fn review(&self, source: &Source) -> Review {
         let mut report = Report::default();
-        source.findings.iter().for_each(|finding| report.add(finding.clone()));
+        source.findings().iter().for_each(|finding| report.add(finding.clone()));
         let statements = self.with_presets(source).unwrap_or_else(|excess| {
             report.add(*excess);
             Vec::new()
         });
         let (mut drafts, mut taken) = (Vec::new(), Taken::new());
+        let scratch = datawarp::Scratch::of(&statements);
         for statement in &statements {
             if !report.is_full() {
-                drafts.extend(self.draft(statement, &mut taken, &mut report));
+                drafts.extend(self.draft(statement, &scratch, &mut taken, &mut report));
             }
         }
         volumes::check(&drafts, &self.pools, &mut report);
@@ -81,10 +90,11 @@ impl Rules {
     fn draft<'a>(
         &'a self,
         statement: &'a Statement<'a>,
+        scratch: &datawarp::Scratch,
         taken: &mut Taken<'a>,
         report: &mut Report,
     ) -> Option<Draft<'a>> {
-        let command = self.command(statement, report)?;
+        let command = self.command(statement, scratch, report)?;
         let (&word, written) = statement.words.split_first()?;
         let mut arguments = Vec::new();
         for rule in self.commands.iter().filter(|rule| rule.command == command) {
@@ -98,13 +108,18 @@ impl Rules {
     }
 
     /// Checks the prefix and the command. Returns the command that was meant, if that can be told.
-    fn command<'a>(&'a self, statement: &Statement<'a>, report: &mut Report) -> Option<&'a str> {
+    fn command<'a>(
+        &'a self,
+        statement: &Statement<'a>,
+        scratch: &datawarp::Scratch,
+        report: &mut Report,
+    ) -> Option<&'a str> {
         let known = self.command_names();
         let Statement { opening, start, words } = statement;
         let first = words.first().filter(|word| !word.text.contains('='));
         let exact = first.and_then(|word| known.iter().copied().find(|command| *command == word.text));
         let meant = exact.or_else(|| advice::meant(first?.text, &known));
-        let modern = |command| datawarp::Reading::new(command, words).modern();
+        let modern = |command| datawarp::Reading::new(command, words).modern(scratch).join(" and ");
         let commands = || format!("the commands are {}", listed(&known, "and"));
         let fix = || match meant {
             Some(command) => format!("write {}", modern(command)),
@@ -119,7 +134,12 @@ impl Rules {
                 report.fault(*start, message, "begin it with #FLUX: or #flux:");
             }
             (Opening::WrongPrefix, _) => {
-                let message = format!("{} is not the prefix {PREFIX}", quoted(start.text));
+                let message = match first.filter(|_| start.text == PREFIX) {
+                    Some(command) => {
+                        format!("there is no space between {PREFIX} and {}", quoted(command.text))
+                    }
+                    None => format!("{} is not the prefix {PREFIX}", quoted(start.text)),
+                };
                 report.fault(*start, message, format!("{}; ##DW switches a line off", fix()));
             }
             _ if exact.is_some() => {}
@@ -132,8 +152,10 @@ impl Rules {
                 report.fault(word, format!("there is no command at {}", quoted(word.text)), fix());
             }
             (_, Some(word)) => {
+                let reading = meant
+                    .map(|command| (command, datawarp::Reading::new(command, words).copies_a_directory()));
                 let (message, help) = lexical_fault(*word)
-                    .unwrap_or_else(|| unknown_command(word.text, meant, fix(), commands()));
+                    .unwrap_or_else(|| unknown_command(word.text, reading, fix(), commands()));
                 report.fault(*word, message, help);
             }
         }
@@ -163,16 +185,23 @@ impl Rules {
     }
 }
 
-fn unknown_command(word: &str, meant: Option<&str>, fix: String, commands: String) -> (String, String) {
+/// `meant` is the command, and whether it is a copy of a directory.
+fn unknown_command(
+    word: &str,
+    meant: Option<(&str, bool)>,
+    fix: String,
+    commands: String,
+) -> (String, String) {
     let datawarp = format!("{} is Cray DataWarp's command", quoted(word));
     match (word, meant) {
         ("swap", _) => {
-            (datawarp, "remove the line; rabbits give no swap space, and jobdw gives scratch space".into())
+            (datawarp, "remove the line; there is no swap space, and jobdw gives scratch space".into())
         }
-        ("stage_in" | "stage_out", Some(command)) => {
-            (datawarp, format!("write {command}, with no type; in full, {fix}"))
+        ("stage_in" | "stage_out", Some((command, is_directory))) => {
+            let slash = if is_directory { ", and end the source with a /" } else { "" };
+            (datawarp, format!("write {command}, with no type{slash}; in full, {fix}"))
         }
-        (_, Some(command)) => {
+        (_, Some((command, _))) => {
             (format!("unknown command {}", quoted(word)), format!("write {command}; {commands}"))
         }
         (_, None) => (format!("unknown command {}", quoted(word)), fix),

@@ -6,6 +6,7 @@ use super::report::Change;
 use super::{Answer, Engine, FollowUp, QueryError};
 use crate::backend::{Fault, Order};
 use crate::config::BackendKind;
+use crate::directive::Command;
 use crate::lifecycle::{Action, CommandError, Job, Stage};
 use crate::model::{
     Claim, Health, JobId, Moment, Owner, Rabbit, RabbitName, Request, VolumeName, WorkflowName, hostlist,
@@ -133,7 +134,16 @@ impl Engine {
         dry_run: bool,
         now: Moment,
     ) -> Result<Answer, QueryError> {
-        let affects = vec!["its jobdw storage: deleted, with whatever was not copied out".into()];
+        let affected = |command: &Command| match command {
+            Command::JobDw { name, .. } => {
+                Some(format!("its volume {name}: deleted, with whatever was not copied out"))
+            }
+            Command::PersistentDw { name, .. } => {
+                Some(format!("persistent volume {name}: keeps its data, and is free for the next job"))
+            }
+            _ => None,
+        };
+        let affects = job.spec().commands().filter_map(affected).collect();
         self.change(job, "abandon the copy-out of", affects, dry_run, |job| job.abandon_copy_out(now))
     }
 

@@ -2,7 +2,9 @@
 
 use super::Engine;
 use super::query::{Answer, FollowUp, Query, QueryError, Question};
+use super::report::Checked;
 use super::submission::Awaited;
+use crate::directive::Source;
 use crate::lifecycle::Job;
 use crate::model::{JobId, Moment};
 
@@ -32,6 +34,7 @@ impl Engine {
             }
             Query::RabbitsOf { job } => Answer::of(self.rabbits_of(&self.find_job(job)?)?),
             Query::Plan { nodes, source } => Answer::of(self.dry_run(caller, *nodes, source)),
+            Query::Check { source } => Answer::of(self.check(source)),
             Query::Environment { job } => self.environment(&self.own_job(job, caller)?),
             Query::Doctor => Ok(Answer::of(self.diagnose(caller, now))?
                 .then(self.not_ready.is_none().then_some(FollowUp::Problems))),
@@ -57,6 +60,11 @@ impl Engine {
                 self.abandon_copy_out(self.own_job(job, caller)?, *dry_run, now)
             }
         }
+    }
+
+    fn check(&self, source: &Source) -> Option<Checked> {
+        let (directives, warnings) = self.settings.rules.as_ref().ok()?.review(source).accept().ok()?;
+        Some(Checked { directives, warnings })
     }
 
     pub(super) fn may_see(&self, caller: u32, job: &Job) -> bool {

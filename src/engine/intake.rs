@@ -60,10 +60,13 @@ impl Engine {
             .rules
             .clone()
             .map_err(Awaited::Ruleset)?
-            .validate(&submission.source)
+            .review(&submission.source)
+            .accept()
             .map_err(|refusal| refusal.brief());
-        let spec = submission.spec(self.settings.scheduler, validated.clone().unwrap_or_default());
+        let (directives, warnings) = validated.clone().unwrap_or_default();
+        let spec = submission.spec(self.settings.scheduler, directives);
         let mut job = Job::new(spec, submission.tolerance, now);
+        job.notices = warnings;
         if let Err(refusal) = validated {
             job.fail(Failure::new(Cause::Refused, refusal));
         }

@@ -75,6 +75,7 @@ impl Engine {
             state: state.to_string(),
             seconds: took.as_secs_f64(),
         };
+        let deadline = job.next_deadline(&self.settings.limits).filter(|_| !job.is_stuck());
         JobDetail {
             summary: self.summarize(job, now),
             workflow: job.spec().workflow.to_string(),
@@ -82,12 +83,9 @@ impl Engine {
             nodes,
             timings: job.timings.iter().map(timing).collect(),
             progress: job.conditions.progress.map(|(progress, _)| progress),
-            deadline: job
-                .next_deadline(&self.settings.limits)
-                .filter(|_| !job.is_stuck())
-                .map(|due| due.to_string()),
+            deadline: deadline.map(|due| due.to_string()),
             error: job.current_failure().map(|failure| failure.to_string()),
-            advice: advice(job),
+            advice: advice(job, self.settings.limits.keep.map(|keep| job.since + keep)),
             notes: notes(job).collect(),
             at_rest: matches!(job.phase, Phase::Done | Phase::Kept(_)),
         }
@@ -218,12 +216,18 @@ fn notes(job: &Job) -> impl Iterator<Item = String> {
     job.notices.iter().cloned().chain(job.current_notes().map(|note| note.to_string()))
 }
 
-fn advice(job: &Job) -> Option<String> {
+/// `kept_until` is for a job that is Kept.
+fn advice(job: &Job, kept_until: Option<Moment>) -> Option<String> {
     let label = &job.spec().label;
-    let advice = match (job.phase, job.failure.as_ref().map(|failure| failure.cause)) {
+    let advice = match (job.phase, job.current_failure().map(|failure| failure.cause)) {
         (Phase::Kept(_), _) => {
+            let (expiry, abandoning) = match job.has_results_in_scratch() {
+                true => ("what is not copied out is deleted", "deletes the data now"),
+                false => ("the copy-out is given up", "frees the persistent volume, which keeps the data"),
+            };
+            let deadline = kept_until.map(|end| format!(" before {end}, when {expiry}")).unwrap_or_default();
             format!(
-                "mend the cause, then `warren copy-out retry {label}`; `warren copy-out abandon {label}` deletes the data"
+                "mend the cause and run `warren copy-out retry {label}`{deadline}; `warren copy-out abandon {label}` {abandoning}"
             )
         }
         _ if job.is_stuck() => {

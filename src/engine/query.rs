@@ -30,6 +30,10 @@ pub enum Query {
         nodes: u32,
         source: Source,
     },
+    /// The site's own reading of directives, which costs no plan.
+    Check {
+        source: Source,
+    },
     Environment {
         job: String,
     },

@@ -210,11 +210,13 @@ impl Engine {
         for update in plan.updates {
             self.jobs.edit(update.id, |job| {
                 if let Verdict::Admit(claim, _) = &update.verdict {
-                    job.notices = snapshot
-                        .notices(job.spec(), claim.nodes.len() as u32)
-                        .iter()
-                        .map(ToString::to_string)
-                        .collect();
+                    for notice in
+                        snapshot.notices(job.spec(), claim.nodes.len() as u32).iter().map(ToString::to_string)
+                    {
+                        if !job.notices.contains(&notice) {
+                            job.notices.push(notice);
+                        }
+                    }
                 }
                 job.apply_update(update, now);
             });

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::directive::Directive;
 use crate::lifecycle::{Progress, Variables};
 use crate::model::{Bytes, FsType, NodeName, PoolName, RabbitName, VolumeName};
 
@@ -113,6 +114,13 @@ pub struct Space {
     /// Null for lustre, which is one file system.
     pub bytes_per_node: Option<Bytes>,
     pub total_bytes: Bytes,
+}
+
+/// Directives that the site accepts, with its presets filled in.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Checked {
+    pub directives: Vec<Directive>,
+    pub warnings: Vec<String>,
 }
 
 /// What an administrator's or owner's command did, or with `dry_run` would do.

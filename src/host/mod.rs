@@ -3,5 +3,6 @@
 mod abi;
 mod c_text;
 pub mod flux;
+pub mod launch;
 pub mod log;
 pub mod slurm;

@@ -118,7 +118,8 @@ impl Job {
             _ => Desired::Occupy,
         };
         let is_blocked = matches!(verdict, Verdict::Early(_) | Verdict::Wait(_) | Verdict::Stalled(_))
-            || (queue_state, verdict) == (&QueueState::Queued(Readiness::Stopped), &Verdict::Ineligible);
+            || (queue_state, verdict) == (&QueueState::Queued(Readiness::Stopped), &Verdict::Ineligible)
+            || *queue_state == QueueState::Queued(Readiness::Unsatisfiable);
         let waits = matches!(queue_state, QueueState::Queued(_) | QueueState::Granted(_))
             && (is_blocked || self.conditions.activity.is_some());
         let rabbits = self.claim().map(|claim| {

@@ -16,7 +16,7 @@ impl Job {
             (Phase::Running, _) => "Running",
             (Phase::Kept(_), _) => "Kept",
             (Phase::Collecting | Phase::Deleting { again: false }, _) => "Teardown",
-            (Phase::Done, _) if self.failure.is_some() => "Failed",
+            (Phase::Done, _) if self.current_failure().is_some() => "Failed",
             (Phase::Done, _) => "Done",
         };
         word.into()
@@ -48,21 +48,38 @@ impl Job {
         Reason::InProgress(step, self.conditions.activity.clone())
     }
 
-    /// Its failure, which says that the data is kept only while that is so.
+    /// Whether its copy-out failed, and nothing else did, and it has since been completed.
+    fn is_mended(&self) -> bool {
+        self.failure.as_ref().is_some_and(Failure::is_only_of_copy_out)
+            && self.notes.contains(&Note::CopyOutCompleted)
+    }
+
+    /// Its failure, unless that is mended. It says that the data is kept only while that is so.
     pub fn current_failure(&self) -> Option<Failure> {
         let is_kept = matches!(self.phase, Phase::Kept(_));
-        self.failure.as_ref().map(if is_kept { Failure::clone } else { Failure::without_kept_results })
+        self.failure.as_ref().filter(|_| !self.is_mended()).map(if is_kept {
+            Failure::clone
+        } else {
+            Failure::without_kept_results
+        })
     }
 
     /// Its notes, which say that the data is kept only while that is so.
     pub fn current_notes(&self) -> impl Iterator<Item = Note> {
         let is_kept = matches!(self.phase, Phase::Kept(_));
-        self.notes.iter().map(if is_kept { Note::clone } else { Note::without_kept_results })
+        let is_mended =
+            |note: &Note| self.is_mended() && matches!(note, Note::Failure(it) if it.is_only_of_copy_out());
+        self.notes.iter().filter(move |note| !is_mended(note)).map(if is_kept {
+            Note::clone
+        } else {
+            Note::without_kept_results
+        })
     }
 
     pub fn failure_summary(&self) -> FailureSummary {
         let outcome = match self.current_failure() {
             Some(failure) => Outcome::Failed(failure.into()),
+            None if matches!(self.ended, Some((Ending::TimedOut, _))) => Outcome::TimedOut,
             None if self.ran => Outcome::Unsuccessful,
             None => Outcome::Unstarted,
         };
@@ -70,16 +87,18 @@ impl Job {
     }
 
     fn final_reason(&self) -> Reason {
-        let outcome = match (&self.failure, self.ended) {
+        let outcome = match (self.failure.as_ref().filter(|_| !self.is_mended()), self.ended) {
             (Some(failure), _) if failure.kept_results() => Outcome::CopyOutFailed,
             (Some(failure), _) => Outcome::Failed(failure.clone().into()),
             _ if !self.ran => Outcome::Unstarted,
             (_, Some((Ending::Otherwise, _))) => Outcome::Unsuccessful,
+            (_, Some((Ending::TimedOut, _))) => Outcome::TimedOut,
             (_, Some((Ending::Undisclosed, _))) => Outcome::Undisclosed,
             _ => Outcome::Finished,
         };
         let last_note = self.current_notes().filter(|note| !matches!(note, Note::LostNodes(_))).last();
         match (last_note, self.ended) {
+            (Some(Note::CopyOutCompleted), _) if self.is_mended() => Reason::CopiedOutLate(outcome),
             (None, Some((_, ended))) if self.owes_copy_out() && self.failure.is_none() => {
                 Reason::CopiedOut(outcome, self.since.since(ended))
             }
@@ -89,6 +108,7 @@ impl Job {
 
     fn queued_reason(&self) -> Reason {
         match (self.conditions.activity.clone(), &self.candidate.verdict, &self.candidate.queue_state) {
+            (.., QueueState::Queued(Readiness::Unsatisfiable)) => Reason::Unsatisfiable,
             (Some(Activity::NotReady(awaited)), ..) => Reason::NotReady(awaited),
             (_, Verdict::Early(wait) | Verdict::Wait(wait) | Verdict::Stalled(wait), _) => {
                 Reason::Placement(wait.clone())

@@ -67,14 +67,16 @@ impl Job {
                 self.pending = Some((Pending::FindBlockers { failure, free: true }, now));
             }
             Deadline::Keep => {
-                self.add_note(Note::ResultsExpired(limits.keep.unwrap_or_default()));
+                let expired = Note::ResultsExpired(limits.keep.unwrap_or_default());
+                self.add_note(if self.has_results_in_scratch() { expired } else { Note::ResultsLeft });
                 self.enter(Phase::Collecting, now);
             }
         }
     }
 
     fn cut_short(&mut self, failure: Failure, now: Moment) {
-        self.fail_or_note(Failure { results: self.owes_copy_out().then_some(Results::Deleted), ..failure });
+        let results = if self.has_results_in_scratch() { Results::Deleted } else { Results::Left };
+        self.fail_or_note(Failure { results: self.owes_copy_out().then_some(results), ..failure });
         self.enter(Phase::Collecting, now);
     }
 
@@ -139,7 +141,8 @@ impl Job {
                 let keep = self.owes_copy_out();
                 if keep {
                     let (job, location) = (self.spec().label.clone(), blockers.data_location.clone());
-                    failure.results = Some(Results::Kept { job, location });
+                    let deleted_after = context.limits.keep.filter(|_| self.has_results_in_scratch());
+                    failure.results = Some(Results::Kept { job, location, deleted_after });
                 }
                 self.fail_or_note(failure);
                 self.fence(blockers, context);

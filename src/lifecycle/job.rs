@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::reason::Detail;
 use super::{Activity, Blockers, Cause, CommandError, Failure, Note, Progress, State, Variables};
+use crate::directive::{Command, Location};
 use crate::model::{Claim, Moment, NodeName, hostlist};
 use crate::placement::{Candidate, ClaimKind, QueueState, Readiness, Spec, Update, Verdict};
 
@@ -122,6 +123,7 @@ pub enum Ending {
     Succeeded,
     /// It is known not to have started.
     Unstarted,
+    TimedOut,
     /// Failed, cancelled, requeued, or never to be known.
     Otherwise,
     /// The scheduler will say how it ended only once it has stopped waiting for Warren.
@@ -184,6 +186,14 @@ impl Job {
 
     pub fn owes_copy_out(&self) -> bool {
         self.ran && self.spec().copies_out()
+    }
+
+    /// Whether some of what it copies out goes when its storage does.
+    pub fn has_results_in_scratch(&self) -> bool {
+        let has_scratch = self.spec().commands().any(|command| matches!(command, Command::JobDw { .. }));
+        let is_persistent =
+            |it: &Command| matches!(it, Command::CopyOut { source: Location::Persistent { .. }, .. });
+        has_scratch && self.spec().directives.iter().any(|it| it.copies_out() && !is_persistent(it.command()))
     }
 
     pub fn is_copying_out(&self) -> bool {
@@ -317,7 +327,7 @@ impl Job {
         if !(self.is_copying_out() || matches!(self.phase, Phase::Kept(_))) {
             return Err(CommandError::NothingToAbandon(self.spec().label.clone()));
         }
-        self.add_note(Note::CopyOutAbandoned);
+        self.add_note(if self.has_results_in_scratch() { Note::CopyOutAbandoned } else { Note::ResultsLeft });
         self.enter(Phase::Collecting, now);
         Ok(())
     }

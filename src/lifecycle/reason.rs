@@ -43,6 +43,17 @@ impl Failure {
     pub(super) fn without_kept_results(&self) -> Self {
         Self { results: self.results.clone().filter(|_| !self.kept_results()), ..self.clone() }
     }
+
+    /// Whether nothing but the copy-out went wrong, so that completing it mends all.
+    pub(super) fn is_only_of_copy_out(&self) -> bool {
+        let state = match self.detail {
+            Detail::Failed(state) | Detail::Unfinished { state, .. } | Detail::NoProgress { state, .. } => {
+                state
+            }
+            _ => return false,
+        };
+        state == State::DataOut && self.kept_results()
+    }
 }
 
 impl fmt::Display for Failure {
@@ -54,9 +65,15 @@ impl fmt::Display for Failure {
         match &self.results {
             None => Ok(()),
             Some(Results::Deleted) => f.write_str("; what had not been copied out is deleted"),
-            Some(Results::Kept { job, location }) => {
+            Some(Results::Left) => {
+                f.write_str("; what had not been copied out is still in its persistent volume")
+            }
+            Some(Results::Kept { job, location, deleted_after }) => {
+                let end = deleted_after
+                    .map(|limit| format!(", and is deleted after {}", Span(limit)))
+                    .unwrap_or_default();
                 let location = if location.is_empty() { String::new() } else { format!(" ({location})") };
-                write!(f, ". The data is kept{location}: `warren copy-out retry {job}` or `abandon`")
+                write!(f, ". The data is kept{location}{end}: `warren copy-out retry {job}` or `abandon`")
             }
         }
     }
@@ -124,8 +141,16 @@ pub(super) enum Detail {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Results {
-    Kept { job: String, location: String },
+    Kept {
+        job: String,
+        location: String,
+        /// `None` if it never is.
+        #[serde(default)]
+        deleted_after: Option<Duration>,
+    },
     Deleted,
+    /// In a persistent volume.
+    Left,
 }
 
 /// What the back end is doing about a job. The texts are its own.
@@ -160,6 +185,8 @@ pub enum Note {
     ResultsExpired(Duration),
     #[display("the copy-out was abandoned on request, and what it had not copied is deleted")]
     CopyOutAbandoned,
+    #[display("the copy-out was given up, and what it had not copied is still in its persistent volume")]
+    ResultsLeft,
     #[display("the copy-out has since been completed")]
     CopyOutCompleted,
     #[display("the retry was refused: {_0}")]
@@ -202,6 +229,8 @@ pub enum Reason {
     Held,
     #[display("waiting for a dependency or its start time")]
     Dependent,
+    #[display("waiting for a dependency that can never be met; cancel the job, or change its dependency")]
+    Unsatisfiable,
     #[display("its queue is stopped or it has met a limit, so other jobs may go ahead of it")]
     Stopped,
     #[display("waiting for the storage system to accept its directives")]
@@ -232,6 +261,8 @@ pub enum Reason {
     Kept(Box<Failure>),
     #[display("{_0}{}", Prefixed("; ", _1))]
     Ended(Outcome, Option<Box<Note>>),
+    #[display("{_0}; its copy-out failed at first, and has since been completed")]
+    CopiedOutLate(Outcome),
     #[display("{_0}; its data was copied out and cleaned up in {}", Span(*_1))]
     CopiedOut(Outcome, Duration),
 }
@@ -264,6 +295,8 @@ pub enum Outcome {
     Unstarted,
     #[display("was cancelled or did not exit 0")]
     Unsuccessful,
+    #[display("reached its time limit")]
+    TimedOut,
     #[display("ended (the scheduler has its exit status)")]
     Undisclosed,
     #[display("its copy-out failed")]

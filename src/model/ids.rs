@@ -128,4 +128,9 @@ impl Scheduler {
             Self::Slurm => format!("bb{job}").into(),
         }
     }
+
+    /// The job that a [`Self::workflow`] is named for.
+    pub fn job_of(workflow: &str) -> Option<JobId> {
+        workflow.strip_prefix("fluxjob-").or(workflow.strip_prefix("bb"))?.parse().ok().map(JobId)
+    }
 }

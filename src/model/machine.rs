@@ -36,6 +36,9 @@ pub struct Abilities {
     /// Set when a volume cannot have the same path on every node.
     #[serde(default)]
     pub paths_differ: bool,
+    /// Set when a copy takes in every slice of a persistent volume, and not only the job's own.
+    #[serde(default)]
+    pub copies_every_slice: bool,
 }
 
 /// The rabbits in name order, and the nodes wired to each.

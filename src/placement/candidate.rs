@@ -103,7 +103,10 @@ impl Candidate {
             (QueueState::Queued(Readiness::Eligible | Readiness::Stopped), Verdict::Proposing) => {
                 self.needs.is_none()
             }
-            (QueueState::Queued(Readiness::Held | Readiness::Dependent), Verdict::Ineligible) => true,
+            (
+                QueueState::Queued(Readiness::Held | Readiness::Dependent | Readiness::Unsatisfiable),
+                Verdict::Ineligible,
+            ) => true,
             (QueueState::Leaving, _) => true,
             _ => false,
         };
@@ -130,6 +133,8 @@ pub enum Readiness {
     Held,
     /// On another job or on a start time.
     Dependent,
+    /// On a job that has ended the wrong way, so it stays queued until someone cancels or changes it.
+    Unsatisfiable,
     /// The scheduler will not start it for now, as in a stopped queue. It may keep nothing from other jobs.
     Stopped,
 }

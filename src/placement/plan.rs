@@ -129,7 +129,9 @@ impl<'a> Queue<'a> {
         match (self.check_feasible(job), by_name, readiness) {
             (Err(reason), ..) => Verdict::Never(reason),
             (Ok(()), Some(early), _) => early,
-            (Ok(()), None, Readiness::Held | Readiness::Dependent) => Verdict::Ineligible,
+            (Ok(()), None, Readiness::Held | Readiness::Dependent | Readiness::Unsatisfiable) => {
+                Verdict::Ineligible
+            }
             (Ok(()), None, Readiness::Stopped) if self.would_hold_anything(job) => Verdict::Ineligible,
             (Ok(()), None, Readiness::Eligible | Readiness::Stopped) => self.take_turn(job),
         }

@@ -114,6 +114,10 @@ pub enum VolumeWait {
 pub enum VolumeUser {
     #[display("job {_0}")]
     Job(String),
+    #[display("job {_0} (which is held; release or cancel it)")]
+    Held(String),
+    #[display("job {_0} (whose dependency can never be met; cancel it)")]
+    Unsatisfiable(String),
     #[display("workflow {_0}")]
     Workflow(String),
 }
@@ -296,6 +300,11 @@ pub enum Notice {
     #[display("the job has {}, so it sees only the first {nodes} of the {slices} slices of volume {volume}",
         counted(*nodes, "node"))]
     PartialView { volume: VolumeName, nodes: u32, slices: u32 },
+    #[display(
+        "its copies take in all {slices} slices of volume {volume}, and a copy_out fails if one lacks the source; \
+         run on {slices} nodes, or copy the volume's root"
+    )]
+    CopiesEverySlice { volume: VolumeName, slices: u32 },
     #[display(
         "volume {_0} is damaged: some of what an earlier job wrote to it was lost, so files may be cut short"
     )]

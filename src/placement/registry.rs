@@ -81,7 +81,9 @@ impl Registry {
     }
 
     pub(super) fn enter_creator(&mut self, Candidate { spec, queue_state, .. }: &Candidate, nodes: u32) {
-        let dependent = (*queue_state == QueueState::Queued(Readiness::Dependent)).then_some(spec.seniority);
+        let dependent =
+            matches!(queue_state, QueueState::Queued(Readiness::Dependent | Readiness::Unsatisfiable))
+                .then_some(spec.seniority);
         for command in spec.commands() {
             let Command::CreatePersistent { name, kind, .. } = command else { continue };
             let (id, label, owner) = (spec.id, spec.label.clone(), spec.owner.uid);

@@ -8,6 +8,7 @@ use super::reason::{Notice, Refusal};
 use super::requirements::node_count;
 use super::view::View;
 use super::{Ledger, NodeMap, Policy, Registry, Spec};
+use crate::directive::{Command, Location};
 use crate::model::{Abilities, JobId, Volume, VolumeName, VolumeState};
 
 /// What was true at the last plan, less everything that can only say "not yet".
@@ -50,7 +51,15 @@ impl Snapshot {
         let demand = Demand::of(spec, None, &self.registry.volumes, &self.abilities.pools);
         let notice = |&(name, volume): &(&VolumeName, &Volume)| {
             let slices: u32 = volume.slices.values().sum();
-            (nodes < slices).then(|| Notice::PartialView { volume: name.clone(), nodes, slices })
+            let is_it = |end: &Location| matches!(end, Location::Persistent { volume, .. } if volume == name);
+            let is_copied = spec.commands().any(|command| {
+                matches!(command, Command::CopyIn { source, destination, .. } | Command::CopyOut { source, destination, .. }
+                    if is_it(source) || is_it(destination))
+            });
+            let copies = (is_copied && self.abilities.copies_every_slice)
+                .then(|| Notice::CopiesEverySlice { volume: name.clone(), slices });
+            let view = Notice::PartialView { volume: name.clone(), nodes, slices };
+            std::iter::once(view).chain(copies).filter(move |_| nodes < slices)
         };
         let kind_of = |name: &VolumeName| Some(self.registry.volumes.get(name)?.kind);
         let crossings = spec.directives.iter().filter_map(|directive| {
@@ -61,6 +70,6 @@ impl Snapshot {
         let damaged = damaged.map(|&(name, _)| Notice::Damaged(name.clone()));
         let has_slices = demand.mounts_a_volume() && demand.needs_a_rabbit();
         let paths = (self.abilities.paths_differ && nodes > 1 && has_slices).then_some(Notice::PathsDiffer);
-        damaged.chain(paths).chain(demand.sliced_volumes().filter_map(notice)).chain(crossings).collect()
+        damaged.chain(paths).chain(demand.sliced_volumes().flat_map(notice)).chain(crossings).collect()
     }
 }

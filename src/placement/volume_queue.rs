@@ -177,7 +177,12 @@ impl<'a> VolumeQueue<'a> {
             let cutoff = match (&entry.job.queue_state, entry.job.bindings.cutoff) {
                 _ if entry.is_refused() => Cutoff::Open,
                 (
-                    QueueState::Queued(Readiness::Held | Readiness::Dependent | Readiness::Stopped)
+                    QueueState::Queued(
+                        Readiness::Held
+                        | Readiness::Dependent
+                        | Readiness::Unsatisfiable
+                        | Readiness::Stopped,
+                    )
                     | QueueState::Leaving,
                     _,
                 ) => Cutoff::Open,
@@ -244,7 +249,11 @@ impl<'a> VolumeQueue<'a> {
         if users.is_empty() && outsiders.is_empty() {
             return None;
         }
-        let jobs = users.iter().map(|user| VolumeUser::Job(user.spec.label.clone()));
+        let jobs = users.iter().map(|user| match (&user.queue_state, user.spec.label.clone()) {
+            (QueueState::Queued(Readiness::Held), job) => VolumeUser::Held(job),
+            (QueueState::Queued(Readiness::Unsatisfiable), job) => VolumeUser::Unsatisfiable(job),
+            (_, job) => VolumeUser::Job(job),
+        });
         let workflows = outsiders.iter().cloned().map(VolumeUser::Workflow);
         Some(Blocked {
             reason: Wait::Users(name.clone(), jobs.chain(workflows).collect()),

@@ -12,6 +12,8 @@ use super::site::Site;
 use super::views;
 use crate::model::hostlist;
 
+pub(super) const CLI_PLUGIN: &str = include_str!("../../etc/flux/cli/warren.py");
+
 pub(super) fn start(site: &mut Site, processes: &mut Processes) -> anyhow::Result<()> {
     which::which("flux").context("Flux is not on PATH; install it, or use --wlm slurm")?;
     let (hosts, size) = (hostlist::encode(&site.nodes), site.nodes.len());
@@ -20,6 +22,9 @@ pub(super) fn start(site: &mut Site, processes: &mut Processes) -> anyhow::Resul
         toml::to_string(&settings(site, &site.library.display().to_string()))?,
     )?;
     let initrc = configure_shell(site)?;
+    site.write("flux/cli/warren.py", CLI_PLUGIN)?;
+    let theirs = std::env::var("FLUX_CLI_PLUGINPATH").map(|path| path + ":").unwrap_or_default();
+    site.set("FLUX_CLI_PLUGINPATH", format!("{theirs}{}", site.path("flux/cli").display()));
     fs::create_dir(site.path("flux/run"))?;
 
     let mut flux = site.command("flux");

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::error::{StateError, in_directive};
 use crate::copy::{self, Meter, Task};
 use crate::lifecycle::Progress;
-use crate::model::Owner;
+use crate::model::{Owner, counted};
 use crate::sys::{credentials, daemon};
 
 const REPORT_EVERY: Duration = Duration::from_millis(250);
@@ -47,7 +47,7 @@ pub fn supervise(
         .stdout(reports_in)
         .stderr(Stdio::piped())
         .spawn()?;
-    let mut failure = None;
+    let mut failures = Vec::new();
     let converse = || -> io::Result<()> {
         request_in.write_all(&serde_json::to_vec(request)?)?;
         drop(request_in);
@@ -56,7 +56,7 @@ pub fn supervise(
                 Report::Progress(progress) if report(progress)? => {}
                 Report::Progress(_) => return Err(io::Error::other("the copy is no longer wanted")),
                 Report::Failed { directive, message } => {
-                    failure.get_or_insert(in_directive(directive)(io::Error::other(message)));
+                    failures.push((directive, message));
                 }
             }
         }
@@ -69,7 +69,15 @@ pub fn supervise(
     daemon::check_output(&child.wait_with_output()?)
         .map_err(|cause| io::Error::new(cause.kind(), format!("the copy was cut short: {cause}")))?;
     finished?;
-    failure.map_or(Ok(()), Err)
+    let Some(((directive, message), others)) = failures.split_first() else { return Ok(()) };
+    let others = match others.len() {
+        0 => String::new(),
+        count => format!("; {} failed too", counted(count as u64, "more directive")),
+    };
+    // What a failed copy-in has copied is of no use to anyone.
+    let is_outward = request.directives.iter().flat_map(|(_, tasks)| tasks).any(|task| task.flush);
+    let rest = if is_outward { "; everything else was copied" } else { "" };
+    Err(in_directive(*directive)(io::Error::other(format!("{message}{others}{rest}"))))
 }
 
 /// The body of `warren work copy`. A directive that fails does not keep the others from being copied.

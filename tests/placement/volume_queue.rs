@@ -171,7 +171,7 @@ fn a_destroy_waits_for_running_queued_held_and_dependent_users_and_names_them() 
     site.set(4, Readiness::Dependent);
     site.expect(
         5,
-        "wait: waiting to destroy volume data until its users are done: job 1, job 2, job 3, job 4",
+        "wait: waiting to destroy volume data until its users are done: job 1, job 2, job 3 (which is held; release or cancel it), job 4",
     );
     site.finish(1);
     site.start(2, "n0");

@@ -58,3 +58,4 @@ mod slurm;
 mod slurm_site;
 mod storage;
 mod upgrade;
+mod warnings;

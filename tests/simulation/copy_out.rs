@@ -75,12 +75,13 @@ fn a_retry_keeps_the_data_if_it_fails_and_finishes_the_job_if_it_works() {
 
         retry(world).unwrap();
         world.until_over(id);
-        assert_eq!(
-            world.record(id).reason().to_string(),
-            "its copy-out failed; the copy-out has since been completed"
+        assert_says!(
+            world.why(id),
+            r#""state":"Done""#,
+            r#""error":null"#,
+            "failed at first, and has since been completed"
         );
-        assert_says!(world.why(id), "no space left on /lus/out");
-        assert!(!world.why(id).contains("is kept"));
+        assert!(!world.why(id).contains("no space left"));
         assert_says!(retry(world).unwrap_err(), "no failed copy-out");
     });
 }
@@ -108,6 +109,7 @@ fn kept_data_is_deleted_after_seven_days_and_the_record_says_so() {
         let id = kept(world, Script::with_results(2));
         world.restart(5);
         world.run_for(7 * 86_400 - 1);
+        assert_says!(world.why(id), "and is deleted after 7d", "when what is not copied out is deleted");
         assert!(has_results(world, id));
         world.until_over(id);
         assert_says!(world.why(id), "deleted after 7d (keep_failed_copy_out)");
@@ -154,6 +156,11 @@ fn a_postrun_that_will_never_finish_fails_the_job_and_is_forced_on_to_the_copy_o
         let id =
             world.submit_with_fault(Script::with_results(2), State::PostRun, StateFault::FailedContainer);
         assert!(world.until_over(id) < 60);
-        assert_says!(world.why(id), "the container failed", "the copy-out has since been completed");
+        assert_says!(
+            world.why(id),
+            r#""state":"Failed""#,
+            "the container failed",
+            "the copy-out has since been completed"
+        );
     });
 }

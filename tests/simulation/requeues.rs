@@ -34,7 +34,7 @@ fn a_failure_in_the_last_runs_clean_up_is_told_but_does_not_end_the_next() {
         assert_says!(world.job(id).decision.waiting.clone().unwrap(), "previous run", "copy-out retry");
         world.storage.faults.clear();
         world.succeeds(id);
-        assert_says!(world.why(id), "in an earlier run, DataOut failed", "since been completed");
+        assert_says!(world.why(id), "in an earlier run, the copy-out has since been completed");
     });
 }
 

@@ -62,8 +62,12 @@ impl Site {
         };
         let topology = Arc::new(Topology::from((0..rabbits).map(rabbit).collect::<Vec<_>>()));
         let cluster = Arc::new(Cluster::from((0..rabbits * nodes).map(node).collect::<Vec<_>>()));
-        let abilities =
-            Abilities { containers: true, smallest_allocation: Bytes::gib(4), ..Abilities::default() };
+        let abilities = Abilities {
+            containers: true,
+            copies_every_slice: true,
+            smallest_allocation: Bytes::gib(4),
+            ..Abilities::default()
+        };
         Self {
             machine: Machine { topology: topology.clone(), abilities, ..Machine::default() },
             node_map: Arc::new(NodeMap::new(topology, cluster)),

@@ -80,8 +80,12 @@ stored! {
 
 impl Cache {
     pub fn new(opening: &Opening) -> Self {
-        let abilities =
-            Abilities { containers: true, smallest_allocation: SMALLEST_ALLOCATION, ..Abilities::default() };
+        let abilities = Abilities {
+            containers: true,
+            copies_every_slice: true,
+            smallest_allocation: SMALLEST_ALLOCATION,
+            ..Abilities::default()
+        };
         Self {
             namespace: opening.config.namespace.clone(),
             machine: Machine { abilities, ..Machine::default() },

@@ -129,13 +129,12 @@ impl Worker {
         Ok(())
     }
 
-    /// Stages the slices that the job's nodes see, or with `all` every one that is sure to have been made.
-    fn stage(&self, volume: &VolumeRecord, all: bool) -> io::Result<Locked> {
+    /// Stages the slices that the job's nodes see.
+    fn stage(&self, volume: &VolumeRecord) -> io::Result<Locked> {
         // The slices of nodes that the job has gone on without may never have been made.
         let is_partial = self.record.forced && volume.name.is_none();
         let seen: BTreeSet<_> = self.record.nodes.iter().filter_map(|node| volume.slice_for(node)).collect();
-        let slices = if all && !is_partial { volume.slices() } else { seen.into_iter().collect() };
-        let locked = self.layout.some_slices(volume, slices).lock()?;
+        let locked = self.layout.some_slices(volume, seen.into_iter().collect()).lock()?;
         if is_partial {
             locked.make()?;
         }
@@ -144,7 +143,7 @@ impl Worker {
 
     fn mount(&self, Use { directive, volume }: &Use) -> io::Result<()> {
         let (WorkflowRecord { name, owner, nodes, .. }, views) = (&self.record, &self.layout.views);
-        let locked = self.stage(volume, false)?;
+        let locked = self.stage(volume)?;
         for (node, slice) in nodes.iter().filter_map(|node| Some((&node.name, volume.slice_for(node)?))) {
             locked.publish(&slice, &views.prepare(name, *directive, node, owner.uid)?)?;
         }
@@ -173,7 +172,7 @@ impl Worker {
     fn copy(&mut self, uses: &[Use]) -> Result<(), StateError> {
         let stage = |directive| {
             let used = uses.iter().find(|used| used.directive == directive).ok_or(ErrorKind::NotFound)?;
-            let locked = self.stage(&used.volume, true)?;
+            let locked = self.stage(&used.volume)?;
             Ok((used.volume.kind, locked.staged().map(|(slice, root)| (slice.into(), root)).collect()))
         };
         let request =

@@ -91,6 +91,7 @@ pub(super) struct History {
     started: bool,
     /// Its first ending: `true` for an exit status of 0.
     succeeded: Option<bool>,
+    timed_out: bool,
     tasks_gone: bool,
     /// The notes of its exceptions.
     pub exception_notes: BTreeSet<String>,
@@ -189,6 +190,7 @@ impl History {
 
     fn apply_exception(&mut self, context: &Value) {
         if context["severity"] == 0 {
+            self.timed_out |= self.succeeded.is_none() && context["type"] == "timeout";
             self.succeeded.get_or_insert(false);
         }
         if context["type"] == EPILOG_TIMEOUT {
@@ -233,6 +235,7 @@ impl History {
             // CLEANUP begins before the tasks have exited.
             Some(_) if self.launched_at.is_some() && !self.tasks_gone => Stage::Granted(nodes.to_vec()),
             Some(true) => Stage::Ended(Ending::Succeeded),
+            Some(false) if self.started && self.timed_out => Stage::Ended(Ending::TimedOut),
             Some(false) if self.started => Stage::Ended(Ending::Otherwise),
             Some(false) => Stage::Ended(Ending::Unstarted),
             None if self.allocated => Stage::Granted(nodes.to_vec()),

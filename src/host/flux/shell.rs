@@ -5,22 +5,25 @@
 use std::cell::LazyCell;
 use std::ffi::{c_char, c_int, c_void};
 use std::os::unix::process::parent_id;
+use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs, io, ptr};
 
 use backon::{BlockingRetryable, ExponentialBuilder};
 use serde_json::json;
 
-use super::attributes::{AttributeError, script, source};
+use super::attributes::{AttributeError, script, source, system};
 use super::ffi::{Broker, Json, QUERY_TOPIC, checked};
 use super::history::PROLOG;
 use super::resources::Execution;
 use super::table::{call, flux_plugin_arg_t, flux_plugin_t, flux_shell_t, json_t};
-use crate::directive::script_warnings;
+use crate::directive::{Accepted, script_warnings};
 use crate::engine::Query;
 use crate::engine::report::TaskEnvironment;
 use crate::host::c_text::{c_string, text};
+use crate::host::launch::UnreadScript;
 use crate::lifecycle::{NODE_PLACEHOLDER, Variables};
+use crate::model::Scheduler;
 use crate::runtime::{Response, guard};
 
 /// Names the variables that Warren has set. The second is the first release's, which a running job may have.
@@ -99,6 +102,24 @@ fn enclosing_jobs_variables() -> Variables {
     names.split(' ').filter_map(value).collect()
 }
 
+/// What is doubtful in the script or the command of a job that has these variables.
+fn doubts(jobspec: Json, variables: &Variables) -> Vec<String> {
+    let (script, inherited) =
+        (&script(jobspec).unwrap_or_default(), &Vec::from_iter(variables.keys().cloned()));
+    let mut lines = script_warnings(script);
+    lines.extend(
+        Accepted { script, inherited, ..Accepted::default() }.cautions().iter().map(ToString::to_string),
+    );
+    if variables.is_empty() {
+        let command: Option<Vec<String>> =
+            jobspec.get(c"tasks").items().next().and_then(|it| it.get(c"command").read());
+        let directory: PathBuf = system(jobspec).get(c"cwd").read().unwrap_or_default();
+        let unread = UnreadScript::in_command(&command.unwrap_or_default(), &directory, Scheduler::Flux);
+        lines.extend(unread.map(|it| it.to_string()));
+    }
+    lines
+}
+
 struct Shell(*mut flux_shell_t);
 
 impl Shell {
@@ -106,7 +127,6 @@ impl Shell {
         let info = self.info();
         let (jobspec, rank) = (info.get(c"jobspec"), info.get(c"rank").read::<usize>().unwrap_or_default());
         let warn = |lines: Vec<String>| lines.iter().filter(|_| rank == 0).for_each(|line| self.warn(line));
-        warn(script(jobspec).map(|script| script_warnings(&script)).unwrap_or_default());
         self.remove_submitters_variables();
         let mut variables = enclosing_jobs_variables();
         if source(jobspec)?.is_some() {
@@ -115,6 +135,9 @@ impl Shell {
             let own = (|| self.fetch(job)).retry(RETRIES).when(may_pass).call()?;
             warn(own.notices);
             variables.extend(own.variables);
+        }
+        if rank == 0 {
+            warn(doubts(jobspec, &variables));
         }
         let nodes = LazyCell::new(|| {
             info.get(c"R").get(c"execution").read::<Execution>().unwrap_or_default().nodes()

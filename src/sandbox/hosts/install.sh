@@ -108,6 +108,8 @@ set_up_flux() {
     install -o flux -m 600 "$WARREN_SANDBOX/flux/curve.cert" /var/lib/flux
     install -d -o flux -m 700 /var/lib/flux
     cp "$WARREN_SANDBOX/flux/conf.d/sandbox.toml" "$system/conf.d"
+    mkdir -p "$FLUX_CONFDIR/cli/plugins"
+    ln -sf $share/flux/cli/warren.py "$FLUX_CONFDIR/cli/plugins"
     ln -sf $share/flux_shell.lua "$FLUX_CONFDIR/shell/lua.d/warren.lua"
     # The nodes' cores are imaginary.
     echo "shell.options['cpu-affinity'] = 'off'" >"$FLUX_CONFDIR/shell/lua.d/sandbox.lua"

@@ -19,10 +19,11 @@ pub use control::Host;
 pub(super) use disks::detach as detach_disks;
 
 /// What the hosts need of what the package installs, by its place under `share/warren`.
-const PACKAGE: [(&str, &str); 14] = [
+const PACKAGE: [(&str, &str); 15] = [
     ("burst_buffer.lua", include_str!("../../../lua/burst_buffer.lua")),
     ("flux_shell.lua", include_str!("../../../lua/flux_shell.lua")),
     ("job_submit.lua", include_str!("../../../lua/job_submit.lua")),
+    ("flux/cli/warren.py", flux::CLI_PLUGIN),
     ("flux/epilog.d/zz-warren", include_str!("../../../etc/flux/epilog.d/zz-warren")),
     ("flux/prolog.d/zz-warren", include_str!("../../../etc/flux/prolog.d/zz-warren")),
     ("slurm/burst_buffer.conf", include_str!("../../../etc/slurm/burst_buffer.conf")),

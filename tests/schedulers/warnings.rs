@@ -1,0 +1,125 @@
+//! What a user is told at submission and when something goes wrong, and where.
+
+use std::fs;
+
+use crate::sandbox::{Sandbox, Setup};
+
+on!([fluxion] + [slurm]: plan_looks_at_the_script_and_its_paths);
+on!([fluxion] + []: the_submitter_hears_what_check_warns_of);
+on!([] + [fluxion, slurm]:
+    a_datawarp_script_does_the_same_once_the_advice_is_followed,
+    a_job_copies_only_its_own_slices_and_is_told_what_abandoning_does,
+    why_knows_its_own_job_and_a_time_limit,
+);
+
+const WORK: &str = "#DW jobdw type=xfs capacity=300MiB name=work";
+
+#[track_caller]
+fn assert_says(text: &str, wanted: &[&str]) {
+    wanted.iter().for_each(|words| assert!(text.contains(words), "no {words:?} in:\n{text}"));
+}
+
+/// Writes an executable script, in which `{home}` is the working directory.
+fn write(sandbox: &Sandbox, name: &str, text: &str) {
+    let text = text.replace("{home}/", &sandbox.path("").display().to_string());
+    fs::write(sandbox.path(name), format!("#!/bin/sh\n{text}\n")).unwrap();
+    sandbox.admin(&format!("chmod 755 {name}"));
+}
+
+fn the_submitter_hears_what_check_warns_of(setup: Setup) {
+    let Some(sandbox) = setup.options("--rabbits=1 --nodes-per-rabbit=1").start() else { return };
+    let copy = "#DW copy_out source=$DW_JOB_work/*.h5 destination=/x/$USER/";
+    write(&sandbox, "job.sh", &format!("{WORK}\n{copy}\necho $DW_JOB_STRIPED"));
+    let said = sandbox.sh(sandbox.either("flux batch -N1 --urgency=hold job.sh", "sbatch --hold job.sh"));
+    assert_says(
+        &said,
+        &["line 3: `*` in", "line 3: `$` in", "line 4: `$DW_JOB_STRIPED`", "write $DW_JOB_work"],
+    );
+    assert!(!said.contains("array"), "{said}");
+
+    let copy = format!("{WORK} #DW copy_out source=$DW_JOB_work destination=/x");
+    let said = sandbox.sh(&sandbox.either(
+        format!("flux submit --urgency=hold --cc=1-3 -S dw='{copy}' true"),
+        format!("sbatch --hold --array=1-3 --bb='{copy}' --wrap true"),
+    ));
+    assert_eq!(said.matches("write destination=/x/%j/").count(), 1, "{said}");
+
+    let commands = ["flux run ./job.sh", "flux submit sh job.sh"];
+    for command in sandbox.either(commands, ["srun ./job.sh", "srun sh job.sh"]) {
+        assert_eq!(sandbox.sh(command).matches("job.sh are ignored").count(), 1, "{command}");
+    }
+}
+
+fn plan_looks_at_the_script_and_its_paths(setup: Setup) {
+    let Some(sandbox) = setup.options("--rabbits=1 --nodes-per-rabbit=2").start() else { return };
+    sandbox.sh("mkdir in; fallocate -l 2MiB in/large; truncate -s 1GiB in/sparse; touch file");
+    let script = |capacity, input, output| {
+        let header = format!(
+            "#SBATCH --nodes=2\n#FLUX: -N2\n#DW jobdw type=xfs capacity={capacity} name=work\n\
+             #DW copy_in source={{home}}/{input} destination=$DW_JOB_work\n\
+             #DW copy_out source=$DW_JOB_work/ destination={{home}}/{output}"
+        );
+        write(&sandbox, "job.sh", &header);
+        sandbox.sh("warren plan job.sh")
+    };
+    let sound = script("3MiB", "in", "new/out");
+    assert!(sound.starts_with("run: ") && sound.contains("6MiB (3MiB a node)"), "{sound}");
+    assert_says(&script("1MiB", "in", "out"), &["volume work holds 1MiB, and its input is at least 2MiB"]);
+    assert_says(
+        &script("3MiB", "none", "file/out"),
+        &["with warnings", "cannot read", "/none", "cannot write in", "/file"],
+    );
+    assert_says(&sandbox.sh(&format!("warren plan --dw '{WORK}'")), &["this is for 1 node"]);
+}
+
+fn a_datawarp_script_does_the_same_once_the_advice_is_followed(setup: Setup) {
+    let Some(sandbox) = setup.start() else { return };
+    sandbox.sh("mkdir inputs; echo mesh >inputs/a");
+    let header = "#DW jobdw capacity=1GB access_mode=striped type=scratch\n\
+                  #DW stage_in type=directory source={home}/inputs destination=$DW_JOB_STRIPED/inputs\n\
+                  #DW stage_out type=directory source=$DW_JOB_STRIPED/results destination={home}/results";
+    let body = r#"cd "${DW_JOB_STRIPED:?}" && mkdir results && cp inputs/a results/b"#;
+    write(&sandbox, "old.sh", &format!("{header}\n{body}"));
+    let advice = sandbox.refusal("warren check old.sh");
+    let header = Vec::from_iter(advice.lines().filter_map(|line| line.strip_prefix("#DW ")));
+    let variable = advice.lines().find_map(|line| Some(line.split_once("help: write $")?.1)).unwrap();
+    sandbox.job(&header.join(";")).script(&body.replace("DW_JOB_STRIPED", variable)).submit().succeeds();
+    assert_eq!(sandbox.read("results/b"), "mesh\n");
+    sandbox.finish();
+}
+
+fn a_job_copies_only_its_own_slices_and_is_told_what_abandoning_does(setup: Setup) {
+    let Some(sandbox) = setup.start() else { return };
+    sandbox.create("data", "xfs", "compute[0-1]");
+    let copying = |name: &str| {
+        let out = sandbox.path("out").display().to_string();
+        let directives =
+            format!("persistentdw name=data; copy_out source=$DW_PERSISTENT_data/{name} destination={out}/");
+        sandbox.job(&directives).script(r#"echo sum >"${DW_PERSISTENT_data:?}/summary""#).submit()
+    };
+    copying("summary").succeeds();
+    assert_eq!(sandbox.sh("cat out/*/*"), "sum");
+
+    let job = copying("absent");
+    job.reaches("Kept");
+    let said = sandbox.refusal(&format!("warren why --watch {}", job.id));
+    assert_says(&said, &["everything else was copied", "frees the persistent volume, which keeps the data"]);
+    let said = said + &sandbox.sh(&format!("warren copy-out abandon {}", job.id));
+    let said = said + &sandbox.refusal(&format!("warren why --watch {}", job.id));
+    assert!(!said.contains("delete"), "{said}");
+    sandbox.finish();
+}
+
+fn why_knows_its_own_job_and_a_time_limit(setup: Setup) {
+    let Some(sandbox) = setup.start() else { return };
+    let inside = sandbox.either(
+        format!("flux alloc -N1 -S dw='{WORK}' flux run warren why"),
+        format!("salloc --bb='{WORK}' warren why"),
+    );
+    assert_says(&sandbox.sh(&inside), &["Running", WORK]);
+    if sandbox.setup.flux {
+        let job = sandbox.job(&WORK[4..]).option("-t1s", "").until("never").submit();
+        assert_eq!(job.reaches("Done").why()["reason"], "reached its time limit");
+    }
+    sandbox.finish();
+}

@@ -24,5 +24,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rustc-env=WARREN_TARGET={}", env::var("TARGET")?);
     // A thread that is finishing a request may outlive the host's dlclose.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
+    // Every Slurm plugin has a `plugin_version`, and the library writes only to its own.
+    println!("cargo::rustc-link-arg-cdylib=-Wl,-Bsymbolic");
     Ok(())
 }

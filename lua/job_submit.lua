@@ -60,11 +60,14 @@ end
 local listed, newer, older = nil, {}, {}
 
 ---@param marker string
-local function remember(marker)
+---@param is_array boolean
+local function remember(marker, is_array)
     if listed ~= slurm.jobs then
         listed, newer, older = slurm.jobs, {}, newer
     end
-    newer[marker] = marker ~= "" or nil
+    if marker ~= "" then
+        newer[is_array and marker .. " array" or marker] = true
+    end
 end
 
 -- Makes a job wait for the copy-outs of the jobs that it depends on. Nothing here refuses a job.
@@ -80,7 +83,8 @@ local function await_copy_outs(job)
         local parent = slurm.jobs[id]
         if parent then
             local marker = (parent.burst_buffer or ""):match("#WARREN %S+")
-            parents[#parents + 1] = marker and id .. " " .. marker
+            local kind = parent.array_job_id == tonumber(id) and " array" or ""
+            parents[#parents + 1] = marker and id .. " " .. marker .. kind
         elseif #recent > 0 then
             parents[#parents + 1] = id
         end
@@ -123,7 +127,11 @@ function warren.submit(job)
         return refuse(reply)
     end
     local marker, warnings = reply:match("^([^\n]*)\n?(.*)$")
-    if marker ~= "" then
+    if marker ~= "" and job.cron_job then
+        -- Only a site's own rules can give it directives.
+        return refuse("Slurm lets nothing choose the nodes of a scrontab job, "
+            .. "so it cannot have #DW directives; have it run sbatch")
+    elseif marker ~= "" then
         job.burst_buffer = marker
     end
     if warnings ~= "" then
@@ -132,7 +140,7 @@ function warren.submit(job)
     if job.dependency then
         pcall(await_copy_outs, job)
     end
-    remember(marker)
+    remember(marker, job.array_inx ~= nil)
     return slurm.SUCCESS
 end
 

@@ -18,7 +18,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 const SAMPLE: &str = include_str!("../etc/warren.toml");
 
 /// What a site's own files name, so none of it may move.
-const PROMISED: [&str; 23] = [
+const PROMISED: [&str; 24] = [
     "bin/flux-getrabbit",
     "bin/flux-rabbitmapping",
     "bin/warren",
@@ -39,6 +39,7 @@ const PROMISED: [&str; 23] = [
     "share/warren/flux_shell.lua",
     "share/warren/job_submit.lua",
     "share/warren/slurm/burst_buffer.conf",
+    "share/warren/slurm/plugstack.conf",
     "share/warren/slurm/prolog.d/warren",
     "share/warren/slurm/task-prolog",
     "share/warren/warren.toml",

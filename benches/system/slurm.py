@@ -22,7 +22,7 @@ from rabbits import Burst, Cluster, cluster
 from table import Figure, NotRun, at_least_times, at_most, at_most_times, under
 
 NOBODY = 65534
-WARRENS_KEYS = re.compile(r"^(BurstBufferType|JobSubmitPlugins|TaskProlog)=.*\n", re.MULTILINE)
+WARRENS_KEYS = re.compile(r"^(BurstBufferType|JobSubmitPlugins)=.*\n", re.MULTILINE)
 HOOKS = "job_process pools setup data_in test_data_in real_size paths pre_run post_run data_out test_data_out"
 EMPTY_HOOKS = "".join(
     f"function slurm_bb_{hook}() return slurm.SUCCESS end\n" for hook in [*HOOKS.split(), "job_teardown", "get_status"]
@@ -117,6 +117,7 @@ def reconfigure(slurm: Slurm) -> None:
     text = slurm.conf.read_text()
     if slurm.plugin is not Plugin.WARREN:
         text = WARRENS_KEYS.sub("", text)
+        slurm.conf.with_name("plugstack.conf").unlink()
         # The service would go on reading the queue, and the sandbox would start it again.
         command = Path(slurm.environment["WARREN_COMMAND"])
         command.unlink()

@@ -2,7 +2,7 @@
 
 use std::env;
 
-use anyhow::{Context, anyhow};
+use anyhow::anyhow;
 use serde::de::DeserializeOwned;
 
 use crate::engine::Query;
@@ -40,14 +40,6 @@ pub fn respond(query: &Query) -> anyhow::Result<Response> {
     ))
 }
 
-pub fn read<T: DeserializeOwned>(response: Response) -> anyhow::Result<T> {
-    let answer = match response {
-        Response::Answer(answer) => answer,
-        Response::Error(message) | Response::Unready(message) => anyhow::bail!(message),
-    };
-    serde_json::from_value(answer).context("the scheduler's Warren gave an answer that this one cannot read")
-}
-
 pub fn ask<T: DeserializeOwned>(query: &Query) -> anyhow::Result<T> {
-    read(respond(query)?)
+    respond(query)?.read()
 }

@@ -8,7 +8,7 @@ use crate::directive::printable;
 use crate::engine::Query;
 use crate::engine::report::Diagnosis;
 use crate::host::slurm;
-use crate::node::setup::{self, Mistake};
+use crate::node::setup;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -22,7 +22,7 @@ pub fn run(format: Format) -> anyhow::Result<ExitCode> {
     );
     let of_slurm = slurm::is_present().then(setup::slurm::mistakes).into_iter().flatten();
     for mistake in setup::flux::mistakes().into_iter().chain(of_slurm) {
-        let list = if mistake == Mistake::NoListen { &mut diagnosis.advice } else { &mut diagnosis.problems };
+        let list = if mistake.is_advice() { &mut diagnosis.advice } else { &mut diagnosis.problems };
         list.push(mistake.to_string());
     }
     format.print(&diagnosis, |Diagnosis { version, problems, advice }| {

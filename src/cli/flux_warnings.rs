@@ -35,7 +35,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     let mut lines = script_warnings(script);
     let checked = match Source::of_job(Some(script), &attribute) {
-        Some(source) => client::read(client::ask_scheduler(Scheduler::Flux, &Query::Check { source })?)?,
+        Some(source) => client::ask_scheduler(Scheduler::Flux, &Query::Check { source })?.read()?,
         None => {
             let (command, directory) = (texts(&jobspec["tasks"][0]["command"]), system["cwd"].as_str());
             let unread =

@@ -159,7 +159,7 @@ pub struct Statistics {
 }
 
 /// What each task of a job is given.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TaskEnvironment {
     pub variables: Variables,
     /// For the job's standard error.

@@ -89,6 +89,7 @@ impl Cluster {
             Filter::Feature(feature) => self.those(|node| node.features.contains(feature)),
             Filter::Fits { cores, gpus } => self.those(|node| node.cores >= *cores && node.gpus >= *gpus),
             Filter::Resource(name, least) => self.those(|node| node.resources.get(name) >= Some(least)),
+            Filter::Counted(..) => self.all(),
             Filter::Not(filter) => &self.all() - &self.matching(filter),
             Filter::All(filters) => {
                 filters.iter().fold(self.all(), |set, filter| &set & &self.matching(filter))
@@ -113,6 +114,8 @@ pub enum Filter {
     },
     /// At least so much of it.
     Resource(String, u64),
+    /// At least so many of the job's nodes match this. It rules no node out.
+    Counted(u32, Arc<Filter>),
     Not(Arc<Filter>),
     All(Vec<Filter>),
     Any(Vec<Filter>),
@@ -121,6 +124,15 @@ pub enum Filter {
 impl Filter {
     /// How deeply the operators of a user's constraint may be nested.
     pub const MOST_LEVELS: usize = 32;
+
+    /// The counts that must all be met.
+    pub fn counts(&self) -> Vec<(u32, &Self)> {
+        match self {
+            Self::Counted(count, filter) => vec![(*count, filter)],
+            Self::All(filters) => filters.iter().flat_map(Self::counts).collect(),
+            _ => Vec::new(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -159,6 +159,10 @@ pub enum Obstacle {
     ChassisMismatch { nodes: u32, slices: Listed<Slices> },
     #[error("it may have {} on {rabbit}: {slices}", counted(*most, "node"))]
     GrantedOverShare { most: u32, rabbit: RabbitName, slices: Listed<Slices> },
+    #[error(
+        "the job's constraint needs a feature on {asked} of its nodes, and {most} that it can use have it"
+    )]
+    TooFewWithFeature { asked: u32, most: u64 },
     #[error("the job requires {required} nodes of {rabbit} but can have {most}: {slices}")]
     RequiresOverShare { required: u64, most: u32, rabbit: RabbitName, slices: Listed<Slices> },
     #[error("the job needs {needed}, and {} can be used{}", counted(*usable, "node"), causes.in_parentheses())]

@@ -42,6 +42,7 @@ impl<'a> Requirements<'a> {
                 return Err(Obstacle::RequiresExcluded(ExcludedHosts { hosts, reason }));
             }
         }
+        let required = with_counted(view, &demand, required, &eligibility.eligible, count, quota.as_ref())?;
         let tiers = Tiers::new(node_map, demand.request.size);
         let mut places = demand.places(node_map);
         places.retain(|place| required.is_subset(place));
@@ -78,6 +79,37 @@ impl<'a> Requirements<'a> {
             _ => self.count.into(),
         }
     }
+}
+
+/// Adds to `required` the nodes that meet the job's counted constraints, idle ones first, as far as it has room.
+fn with_counted(
+    View { node_map, busy, .. }: View,
+    demand: &Demand,
+    mut required: NodeSet,
+    eligible: &NodeSet,
+    count: u32,
+    quota: Option<&Shares>,
+) -> Result<NodeSet, Obstacle> {
+    for (asked, filter) in demand.request.filter.counts() {
+        let matching = &node_map.cluster.matching(filter) & eligible;
+        if matching.len() < asked.into() {
+            return Err(Obstacle::TooFewWithFeature { asked, most: matching.len() });
+        }
+        let idle = busy.map_or_else(NodeSet::default, |busy| &matching - busy);
+        for node in idle.iter().chain(matching.iter()) {
+            if matching.overlap(&required) >= asked.into() || required.len() >= count.into() {
+                break;
+            }
+            let more = &required | &NodeSet::from_iter([node]);
+            let fits = |quota: &Shares| {
+                node_map.tally(&more).iter().all(|(group, share)| Some(share) <= quota.get(group))
+            };
+            if quota.is_none_or(fits) {
+                required = more;
+            }
+        }
+    }
+    Ok(required)
 }
 
 /// Nodes by their weight for a job, most first: the slots that it holds, or else just one.

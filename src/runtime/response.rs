@@ -1,5 +1,7 @@
 //! An answer on its way from the runtime to a command or a job shell.
 
+use anyhow::Context;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -18,6 +20,15 @@ pub enum Response {
 impl Response {
     pub fn error(error: impl std::error::Error) -> Self {
         Self::Error(error.to_string())
+    }
+
+    pub fn read<T: DeserializeOwned>(self) -> anyhow::Result<T> {
+        let answer = match self {
+            Self::Answer(answer) => answer,
+            Self::Error(message) | Self::Unready(message) => anyhow::bail!(message),
+        };
+        serde_json::from_value(answer)
+            .context("the scheduler's Warren gave an answer that this one cannot read")
     }
 
     /// What can be said with no engine. `cause` is an [`OutageCause`](super::OutageCause), perhaps rendered by another process.

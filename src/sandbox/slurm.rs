@@ -96,15 +96,7 @@ fn configure(site: &Site) -> anyhow::Result<()> {
     site.write("slurm/burst_buffer.conf", include_str!("../../etc/slurm/burst_buffer.conf"))?;
     site.write("slurm/burst_buffer.lua", include_str!("../../lua/burst_buffer.lua"))?;
     site.write("slurm/job_submit.lua", include_str!("../../lua/job_submit.lua"))?;
-    let task_prolog = include_str!("../../etc/slurm/task-prolog").replace(
-        "PATH=/usr/bin",
-        &format!(
-            "export WARREN_CONFIG='{}'\nPATH='{}':/usr/bin",
-            site.path("warren.toml").display(),
-            site.path("bin").display()
-        ),
-    );
-    site.write("slurm/task-prolog", task_prolog)?;
+    site.write("slurm/plugstack.conf", format!("optional {}\n", site.library.display()))?;
     write_munge_key(&site.path("slurm/munge.key"))?;
     write_conf(site, &one_host_conf(site)?)?;
     let _ = fs::remove_dir_all(site.path("slurm/state"));
@@ -168,8 +160,7 @@ StateSaveLocation={home}/state
 SlurmctldPidFile={home}/slurmctld.pid
 SlurmdSpoolDir={home}/spool.%n
 SlurmdPidFile={home}/%n.pid
-{bind}TaskProlog={home}/task-prolog
-"
+{bind}"
     );
     for (node, port) in site.nodes.iter().zip(port + 1..) {
         writeln!(

@@ -64,8 +64,13 @@ fn the_manuals_program_prints_a_scripts_directives_or_its_faults() {
 
 #[test]
 fn the_library_exports_its_entry_points_and_nothing_else() {
-    let entry_points = ["flux_plugin_init", "luaopen_warren", "warren_call", "warren_free", "warren_version"];
-    assert_eq!(symbols("--defined-only"), entry_points.map(|name| format!("{name} T")).into());
+    let functions = "flux_plugin_init luaopen_warren warren_call warren_free warren_version \
+                     slurm_spank_init_post_opt slurm_spank_task_init slurm_spank_user_init";
+    let data = ["plugin_name R", "plugin_type R", "plugin_version B"].map(String::from);
+    assert_eq!(
+        symbols("--defined-only"),
+        functions.split(' ').map(|name| format!("{name} T")).chain(data).collect()
+    );
 }
 
 #[test]

@@ -49,6 +49,8 @@ for _ = 1, 2 do
     submit("#!/bin/sh\ntrue\n")
 end
 assert(amended("afterok:7:8") == "afterok:7:8,afterburstbuffer:7")
+_G.slurm.jobs = { ["7"] = { burst_buffer = copier, array_job_id = 7.0 } }
+assert(amended("afterok:7") == "afterok:7,after:7+9999991")
 
 dofile("lua/burst_buffer.lua")
 local hooks = "job_process pools setup data_in test_data_in real_size paths pre_run post_run data_out "

@@ -8,6 +8,7 @@ use crate::job::Job;
 use crate::sandbox::{Sandbox, Setup};
 
 on!([] + [slurm_hosts, flux_hosts, slurm_hosts_on_dws, flux_hosts_on_dws]: a_job_loses_a_node_and_keeps_its_results);
+on!([] + [slurm_nodes, flux_nodes]: results_on_a_dead_nodes_disk_are_kept_until_it_is_back);
 on!([] + [slurm_hosts, flux_hosts, slurm_nodes, flux_nodes]: the_management_host_crashes_under_running_and_waiting_jobs);
 on!([] + [slurm_hosts_on_dws, flux_hosts_on_dws]: the_management_host_crashes_in_each_state);
 
@@ -70,15 +71,20 @@ impl Sandbox {
         self.until("Warren is back", || self.json("rabbits").is_array());
     }
 
+    /// After a crash, Slurm may show a job as staging out for this long.
+    fn shorten_a_lost_stage_out(&self) {
+        self.admin(self.either("true", "echo MinJobAge=20 >>/etc/slurm/slurm.conf"));
+    }
+
     /// Waits until the scheduler has the queue on disk. It would forget a job that it had not saved.
-    fn save_the_queue(&self) {
+    pub fn save_the_queue(&self) {
         if self.setup.flux {
             return drop(self.admin("flux kvs put --sync saved=1"));
         }
         let name = format!("mark{}", fastrand::u32(..));
         self.job("").held().option("", &format!("--job-name={name}")).submit().cancel();
         self.until("the queue is saved", || {
-            self.try_as(None, &format!("grep -q {name} /var/spool/slurm/job_state")).ok
+            self.try_as(None, &format!("grep -q {name} \"$(sed -n s/^StateSaveLocation=//p \"${{SLURM_CONF:-/etc/slurm/slurm.conf}}\")/job_state\"")).ok
         });
     }
 }
@@ -150,6 +156,32 @@ fn a_job_loses_a_node_and_keeps_its_results(setup: Setup) {
     sandbox.finish();
 }
 
+fn results_on_a_dead_nodes_disk_are_kept_until_it_is_back(setup: Setup) {
+    let Some(sandbox) = setup.start() else { return };
+    let bystander =
+        sandbox.job("jobdw type=xfs capacity=1GiB name=work").on("compute2").until("end").submit();
+    bystander.starts();
+    // The first node has the batch script, or the first shell.
+    for node in ["compute1", "compute0"] {
+        let job = sandbox.start_writer(node);
+        sandbox.power("--crash", node);
+        job.reaches("Kept");
+        assert_eq!(sandbox.unavailable(), node);
+        sandbox.power("--boot", node);
+        sandbox.return_to_service(node);
+        sandbox.until("the copy is tried again", || {
+            sandbox.attempt(&format!("warren copy-out retry {}", job.id));
+            job.why()["at_rest"] == true && !job.is_in("Kept")
+        });
+        sandbox.await_results(&job, node);
+    }
+    assert!(bystander.is_in("Running"));
+    sandbox.open("end");
+    bystander.succeeds();
+    sandbox.runs_a_job_on_every_node();
+    sandbox.finish();
+}
+
 /// Cuts short the minutes for which Slurm holds a job back after a restart, as an administrator may.
 fn await_rest(sandbox: &Sandbox, job: &Job) {
     let id = &job.id;
@@ -164,6 +196,7 @@ fn await_rest(sandbox: &Sandbox, job: &Job) {
 
 fn the_management_host_crashes_under_running_and_waiting_jobs(setup: Setup) {
     let Some(sandbox) = setup.start() else { return };
+    sandbox.shorten_a_lost_stage_out();
     sandbox.create("data", "xfs", "compute2");
     let script =
         r#"echo kept >"${DW_PERSISTENT_data:?}/note"; touch noted; until [ -e gate ]; do sleep 0.2; done"#;
@@ -182,11 +215,17 @@ fn the_management_host_crashes_under_running_and_waiting_jobs(setup: Setup) {
     assert_eq!(waiter.output(), "kept\n");
     sandbox.until("every node is up", || sandbox.unavailable().is_empty());
 
+    // Slurm would otherwise come back with those jobs still running, and their nodes taken.
+    sandbox.drain();
+    sandbox.save_the_queue();
+
     // The scheduler may forget this job, but it ran.
     let writer = sandbox.start_writer("unsaved");
     sandbox.crash_and_boot_management();
     sandbox.open("unsaved");
     sandbox.await_results(&writer, "unsaved");
+    // This takes the forgotten job's id, for which Slurm would drain a node that still has it.
+    sandbox.save_the_queue();
     sandbox.until("every node is up", || sandbox.unavailable().is_empty());
     sandbox.runs_a_job_on_every_node();
     sandbox.finish();
@@ -196,10 +235,7 @@ fn the_management_host_crashes_in_each_state(setup: Setup) {
     let Some(sandbox) = setup.start() else { return };
     let directives = "jobdw type=xfs capacity=1GiB name=work; copy_in source=/lus/global/in destination=$DW_JOB_work/; \
                       copy_out source=$DW_JOB_work/ destination=/lus/global/out";
-    if !sandbox.setup.flux {
-        // Slurm may show a job as staging out for this long after the crash.
-        sandbox.admin("echo MinJobAge=20 >>/etc/slurm/slurm.conf");
-    }
+    sandbox.shorten_a_lost_stage_out();
     for state in State::ALL {
         sandbox.cluster().inject(EVERY, state, Fault::Hang);
         let job = sandbox.job(directives).nodes(2).script("echo ran").submit();

@@ -40,7 +40,7 @@ fn doctor_finds_each_mistake_in_slurms_set_up(setup: Setup) {
     let Some(sandbox) = setup.start() else { return };
     let (controller, node) = ([MANAGEMENT; 2], [NODE; 2]);
     let (conf, restart) = ("/etc/slurm/slurm.conf", "systemctl restart slurmctld warren");
-    for key in ["BurstBufferType", "JobSubmitPlugins", "TaskProlog"] {
+    for key in ["BurstBufferType", "JobSubmitPlugins"] {
         sandbox.finds_edit(controller, [conf, &format!("/^{key}=/d"), restart], key);
     }
     sandbox.finds_edit([MANAGEMENT, NODE], [conf, "/^Prolog=/d", restart], "Prolog= in slurm.conf");
@@ -74,13 +74,10 @@ fn doctor_finds_each_mistake_in_slurms_set_up(setup: Setup) {
     sandbox.finds_edit(controller, unit, "set User=slurm");
 
     sandbox.finds_missing(node, "/etc/slurm/prolog.d/warren", "slurm/prolog.d/warren");
-    let task_prolog = "/usr/share/warren/slurm/task-prolog";
-    sandbox.finds(
-        node,
-        &format!("chmod -x {task_prolog}"),
-        &format!("chmod +x {task_prolog}"),
-        "TaskProlog=",
-    );
+    for hosts in [controller, node] {
+        sandbox.finds_missing(hosts, "/etc/slurm/plugstack.conf", "plugstack.conf does not load Warren");
+    }
+    sandbox.finds_missing(node, "/usr/lib/warren/libwarren.so", "install Warren on this host");
     sandbox.finds_edit(
         node,
         ["/etc/warren.toml", "s/:6820/:6821/", "true"],

@@ -56,6 +56,7 @@ mod sandbox;
 mod service;
 mod slurm;
 mod slurm_site;
+mod slurm_tasks;
 mod storage;
 mod upgrade;
 mod warnings;

@@ -47,6 +47,7 @@ pub struct Setup {
     options: Vec<String>,
     /// Where another build's `warren` and `libwarren.so` are.
     pub programs: Option<PathBuf>,
+    temporary: Option<PathBuf>,
 }
 
 impl Setup {
@@ -83,6 +84,10 @@ impl Setup {
         Self { options: options.split(' ').map(String::from).collect(), ..self }
     }
 
+    pub fn outside_tmp(self) -> Self {
+        Self { temporary: Some("/var/tmp".into()), ..self }
+    }
+
     pub fn with_faults(self) -> Self {
         Self { faults: true, ..self.alone() }
     }
@@ -101,7 +106,7 @@ impl Setup {
             skip(obstacle);
             return None;
         }
-        let home = tempfile::Builder::new().permissions(Permissions::from_mode(0o777)).tempdir().unwrap();
+        let home = TempDir::new_in(self.temporary.clone().unwrap_or_else(std::env::temp_dir)).unwrap();
         fs::set_permissions(home.path(), Permissions::from_mode(0o777)).unwrap();
         let dws = if self.dws { Some(Dws::start(&self)?) } else { None };
         let user = match is_root() {
@@ -191,6 +196,7 @@ impl Sandbox {
         command.args(&self.setup.options).args(["--", "sh", "-c", "env -0; printf '\\0'; read -r _; true"]);
         command
             .env("WARREN_LIBRARY", program("libwarren.so", library()))
+            .env("TMPDIR", self.home.path().parent().unwrap())
             .env("WARREN_LOG", "debug")
             .env("FLUX_F58_FORCE_ASCII", "1");
         let mut process =

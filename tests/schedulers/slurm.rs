@@ -56,11 +56,6 @@ fn the_owner_cannot_undo_the_affinity(setup: Setup) {
             .refusal("printf '#!/bin/sh\n#WARREN e30\ntrue\n' | sbatch")
             .contains("remove the #WARREN line")
     );
-    assert!(
-        sandbox
-            .sh("salloc --bb='#DW persistentdw name=data' sh -c 'ls -d \"${DW_PERSISTENT_data:?}/\"'")
-            .contains("/first/")
-    );
     sandbox.finish();
 }
 

@@ -2,12 +2,16 @@
 
 use std::fs;
 
+use warren::internals::model::hostlist;
+
 use crate::cluster::skip;
-use crate::job::Job;
-use crate::recovery::{Daemon, restart_slurmctld};
+use crate::job::{Job, per_rabbit};
+use crate::recovery::{Daemon, hurry_slurm_through_its_queue, restart_slurmctld};
 use crate::sandbox::{Sandbox, Setup, is_root};
 
-on!([slurm]: dependents_wait_for_a_copy_out_and_tasks_get_only_their_own_variables);
+on!([slurm]: dependents_wait_for_a_copy_out);
+on!([] + [slurm]: dependents_wait_for_every_task_of_an_array_and_for_any_of_a_list);
+on!([] + [slurm]: waiting_jobs_outlast_the_removal_of_nodes, a_lost_launch_is_noticed);
 on!([] + [slurm]: a_pick_follows_the_sites_settings, a_job_that_meets_a_limit_after_its_stage_in_gives_up_its_turn_and_comes_back);
 
 const SCRATCH: &str = "jobdw type=xfs capacity=1GiB name=work";
@@ -17,7 +21,7 @@ fn field(sandbox: &Sandbox, job: &Job, name: &str) -> String {
     sandbox.admin(&format!("squeue -t all -hO {name}: -j {}", job.id))
 }
 
-fn dependents_wait_for_a_copy_out_and_tasks_get_only_their_own_variables(setup: Setup) {
+fn dependents_wait_for_a_copy_out(setup: Setup) {
     let Some(sandbox) = setup.start() else { return };
     let after = |parent: &Job| sandbox.job("").option("", &format!("--dependency=afterok:{}", parent.id));
     let copied = sandbox.job_with_results("good").submit();
@@ -45,13 +49,6 @@ fn dependents_wait_for_a_copy_out_and_tasks_get_only_their_own_variables(setup: 
     sandbox.sh(&format!("warren copy-out abandon {}; scontrol release {},{}", failed.id, early.id, late.id));
     assert!(early.ends() && late.ends());
 
-    let script = r#"srun --export=HINT /usr/bin/printenv DW_JOB_work
-        sbatch -Q --output=plain --wrap='env | grep -c ^DW_ || true'
-        sbatch -Q --output=other --bb='#DW jobdw type=xfs capacity=1GiB name=next' --wrap='env | grep -o "^DW_JOB_[a-z]*="'"#;
-    assert!(sandbox.job(SCRATCH).script(script).submit().succeeds().output().contains("/local/jobs/"));
-    sandbox.drain();
-    assert_eq!([sandbox.read("plain"), sandbox.read("other")], ["0\n", "DW_JOB_next=\n"]);
-
     let copy = format!("; copy_in source=/{} destination=$DW_JOB_work/", "a/".repeat(200));
     assert!(
         sandbox.job(&(SCRATCH.to_owned() + &copy.repeat(20))).refusal().contains("a job has room for 8192")
@@ -59,11 +56,157 @@ fn dependents_wait_for_a_copy_out_and_tasks_get_only_their_own_variables(setup: 
     sandbox.finish();
 }
 
+fn dependents_wait_for_every_task_of_an_array_and_for_any_of_a_list(setup: Setup) {
+    let Some(sandbox) = setup.start() else { return };
+    let after = |dependency: &str, script: &str| {
+        sandbox.job("").option("", &format!("--dependency='{dependency}'")).script(script).submit()
+    };
+    // Enough files that Slurm, left to itself, would start a dependent before they were all copied.
+    let writer = |name: &str| {
+        let copy = format!("copy_out source=$DW_JOB_work/ destination={}", sandbox.path(name).display());
+        let script = format!(
+            r#"task=${{SLURM_ARRAY_TASK_ID:-0}}; until [ -e {name}-$task ]; do sleep 0.2; done
+               cd "${{DW_JOB_work:?}}"; seq -f "$task-%g" $((task == 0 ? 40000 : 1)) | xargs touch"#
+        );
+        sandbox.job(&format!("{SCRATCH}; {copy}")).script(&script)
+    };
+    let count = |name| format!("find {name} -type f | wc -l");
+
+    // Slurm heeds only the last task's stage-out, and that one ends first.
+    let array = writer("array").option("", "--array=0-1").submit();
+    let readers = ["afterok", "afterany"].map(|kind| after(&format!("{kind}:{}", array.id), &count("array")));
+    sandbox.open("array-1");
+    sandbox.until("the last task is done", || {
+        sandbox.path("array/rabbit0-0/1-1").exists() || sandbox.path("array/rabbit1-0/1-1").exists()
+    });
+    sandbox.open("array-0");
+    assert_eq!(
+        readers.map(|reader| (reader.ends(), reader.output())),
+        [(); 2].map(|()| (true, "40001\n".into()))
+    );
+
+    let never = sandbox.job("").held().submit();
+    let any_of =
+        |parent: &Job, kind, name| after(&format!("{kind}:{}?afterok:{}", parent.id, never.id), &count(name));
+    let parent = writer("one").submit();
+    let readers = ["afterok", "afterany"].map(|kind| any_of(&parent, kind, "one"));
+    sandbox.open("one-0");
+    assert_eq!(
+        readers.map(|reader| (reader.ends(), reader.output())),
+        [(); 2].map(|()| (true, "40000\n".into()))
+    );
+
+    // A job that never ran has not succeeded, so the other term decides.
+    let cancelled = writer("none").held().submit();
+    let patient = any_of(&cancelled, "afterok", "one");
+    cancelled.cancel();
+    sandbox.until("its term is back", || {
+        field(&sandbox, &patient, "Dependency").contains(&format!("afterok:{}(failed)", cancelled.id))
+    });
+
+    fs::write(sandbox.path("bad"), "a file, where the copy needs a directory").unwrap();
+    let failing = writer("bad").option("", "--array=1-2").submit();
+    let held = [after(&format!("afterok:{}", failing.id), "true"), any_of(&failing, "afterok", "one")];
+    ["bad-1", "bad-2"].into_iter().for_each(|gate| sandbox.open(gate));
+    for job in &held {
+        sandbox.until("only its hold is left", || {
+            field(&sandbox, job, "Reason") == "JobHeldUser"
+                && !field(&sandbox, job, "Dependency").contains('+')
+        });
+        job.cancel();
+    }
+    never.hold(false);
+    assert!(patient.ends());
+    for task in 1..=2 {
+        sandbox.known_job(&format!("{}_{task}", failing.id)).reaches("Kept");
+        sandbox.sh(&format!("warren copy-out abandon {}_{task}", failing.id));
+    }
+    sandbox.finish();
+}
+
+/// From 23.02, Slurm refuses to change a job whose ExcNodeList names a node that is gone.
+fn waiting_jobs_outlast_the_removal_of_nodes(setup: Setup) {
+    let Some(sandbox) = setup.start() else { return };
+    sandbox.create("data", "xfs", "compute0");
+    let blocker = sandbox.job("").on("compute[0-3]").until("gate").submit();
+    blocker.starts();
+    let [first, parked] = [(); 2].map(|()| sandbox.job(USE).submit());
+    parked.waits_for("behind job");
+    assert_eq!(field(&sandbox, &parked, "StartTime"), "Unknown");
+    let excluded = || sandbox.sh(&format!("squeue -ho %x -j {}", first.id));
+    let excludes = |nodes: &str| sandbox.until(&format!("it excludes {nodes}"), || excluded() == nodes);
+    excludes("compute[4-7]");
+
+    // As the manual says, the node first leaves its partitions.
+    sandbox.admin(r#"sed -i 's/Nodes=ALL/Nodes=compute[0-6]/' "$SLURM_CONF"; scontrol update PartitionName=batch Nodes=compute[0-6]"#);
+    excludes("compute[4-6]");
+    sandbox.admin(r#"sed -i '/^NodeName=compute7/d' "$SLURM_CONF""#);
+    let mut controller = restart_slurmctld(&sandbox, None);
+
+    // This one goes with no warning.
+    sandbox.admin(r#"cp "$SLURM_CONF" saved; sed -i '/^NodeName=compute6/d; s/compute\[0-6]/compute[0-5]/' "$SLURM_CONF""#);
+    controller = restart_slurmctld(&sandbox, Some(controller));
+    if !sandbox.sh("sinfo --version").contains(" 22.") {
+        sandbox.until("doctor says so", || {
+            sandbox.attempt("warren doctor").text.contains("names the removed compute6")
+        });
+        sandbox.admin(r#"sed 's/compute\[0-6]/compute[0-5]/' saved >"$SLURM_CONF""#);
+        controller = restart_slurmctld(&sandbox, Some(controller));
+    }
+    sandbox.until("no list names it", || !excluded().contains('6'));
+    sandbox.open("gate");
+    hurry_slurm_through_its_queue(&sandbox);
+    assert_eq!([first, parked].map(|job| per_rabbit(&job.succeeds().nodes())), [[1, 0]; 2]);
+    sandbox.admin("warren doctor; warren destroy data");
+    sandbox.drain();
+    drop(controller);
+}
+
+/// The launch is sent to a slurmd that never reads it, and both daemons die before either can notice.
+fn a_lost_launch_is_noticed(setup: Setup) {
+    let Some(sandbox) = setup.start() else { return };
+    sandbox.admin(r#"printf '%s\n' MessageTimeout=100 BatchStartTimeout=600 >>"$SLURM_CONF""#);
+    let controller = restart_slurmctld(&sandbox, None);
+    let slurmd = |log: &str| {
+        let start = format!("PATH=$PATH:/usr/sbin; exec slurmd -D -N compute0 2>{log}");
+        let daemon = Daemon(sandbox.command(None, &start).spawn().unwrap());
+        sandbox.until("it has started", || sandbox.read(log).contains("slurmd started on"));
+        daemon
+    };
+    let mut deaf = slurmd("deaf.log");
+    sandbox.sh("srun -w compute0 true");
+    sandbox.admin(&format!("kill -STOP {}", deaf.0.id()));
+    let job = sandbox.job(SCRATCH).on("compute0").script("echo ran").submit();
+    sandbox.until("Slurm has launched it", || {
+        field(&sandbox, &job, "BurstBufferState") == "running" && field(&sandbox, &job, "State") == "RUNNING"
+    });
+    sandbox.save_the_queue();
+    sandbox.admin(&format!("kill -KILL {}", controller.0.id()));
+    deaf.0.kill().and_then(|()| deaf.0.wait()).unwrap();
+    let _node = slurmd("slurmd.log");
+    let controller = restart_slurmctld(&sandbox, Some(controller));
+
+    sandbox.until("its comment says so", || field(&sandbox, &job, "Comment").contains("lost its launch"));
+    assert!(sandbox.refusal("warren doctor").contains(&format!("Slurm lost the launch of job {}", job.id)));
+    sandbox.admin(r#"sed -i '/^BatchStartTimeout/d' "$SLURM_CONF""#);
+    sandbox.until("it is requeued", || {
+        sandbox.try_as(None, "scontrol reconfigure");
+        field(&sandbox, &job, "RestartCnt") == "1"
+    });
+    sandbox.until("it runs", || {
+        sandbox.try_as(None, &format!("scontrol update JobId={} StartTime=now", job.id));
+        !job.output().is_empty()
+    });
+    assert_eq!(job.succeeds().output(), "ran\n");
+    sandbox.sh("warren doctor");
+    drop(controller);
+}
+
 fn a_pick_follows_the_sites_settings(setup: Setup) {
     if !is_root() {
         return skip("only root can be two users");
     }
-    let Some(sandbox) = setup.start() else { return };
+    let Some(sandbox) = setup.options("--capacity=20GiB").start() else { return };
     sandbox.admin(
         r#"sed -i '/^NodeName=compute6/s/$/ Gres=nic:2/; /^NodeName=compute7/s/$/ RealMemory=100 Features=big/' "$SLURM_CONF"
            printf '%s\n' GresTypes=nic PrivateData=jobs 'PartitionName=closed Nodes=ALL State=DOWN' \
@@ -76,6 +219,8 @@ fn a_pick_follows_the_sites_settings(setup: Setup) {
     sandbox.until("it has started", || sandbox.read("slurmd.log").contains("slurmd started on"));
     let _controller = restart_slurmctld(&sandbox, None);
     sandbox.admin("scontrol reconfigure");
+    // It would read them within a minute.
+    sandbox.kill_service();
     sandbox.until("the service has the settings", || {
         sandbox.attempt("scontrol show bbstat").text.contains("PrivateData")
     });
@@ -93,6 +238,19 @@ fn a_pick_follows_the_sites_settings(setup: Setup) {
     ] {
         assert_eq!(sandbox.job(USE).option("", option).submit().succeeds().nodes(), format!("compute{node}"));
     }
+
+    // It is too large for a node's share, so Warren chooses its very nodes.
+    let counted = |feature: &str| {
+        sandbox.job("jobdw type=xfs capacity=6GiB name=work").nodes(5).option("", &format!("-C '{feature}'"))
+    };
+    assert!(
+        hostlist::expand(&counted("big*1").submit().succeeds().nodes()).unwrap().contains(&"compute7".into())
+    );
+    assert!(
+        counted("big*2")
+            .failure_summary()
+            .contains("needs a feature on 2 of its nodes, and 1 that it can use")
+    );
 
     let holder = sandbox.job(USE).until("gate").submit();
     holder.starts();

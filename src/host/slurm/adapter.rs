@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
+use super::checkup::Problem;
 use super::controller::Work;
 use super::hook::{Hook, Outcome};
 use super::job::Job;
@@ -47,12 +48,12 @@ struct Stale {
 pub(super) struct Adapter {
     pub rules: Option<Arc<Rules>>,
     pub conf: Arc<SlurmConf>,
-    /// The jobs whose copy-out failed.
-    pub uncopied: BTreeSet<JobId>,
+    /// The jobs whose copy-out failed, and the id by which a dependency names each: for a task, its array's.
+    pub uncopied: BTreeMap<JobId, JobId>,
     /// The hooks that may return now, by ticket.
     pub outcomes: Vec<(u64, Outcome)>,
     /// Those that may once the update under way is done.
-    after_update: Vec<(u64, Outcome)>,
+    after_update: Vec<(JobId, u64, Outcome)>,
     jobs: HashMap<JobId, Job>,
     stale: BTreeMap<JobId, Stale>,
     being_read: BTreeMap<JobId, Stale>,
@@ -132,7 +133,7 @@ impl Adapter {
         let present: BTreeSet<_> = rows.iter().filter(|row| row.marker.is_some()).map(Row::job).collect();
         let known = self.jobs.len();
         self.jobs.retain(|id, _| present.contains(id));
-        self.uncopied.retain(|id| present.contains(id));
+        self.uncopied.retain(|id, _| present.contains(id));
         let (some_have_gone, new_jobs) = (self.jobs.len() < known, present.len() - self.jobs.len());
         let mut changed: BTreeSet<_> = rows.into_iter().filter_map(|row| self.take_row(row, now)).collect();
 
@@ -164,9 +165,10 @@ impl Adapter {
     }
 
     /// The job's id, if the engine must be told of a change.
-    fn take_row(&mut self, row: Row, now: Moment) -> Option<JobId> {
+    fn take_row(&mut self, mut row: Row, now: Moment) -> Option<JobId> {
         let id = row.job();
         let old = self.jobs.get_mut(&id);
+        row.excluded = row.excluded.or_else(|| old.as_ref()?.row.excluded.clone());
         if old.as_ref().is_none_or(|old| old.row != row || old.unlaunched.is_some()) {
             self.dirty.extend(row.marker.as_ref().map(|_| id));
         }
@@ -213,11 +215,11 @@ impl Adapter {
         }
     }
 
-    pub fn nodes_read(&mut self, cluster: Cluster, busy: NodeSet) {
+    pub fn nodes_read(&mut self, cluster: Arc<Cluster>, busy: NodeSet) {
         let names =
             |cluster: &Cluster| cluster.nodes().iter().map(|node| node.name.clone()).collect::<Vec<_>>();
-        if *self.cluster != cluster {
-            let old = mem::replace(&mut self.cluster, cluster.into());
+        if self.cluster != cluster {
+            let old = mem::replace(&mut self.cluster, cluster);
             self.inputs.push(Input::Cluster(self.cluster.clone()));
             // A decision names nodes by their positions.
             if names(&old) != names(&self.cluster) {
@@ -253,7 +255,7 @@ impl Adapter {
             if let Some(job) = self.jobs.get_mut(&id).filter(|job| job.batch <= batches) {
                 let is_uncopied = job.is_uncopied(&decision);
                 if is_uncopied {
-                    self.uncopied.insert(id)
+                    self.uncopied.insert(id, job.row.array().unwrap_or(id))
                 } else {
                     self.uncopied.remove(&id)
                 };
@@ -285,11 +287,8 @@ impl Adapter {
         self.dirty.extend(self.jobs.get_mut(&id).and_then(|job| job.unlaunched.take()).map(|_| id));
     }
 
-    pub fn lost_launches(&self, now: Moment) -> impl Iterator<Item = String> {
-        self.jobs
-            .values()
-            .filter(move |job| job.has_lost_its_launch(&self.conf, now))
-            .map(|job| job.row.label())
+    pub fn problems<'a>(&self, now: Moment) -> impl Iterator<Item = Problem<'a>> {
+        self.jobs.values().filter_map(move |job| job.problem(&self.conf, now))
     }
 
     /// For the limits that only time brings about.
@@ -325,25 +324,28 @@ impl Adapter {
         let mut change = Change::of(&job.row, stage, &decision, &self.cluster, returns(Hook::Setup))
             .with_age_priority(|| self.conf.age_priority(now.since(job.eligible_since)));
         change.holds_dependents = returns(Hook::DataOut) && job.is_uncopied(&decision);
+        let is_needless = change.is_empty();
         let can_wait = self.postponed.contains(&id) && !change.holds_dependents;
         let change = Some(change).filter(|change| !change.is_empty() && !can_wait);
         if change.is_some() && !can_update {
             self.dirty.insert(id);
             return None;
         }
-        let outcomes = if change.is_some() { &mut self.after_update } else { &mut self.outcomes };
+        let mut release = |ticket, outcome| match change {
+            Some(_) => self.after_update.push((id, ticket, outcome)),
+            None => self.outcomes.push((ticket, outcome)),
+        };
         if let Some(waiters) = self.waiters.get_mut(&id) {
-            waiters.retain(|waiter| {
-                outcome(waiter).map(|outcome| outcomes.push((waiter.ticket, outcome))).is_none()
-            });
+            waiters.retain(|waiter| outcome(waiter).map(|outcome| release(waiter.ticket, outcome)).is_none());
             if waiters.is_empty() {
                 self.waiters.remove(&id);
             }
         }
         let change = change.map(|change| (id, job.row.label(), change));
-        if is_starting {
-            self.jobs.entry(id).and_modify(|job| job.unlaunched = Some(now));
-        }
+        self.jobs.entry(id).and_modify(|job| {
+            job.unlaunched = is_starting.then_some(now).or(job.unlaunched);
+            job.refused.take_if(|_| is_needless);
+        });
         if awaits_ending {
             self.mark_stale(id, now);
         }
@@ -351,11 +353,18 @@ impl Adapter {
     }
 
     /// A hook returns even if its change failed: `pre_run` checks the nodes, and the next read brings a retry.
+    /// Only `data_out` does not, since the dependents that are not held would start.
     pub fn updated(&mut self, changes: Vec<(JobId, Change, bool)>, now: Moment) {
-        self.outcomes.append(&mut self.after_update);
+        for (id, ticket, outcome) in mem::take(&mut self.after_update) {
+            let is_unheld = changes
+                .iter()
+                .any(|(job, change, was_made)| *job == id && change.holds_dependents && !was_made);
+            self.outcomes.push((ticket, if is_unheld { Outcome::Again } else { outcome }));
+        }
         for (id, change, was_made) in changes {
             let Some(job) = self.jobs.get_mut(&id) else { continue };
             let is_settled = was_made && !change.cancels();
+            let was_refused = mem::replace(&mut job.refused, (!was_made).then(|| change.clone())).is_some();
             if was_made {
                 change.note_in(&mut job.row);
             }
@@ -363,6 +372,9 @@ impl Adapter {
             self.dirty.insert(id);
             if !is_settled {
                 self.postponed.insert(id);
+            }
+            // One that is refused again and again waits for the routine reads.
+            if !is_settled && !was_refused {
                 self.mark_stale(id, now);
             }
         }
@@ -397,6 +409,7 @@ impl Adapter {
 mod tests {
     use super::super::queue::tests::row;
     use super::*;
+    use crate::lifecycle::CopyOut;
 
     const JOB: JobId = JobId(7);
     const NOW: Moment = Moment(1_000_000);
@@ -439,6 +452,20 @@ mod tests {
         assert_eq!(adapter.outcomes, []);
         adapter.updated(changes.into_iter().map(|(id, _, change)| (id, change, true)).collect(), NOW);
         assert_eq!((adapter.reconcile(true, NOW), adapter.outcomes), (None, vec![(1, Outcome::Success)]));
+    }
+
+    #[test]
+    fn a_failed_data_out_does_not_return_until_the_dependents_are_held() {
+        let mut adapter = Adapter::default();
+        let batch = read(&mut adapter, "STAGE_OUT");
+        let decision = Decision { copy_out: CopyOut::Lost, ..Desired::Release(Default::default()).into() };
+        adapter.decided([(JOB, decision)].into(), batch);
+        for (is_held, outcome) in [(false, Outcome::Again), (true, Outcome::Success)] {
+            adapter.hook_called(1, Hook::DataOut, JOB, NOW);
+            let Some(Work::Update(changes)) = adapter.reconcile(true, NOW) else { panic!("none is held") };
+            adapter.updated(changes.into_iter().map(|(id, _, change)| (id, change, is_held)).collect(), NOW);
+            assert_eq!(mem::take(&mut adapter.outcomes), [(1, outcome)]);
+        }
     }
 
     #[test]

@@ -12,8 +12,6 @@ use crate::config::{Config, Timeout};
 pub(super) enum Problem<'a> {
     #[error("JobSubmitPlugins in slurm.conf lacks lua, so #DW lines are ignored")]
     NoJobSubmit,
-    #[error("TaskProlog is not set in slurm.conf, so tasks will not get their variables")]
-    NoTaskProlog,
     #[error(
         "Flags in burst_buffer.conf lacks TeardownFailure, so a failed copy-out leaves its job in the queue"
     )]
@@ -24,6 +22,11 @@ pub(super) enum Problem<'a> {
     ShortTimeout { key: &'static str, theirs: u64, ours: u64 },
     #[error("Slurm lost the launch of job {0} in a restart; `scontrol reconfigure` requeues it")]
     LostLaunch(String),
+    #[error(
+        "Slurm refuses to change job {job}, whose ExcNodeList names the removed {nodes}; put that back in slurm.conf, \
+         in no partition, until this is no longer reported"
+    )]
+    RemovedNodes { job: String, nodes: String },
     #[error("waiting jobs will not move, since the service cannot reach slurmctld: {0}")]
     Slurm(&'a CommandError),
     #[error("the service cannot listen at any address in rabbit.listen: {0}")]
@@ -45,7 +48,6 @@ pub(super) fn problems(conf: &SlurmConf, config: &Config) -> Vec<Problem<'static
     let other = [&starting[..], &[config.postrun_timeout], &[config.teardown_timeout]];
     let problems = [
         lacks("JobSubmitPlugins", "lua").then_some(Problem::NoJobSubmit),
-        conf.get("TaskProlog").is_none_or(str::is_empty).then_some(Problem::NoTaskProlog),
         lacks("Flags", "TeardownFailure").then_some(Problem::NoTeardownFailure),
         other.into_iter().find_map(|limits| short("OtherTimeout", limits)),
         short("StageOutTimeout", &[config.copy_timeout, config.teardown_timeout]),
@@ -69,18 +71,17 @@ pub(super) fn advice(config: &Config, mode: Mode) -> impl Iterator<Item = &'stat
 mod tests {
     use super::*;
 
-    const SOUND: &str = "JobSubmitPlugins        = site,lua\nTaskProlog              = /etc/task-prolog\n\
+    const SOUND: &str = "JobSubmitPlugins        = site,lua\n\
                          Name=lua\n  Flags=TeardownFailure\n  StageOutTimeout=86400 OtherTimeout=86400\n";
 
     #[test]
-    fn a_short_timeout_and_a_missing_prolog_are_noticed_and_a_sound_cluster_has_no_problems() {
+    fn a_short_timeout_and_a_missing_plugin_are_noticed_and_a_sound_cluster_has_no_problems() {
         let found = |shown: &str| problems(&SlurmConf::parse(shown), &Config::default());
         assert!(found(SOUND).is_empty());
-        let unsound =
-            SOUND.replace("OtherTimeout=86400", "OtherTimeout=300").replace("/etc/task-prolog", "(null)");
+        let unsound = SOUND.replace("OtherTimeout=86400", "OtherTimeout=300").replace("site,lua", "(null)");
         assert!(matches!(
             found(&unsound)[..],
-            [Problem::NoTaskProlog, Problem::ShortTimeout { key: "OtherTimeout", theirs: 300, ours: 3300 }]
+            [Problem::NoJobSubmit, Problem::ShortTimeout { key: "OtherTimeout", theirs: 300, ours: 3300 }]
         ));
     }
 }

@@ -50,9 +50,11 @@ fn operand(rest: &mut &str, most_levels: usize, nodes: u32) -> Result<(Filter, u
     };
     let Some(count) = rest.strip_prefix('*') else { return Ok((filter, depth)) };
     *rest = count;
-    // A count of only some of the job's nodes says nothing of any one node, and is left to Slurm.
-    let is_every_node = word(rest).parse().is_ok_and(|count: u32| count >= nodes);
-    Ok(if is_every_node { (filter, depth) } else { (Filter::default(), 1) })
+    Ok(match word(rest).parse() {
+        Ok(count) if count >= nodes => (filter, depth),
+        Ok(count) if depth < most_levels => (Filter::Counted(count, filter.into()), depth + 1),
+        _ => (Filter::default(), 1),
+    })
 }
 
 #[cfg(test)]

@@ -1,12 +1,14 @@
 //! Reading and changing things in slurmctld. One thread does it all, so reads are reported in the order made.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+use std::sync::Arc;
 
 use super::command::CommandError;
-use super::nodes;
 use super::queue::{self, Row};
 use super::slurm_conf::SlurmConf;
 use super::update::{self, Change};
+use super::{dependents, nodes};
 use crate::engine::NodeOrder;
 use crate::model::{Cluster, JobId, Moment, NodeSet};
 use crate::runtime::now;
@@ -28,11 +30,11 @@ pub(super) enum Work {
 pub(super) enum Done {
     Queue {
         rows: Vec<Row>,
-        nodes: Option<(Cluster, NodeSet)>,
+        nodes: Option<(Arc<Cluster>, NodeSet)>,
         began: Moment,
     },
     Jobs(Vec<Row>),
-    Nodes(Cluster, NodeSet),
+    Nodes(Arc<Cluster>, NodeSet),
     Conf(SlurmConf),
     /// Each change, and whether it was made.
     Updated(Vec<(JobId, Change, bool)>),
@@ -40,9 +42,12 @@ pub(super) enum Done {
 
 #[derive(Default)]
 pub(super) struct Controller {
-    major_version: u32,
-    /// Those of the nodes, when they were last read.
-    features: HashSet<String>,
+    release: (u32, u32),
+    has_read_queue: bool,
+    /// As last read.
+    cluster: Arc<Cluster>,
+    /// The jobs that were waiting for a reservation when the queue was last read.
+    reserving: BTreeSet<JobId>,
 }
 
 impl Controller {
@@ -50,17 +55,22 @@ impl Controller {
         let began = now();
         Ok(match work {
             Work::ReadQueue => {
-                let rows = queue::read(None, self.major_version)?;
-                // A job would be refused for naming a reservation or a partition made since the nodes were read.
-                let with_reservations = rows.iter().any(Row::needs_a_reservation);
-                let is_known =
-                    |row: &Row| row.wanted.partition_features().all(|it| self.features.contains(&it));
-                let is_stale = with_reservations || !rows.iter().filter(|row| row.is_waiting()).all(is_known);
-                let nodes = is_stale.then(|| self.read_nodes(with_reservations)).transpose()?;
+                let mut rows = queue::read(None, self.release)?;
+                if !self.has_read_queue && rows.iter().any(|row| row.marker.is_some()) {
+                    queue::read_excluded(&mut rows)?;
+                }
+                dependents::restore(&rows);
+                let nodes = self
+                    .has_stale_nodes(&rows)
+                    .then(|| self.read_nodes(!self.reserving.is_empty()))
+                    .transpose();
+                // A read that fails is made again in full.
+                let nodes = nodes.inspect_err(|_| self.reserving.clear())?;
+                self.has_read_queue = true;
                 Done::Queue { rows, nodes, began }
             }
             Work::ReadJobs(jobs) => {
-                let rows = jobs.into_iter().map(|job| queue::read(Some(job), self.major_version));
+                let rows = jobs.into_iter().map(|job| queue::read(Some(job), self.release));
                 Done::Jobs(rows.collect::<Result<Vec<_>, _>>()?.concat())
             }
             Work::ReadNodes { orders, with_reservations } => {
@@ -71,31 +81,43 @@ impl Controller {
             }
             Work::ReadConf => {
                 let conf = SlurmConf::from_controller()?;
-                self.major_version = conf.major_version().unwrap_or_default();
+                self.release = conf.release().unwrap_or_default();
                 Done::Conf(conf)
             }
-            Work::Update(changes) => Done::Updated(update_jobs(changes)),
+            Work::Update(changes) => Done::Updated(update_jobs(changes, self.release)),
         })
     }
 
-    fn read_nodes(&mut self, with_reservations: bool) -> Result<(Cluster, NodeSet), CommandError> {
+    /// A job would be refused for naming a partition or a reservation that has changed since the nodes were read.
+    fn has_stale_nodes(&mut self, rows: &[Row]) -> bool {
+        let reserving = rows.iter().filter(|row| row.needs_a_reservation()).map(Row::job).collect();
+        let known = mem::replace(&mut self.reserving, reserving);
+        let wanted =
+            rows.iter().filter(|row| row.is_waiting()).map(|row| (&row.wanted.partitions, &row.wanted));
+        !self.reserving.is_subset(&known)
+            || !BTreeMap::from_iter(wanted).values().all(|it| it.has_partitions_in(&self.cluster))
+    }
+
+    fn read_nodes(&mut self, with_reservations: bool) -> Result<(Arc<Cluster>, NodeSet), CommandError> {
         let (cluster, busy) = nodes::read(with_reservations)?;
-        self.features = cluster.nodes().iter().flat_map(|node| node.features.clone()).collect();
-        Ok((cluster, busy))
+        self.cluster = cluster.into();
+        Ok((self.cluster.clone(), busy))
     }
 }
 
 /// One command serves all the jobs that need the same change.
-fn update_jobs(changes: Vec<(JobId, String, Change)>) -> Vec<(JobId, Change, bool)> {
-    let mut alike: BTreeMap<Change, (Vec<JobId>, Vec<String>)> = BTreeMap::new();
+fn update_jobs(changes: Vec<(JobId, String, Change)>, release: (u32, u32)) -> Vec<(JobId, Change, bool)> {
+    let mut alike: BTreeMap<Change, Vec<(JobId, String)>> = BTreeMap::new();
     for (id, label, change) in changes {
-        alike.entry(change).or_default().extend([(id, label)]);
+        alike.entry(change).or_default().push((id, label));
     }
-    let apply = |(change, (ids, labels)): (Change, (Vec<JobId>, Vec<String>))| {
+    let apply = |(change, jobs): (Change, Vec<(JobId, String)>)| {
         // Most likely a job has just started or ended, which the next read will show.
-        let made =
-            change.apply(&labels).inspect_err(|error| tracing::debug!("jobs {labels:?}: {error}")).is_ok();
-        ids.into_iter().map(move |id| (id, change.clone(), made))
+        let made = change
+            .apply(&jobs, release)
+            .inspect_err(|error| tracing::debug!("jobs {jobs:?}: {error}"))
+            .is_ok();
+        jobs.into_iter().map(move |(id, _)| (id, change.clone(), made))
     };
     alike.into_iter().flat_map(apply).collect()
 }

@@ -62,7 +62,7 @@ pub(super) fn trust(
     uid: Option<u32>,
     query: &str,
 ) -> Result<(u32, Signed), CredentialError> {
-    let names_callers = !conf.uses_munge() && conf.major_version().is_some_and(|version| version >= 23);
+    let names_callers = !conf.uses_munge() && conf.release() >= Some((23, 2));
     let uid = uid.filter(|_| names_callers).ok_or(CredentialError::NoCaller)?;
     Ok((uid, decode(query).ok_or(CredentialError::UnknownQuery)?))
 }

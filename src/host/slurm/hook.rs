@@ -28,6 +28,8 @@ pub(super) enum Outcome {
     Success,
     /// With the message for Slurm.
     Failure(String),
+    /// The hook must ask again.
+    Again,
 }
 
 impl Outcome {

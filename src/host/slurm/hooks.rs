@@ -36,7 +36,7 @@ pub(super) fn wait(hook: Hook, job: JobId) -> anyhow::Result<()> {
             Err(cause) => match in_outage(hook, &Outage { cause, since: *down_since.get_or_insert(now()) }) {
                 Some(Outcome::Success) => return Ok(()),
                 Some(Outcome::Failure(message)) => return Err(anyhow!(message)),
-                None => {}
+                Some(Outcome::Again) | None => {}
             },
         }
         std::thread::sleep(delays.next().unwrap_or_default());
@@ -73,8 +73,8 @@ pub(super) fn status(words: &[&str]) -> String {
     )
 }
 
-/// Runs inside slurmctld. It tells the TaskProlog that there are variables to fetch, and gives those
-/// that are known in advance, for the shell of `salloc`, which has no TaskProlog.
+/// Runs inside slurmctld. It tells each task that there are variables to fetch. It also gives those that are
+/// known in advance, for the shell of `salloc` at a site without the SPANK plugin.
 pub(super) fn paths(id: JobId, script: &Path, path_file: &Path) -> anyhow::Result<()> {
     // `srun --export` passes on every variable whose name begins with SLURM_.
     let mut lines = format!("WARREN_JOB={id}\nSLURM_WARREN_JOB={id}\n");

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::checkup::Problem;
 use super::queue::Row;
 use super::slurm_conf::SlurmConf;
+use super::update::Change;
 use crate::directive::Rules;
 use crate::engine::Submission;
 use crate::lifecycle::{CopyOut, Decision, Desired, Reason, Stage};
-use crate::model::{Moment, Scheduler};
+use crate::model::{Moment, Scheduler, hostlist};
 use crate::placement::Readiness;
 use crate::runtime::admission;
 
@@ -34,6 +36,8 @@ pub(super) struct Job {
     pub eligible_since: Moment,
     /// When its `pre_run` succeeded, until a task has asked for its variables.
     pub unlaunched: Option<Moment>,
+    /// Its last change, if Slurm refused it.
+    pub refused: Option<Change>,
 }
 
 impl Job {
@@ -50,6 +54,7 @@ impl Job {
             limit: None,
             eligible_since: Moment(submission.seniority.0[0]),
             unlaunched: None,
+            refused: None,
             submission: submission.into(),
         };
         job.update_stage(now);
@@ -86,9 +91,18 @@ impl Job {
     }
 
     /// Slurm 22.05 loses the launch of a job whose `pre_run` ends just as slurmctld stops.
-    pub fn has_lost_its_launch(&self, conf: &SlurmConf, now: Moment) -> bool {
+    fn has_lost_its_launch(&self, conf: &SlurmConf, now: Moment) -> bool {
         let restart = conf.boot_time().filter(|boot| self.unlaunched.is_some_and(|ready| ready < *boot));
         self.row.is_batch && restart.is_some_and(|boot| now > boot + LAUNCH)
+    }
+
+    pub fn problem(&self, conf: &SlurmConf, now: Moment) -> Option<Problem<'static>> {
+        let stuck =
+            self.refused.as_ref().filter(|change| !change.departed.is_empty() && self.row.is_pending());
+        let job = || self.row.label();
+        let removed = stuck
+            .map(|change| Problem::RemovedNodes { job: job(), nodes: hostlist::encode(&change.departed) });
+        removed.or_else(|| self.has_lost_its_launch(conf, now).then(|| Problem::LostLaunch(job())))
     }
 
     /// The engine's decision, with any reason for waiting that only Slurm's side knows.

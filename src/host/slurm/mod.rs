@@ -3,7 +3,7 @@
 //! - In slurmctld and its hook processes: `submit` and `hooks`. They never call Slurm.
 //! - In the service: `server` takes requests, `adapter` decides what to read and change, `controller` runs
 //!   Slurm's commands, and `service` joins them to the runtime.
-//! - In a command: `client`.
+//! - In a command: `client`. On a job's nodes and in `salloc`: `spank`, which uses it.
 
 mod adapter;
 mod checkup;
@@ -30,17 +30,20 @@ mod service;
 mod settings;
 mod slurm_conf;
 mod snapshot;
+mod spank;
 mod submit;
+mod task;
 mod update;
 mod wanted;
 
-pub use client::{ask, is_present, reconcile};
+pub use client::{ask, ask_patiently, is_present, reconcile};
 pub use lease::Mode;
 pub use marker::check_length;
 pub use service::serve;
-pub use slurm_conf::slurm_user;
+pub use slurm_conf::{local_file, slurm_user};
 #[cfg(feature = "internals")]
 pub use snapshot::SnapshotFile;
+pub use task::Recipient;
 
 use self::command::number;
 use self::hook::Hook;

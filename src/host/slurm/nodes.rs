@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::command::{CommandError, run, table};
 use super::gres;
 use super::slurm_conf::SlurmConf;
+use super::wanted::{PARTITION, RESERVATION, feature};
 use crate::model::{Cluster, Node, NodeSet, NodeState, hostlist};
 
 /// Every node in name order, and those that are not idle.
@@ -30,7 +31,7 @@ pub(super) fn read(with_reservations: bool) -> Result<(Cluster, NodeSet), Comman
             };
             (node, !state.starts_with("idle"))
         });
-        node.features.push(format!("partition:{partition}"));
+        node.features.push(feature(PARTITION, &partition));
     }
     if with_reservations {
         for reservation in
@@ -40,7 +41,7 @@ pub(super) fn read(with_reservations: bool) -> Result<(Cluster, NodeSet), Comman
             let listed = hostlist::expand(reservation.get("Nodes").unwrap_or_default()).unwrap_or_default();
             let allows_any = reservation.list("Flags").any(|flag| ["FLEX", "ANY_NODES"].contains(&flag));
             for node in if allows_any { nodes.keys().cloned().collect() } else { listed } {
-                nodes.entry(node).and_modify(|(node, _)| node.features.push(format!("reservation:{name}")));
+                nodes.entry(node).and_modify(|(node, _)| node.features.push(feature(RESERVATION, name)));
             }
         }
     }

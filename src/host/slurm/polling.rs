@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use super::adapter::Adapter;
 use super::controller::Work;
+use super::snapshot::ARRIVAL;
 use crate::engine::{NodeOrder, Query, Question};
 use crate::model::{JobId, Moment};
 
@@ -21,9 +22,6 @@ const LONGEST: Duration = Duration::from_secs(40);
 const SECOND: Duration = Duration::from_secs(1);
 /// The longest that a question waits for a job that has just been submitted to be read.
 const LONGEST_DELAY: Duration = Duration::from_secs(10);
-
-/// How long a job may take from `job_submit` into the queue. Slurm may also refuse it on the way.
-const ARRIVAL: Duration = Duration::from_secs(2);
 
 type Delayed = Vec<(Question, Moment)>;
 

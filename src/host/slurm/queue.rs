@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::command::{CommandError, table};
+use super::command::{CommandError, run, table};
 
 use super::marker::Marker;
 use super::wanted::Wanted;
@@ -12,8 +12,10 @@ use crate::model::{JobId, Moment, NodeName, hostlist};
 use crate::placement::{Readiness, Seniority};
 use crate::runtime::now;
 
-/// The start time of a parked job, as Slurm reads it in UTC, and in seconds.
-pub(super) const PARKED_UNTIL: (&str, u64) = ("2099-01-01T00:00:00", 4_070_908_800);
+/// The start time of a parked job. It is Slurm's "infinite", which its commands show as unknown.
+pub(super) const PARKED_UNTIL: &str = "uts4294967295";
+/// How `squeue` shows that, and the first release's choice, which is in 2099.
+const SHOWN_PARKED: [&str; 2] = ["Unknown", "4070908800"];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Start {
@@ -25,10 +27,10 @@ enum Start {
 }
 
 impl Start {
-    fn at(second: u64, now: Moment) -> Self {
-        match second {
-            _ if second == PARKED_UNTIL.1 => Self::Parked,
-            _ if second > now.0 / 1000 => Self::Later,
+    fn at(shown: &str, now: Moment) -> Self {
+        match shown.parse::<u64>() {
+            _ if SHOWN_PARKED.contains(&shown) => Self::Parked,
+            Ok(second) if second > now.0 / 1000 => Self::Later,
             _ => Self::AnyTime,
         }
     }
@@ -52,8 +54,10 @@ pub(super) struct Row {
     pub is_batch: bool,
     submitted: u64,
     start: Start,
-    dependency: String,
+    pub dependency: String,
     pub wanted: Wanted,
+    /// Its ExcNodeList, as first read or last written. `None` while it is the owner's.
+    pub excluded: Option<String>,
     nodes: String,
     exit_code: String,
     staging: String,
@@ -103,15 +107,25 @@ const LIMITS: [&str; 9] =
     ["Account", "Assoc", "BadConstraints", "Invalid", "Licenses", "Max", "Partition", "QOS", "Reservation"];
 
 /// One job, or all that Slurm remembers.
-pub(super) fn read(only: Option<JobId>, major_version: u32) -> Result<Vec<Row>, CommandError> {
+pub(super) fn read(only: Option<JobId>, release: (u32, u32)) -> Result<Vec<Row>, CommandError> {
     let jobs = only.map(|job| format!("--jobs={job}"));
     let options: Vec<_> = ["--states=all"].into_iter().chain(jobs.as_deref()).collect();
     // From 26.05, OverSubscribe=NO no longer means that the job has whole nodes.
     let (sharing, whole_nodes) =
-        if major_version < 26 { ("OverSubscribe", "NO") } else { ("Exclusive", "NODE") };
+        if release < (26, 5) { ("OverSubscribe", "NO") } else { ("Exclusive", "NODE") };
     let fields = FIELDS.map(|field| if field == "OverSubscribe" { sharing } else { field });
     let rows = table("squeue", &options, fields)?.into_iter().map(|cells| Row::parse(cells, whole_nodes));
     Ok(rows.filter(|row| only.is_none_or(|job| job.0 == row.id)).collect())
+}
+
+/// Adds each job's ExcNodeList, for which `--Format` has no field before 24.05.
+pub(super) fn read_excluded(rows: &mut [Row]) -> Result<(), CommandError> {
+    let listing = run("squeue", &["--all", "--local", "--noheader", "--format=%A %x"])?;
+    let lists: HashMap<_, _> = listing.lines().filter_map(|line| line.split_once(' ')).collect();
+    for row in rows {
+        row.excluded = lists.get(row.id.to_string().as_str()).map(|list| list.trim().into());
+    }
+    Ok(())
 }
 
 impl Row {
@@ -136,15 +150,15 @@ impl Row {
             exclusive: sharing == whole_nodes,
             gres_total, required, partitions, reservations, features,
         };
-        let [id, array, submitted, begins] = [id, array, submitted, begins].map(|text| text.parse().unwrap_or(0));
+        let [id, array, submitted] = [id, array, submitted].map(|text| text.parse().unwrap_or(0));
         let [uid, gid] = [uid, gid].map(|text| text.parse().unwrap_or(u32::MAX));
         // Slurm also gives priority 0 to a job that its nodes cannot hold, until they are changed.
         let is_held = priority == "0" && reason != "BadConstraints";
-        let (is_throttled, start) = (reason == "JobArrayTaskLimit", Start::at(begins, now()));
+        let (is_throttled, start) = (reason == "JobArrayTaskLimit", Start::at(&begins, now()));
         let limit = Some(reason).filter(|reason| LIMITS.iter().any(|limit| reason.starts_with(limit)));
         Self {
             id, array, task, uid, gid, state, is_held, is_throttled, limit, submitted, start, dependency, wanted,
-            is_batch: batch != "0", nodes, exit_code, staging, admin_comment, comment, marker,
+            is_batch: batch != "0", excluded: None, nodes, exit_code, staging, admin_comment, comment, marker,
         }
     }
 
@@ -166,7 +180,26 @@ impl Row {
         self.task_number().map_or_else(|| self.id.to_string(), |task| format!("{}_{task}", self.array))
     }
 
-    fn is_pending(&self) -> bool {
+    /// Whether a dependency on `7`, `7_2` or `7_*` is one on this job.
+    pub fn is_named(&self, job: &str) -> bool {
+        match job.split_once('_') {
+            Some((array, task)) => {
+                array.parse() == Ok(self.array) && (task == "*" || task == self.task || self.is_unsplit())
+            }
+            None => job.parse() == Ok(self.id),
+        }
+    }
+
+    pub fn has_yet_to_stage_out(&self) -> bool {
+        self.marker.is_some()
+            && !matches!(self.stage(), Some(Stage::Ended(Ending::Succeeded | Ending::Otherwise)))
+    }
+
+    pub fn array(&self) -> Option<JobId> {
+        (!self.task.is_empty()).then_some(JobId(self.array))
+    }
+
+    pub fn is_pending(&self) -> bool {
         ["PENDING", "REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD", "REQUEUED", "REQUEUE_FED", "EXPEDITING"]
             .contains(&self.state.as_str())
     }
@@ -240,7 +273,7 @@ impl Row {
     }
 
     pub fn submission(&self, upstream: BTreeSet<JobId>) -> Option<Submission> {
-        let array = if self.task.is_empty() { self.id } else { self.array };
+        let JobId(array) = self.array().unwrap_or(self.job());
         Some(Submission {
             id: self.job(),
             label: self.label(),
@@ -318,8 +351,8 @@ pub(super) mod tests {
         let readiness =
             |begins| Row { start: Start::at(begins, Moment(100_000)), ..row("PENDING") }.readiness();
         assert_eq!(
-            [50, 200, PARKED_UNTIL.1].map(readiness),
-            [Readiness::Eligible, Readiness::Dependent, Readiness::Eligible]
+            ["50", "200", "Unknown", "4070908800"].map(readiness),
+            [Readiness::Eligible, Readiness::Dependent, Readiness::Eligible, Readiness::Eligible]
         );
     }
 

@@ -168,13 +168,11 @@ impl Service {
             let _ = self.controller.send(work);
         }
         for (ticket, outcome) in mem::take(&mut self.adapter.outcomes) {
-            self.reply(
-                ticket,
-                match outcome {
-                    Outcome::Success => Response::Answer(Value::Null),
-                    Outcome::Failure(message) => Response::Error(message),
-                },
-            );
+            match outcome {
+                Outcome::Success => self.reply(ticket, Response::Answer(Value::Null)),
+                Outcome::Failure(message) => self.reply(ticket, Response::Error(message)),
+                Outcome::Again => drop(self.replies.remove(&ticket)),
+            }
         }
     }
 
@@ -268,7 +266,7 @@ impl Service {
         let conf = self.conf.borrow();
         let set_up = conf.iter().flat_map(|conf| checkup::problems(conf, &self.config));
         set_up
-            .chain(self.adapter.lost_launches(now()).map(Problem::LostLaunch))
+            .chain(self.adapter.problems(now()))
             .chain(self.slurm_error.iter().map(Problem::Slurm))
             .chain(self.listen_error.iter().map(Problem::Listen))
             .collect()

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::config::{Config, ConfigError, DEFAULT_PATH};
 use crate::engine::Settings;
@@ -23,8 +23,24 @@ pub(super) fn locate(path: &Path) -> Config {
     Config::load(path).or_else(|_| Config::load(&last_good_path(path))).unwrap_or_default()
 }
 
+/// Those of the file and of its ruleset.
+type Contents = [Option<Vec<u8>>; 2];
+
+fn contents(path: &Path, ruleset: Option<&Path>) -> Contents {
+    [Some(path), ruleset].map(|file| fs::read(file?).ok())
+}
+
+/// Parses only what has changed, since slurmctld keeps the library loaded and waits for each submission.
 fn read(path: &Path) -> Result<Settings, ConfigError> {
-    Ok(Settings::new(Arc::new(Config::load(path)?), Scheduler::Slurm, operator()))
+    static LAST: Mutex<Option<(PathBuf, Contents, Settings)>> = Mutex::new(None);
+    let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
+    let now = contents(path, last.as_ref().and_then(|(.., settings)| settings.config.ruleset.as_deref()));
+    if let Some((.., settings)) = last.as_ref().filter(|(known, then, _)| known == path && *then == now) {
+        return Ok(settings.clone());
+    }
+    let settings = Settings::new(Arc::new(Config::load(path)?), Scheduler::Slurm, operator());
+    *last = settings.rules.is_ok().then(|| (path.into(), now, settings.clone()));
+    Ok(settings)
 }
 
 /// The file's settings or, if it has been spoilt, the last good ones with a warning that says so.
@@ -59,7 +75,7 @@ fn remember(path: &Path, text: &[u8]) -> std::io::Result<()> {
 pub(super) struct ConfigWatch {
     pub path: PathBuf,
     ruleset: Option<PathBuf>,
-    contents: Option<[Option<Vec<u8>>; 2]>,
+    contents: Option<Contents>,
 }
 
 impl ConfigWatch {

@@ -8,7 +8,7 @@ use super::command::{CommandError, number, run};
 use crate::model::Moment;
 
 /// The second is where slurmd keeps its copy on a configless cluster.
-pub(super) fn local_file() -> Option<PathBuf> {
+pub fn local_file() -> Option<PathBuf> {
     let usual = ["/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf"].map(PathBuf::from);
     std::env::var_os("SLURM_CONF").map(PathBuf::from).or_else(|| usual.into_iter().find(|path| path.exists()))
 }
@@ -94,8 +94,10 @@ impl SlurmConf {
         Some((f64::from(weight) * (waited.as_secs_f64() / longest).min(1.0)).min(2e9) as u32)
     }
 
-    pub fn major_version(&self) -> Option<u32> {
-        number(self.get("SLURM_VERSION")?.split('.').next()?)
+    /// Its year and month.
+    pub fn release(&self) -> Option<(u32, u32)> {
+        let mut parts = self.get("SLURM_VERSION")?.split('.').map(number);
+        parts.next()?.zip(parts.next()?)
     }
 }
 

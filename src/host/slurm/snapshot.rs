@@ -1,6 +1,6 @@
 //! What submission may know of the machine: files in `state_dir/records`, since it runs inside slurmctld.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
@@ -15,8 +15,8 @@ use crate::placement::{NodeMap, Policy, Registry, Snapshot};
 /// An older snapshot is not trusted.
 const STALE: Duration = Duration::from_secs(60);
 
-/// The longest that a job is expected to take from `job_submit` into the queue.
-const ARRIVAL: Duration = Duration::from_secs(10);
+/// How long a job may take from `job_submit` into the queue. Slurm may also refuse it on the way.
+pub(super) const ARRIVAL: Duration = Duration::from_secs(2);
 
 /// A cache and not a stored format: one that does not parse is as good as none.
 #[derive(Serialize, Deserialize)]
@@ -98,7 +98,7 @@ impl SnapshotFile {
         self.0.join(note_name(volume)).exists()
     }
 
-    /// The jobs that Slurm still remembers whose copy-out failed.
+    /// The jobs that Slurm still remembers whose copy-out failed, and their arrays.
     pub(super) fn uncopied(&self) -> Vec<JobId> {
         fs::read_to_string(self.0.join("uncopied")).ok().and_then(|list| decode(&list)).unwrap_or_default()
     }
@@ -132,11 +132,12 @@ impl SnapshotWriter {
         Self { file: SnapshotFile::in_state_dir(state_dir), written: None, uncopied: None, unconfirmed: None }
     }
 
-    pub fn write_uncopied(&mut self, jobs: &BTreeSet<JobId>) {
-        if self.uncopied.as_ref() != Some(jobs)
-            && self.file.replace("uncopied", encode(jobs).as_bytes()).is_ok()
+    pub fn write_uncopied(&mut self, jobs: &BTreeMap<JobId, JobId>) {
+        let jobs = BTreeSet::from_iter(jobs.iter().flat_map(|(job, array)| [*job, *array]));
+        if self.uncopied.as_ref() != Some(&jobs)
+            && self.file.replace("uncopied", encode(&jobs).as_bytes()).is_ok()
         {
-            self.uncopied = Some(jobs.clone());
+            self.uncopied = Some(jobs);
         }
     }
 

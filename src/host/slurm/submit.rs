@@ -139,13 +139,8 @@ fn admit(job: &Description, source: &Source) -> Result<Vec<String>, SubmitError>
     let spec = admission::outline(&draft, Scheduler::Slurm, Some(&rules));
     let announced: Vec<_> = spec.volumes().filter(|name| file.is_announced(name)).collect();
     let snapshot = file.read(now());
-    let nodes = snapshot.iter().flat_map(|snapshot| snapshot.node_map.cluster.nodes());
     // The partition is newer than the snapshot, or else Slurm will refuse it.
-    if job
-        .wanted
-        .partition_features()
-        .any(|partition| !nodes.clone().any(|node| node.features.contains(&partition)))
-    {
+    if !snapshot.as_ref().is_some_and(|snapshot| job.wanted.has_partitions_in(&snapshot.node_map.cluster)) {
         draft.request = Wanted { partitions: String::new(), ..job.wanted.clone() }.request();
     }
     let may_have_changed = |name: &VolumeName| {

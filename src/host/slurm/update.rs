@@ -1,8 +1,7 @@
 //! Bringing a Slurm job into line with its decision.
 //!
-//! A job is kept to its nodes by excluding every other. It is parked by a start time far ahead, which needs no
-//! hook slot and leaves holds to people. Its AdminComment shows people the reason, and spares a repeat of
-//! the last change. Nothing about the job's storage is ever concluded from it.
+//! A job is kept to its nodes by excluding every other. It is parked by a start time that never comes, which needs
+//! no hook slot and leaves holds to people. Its AdminComment shows people the reason. Nothing about the job's storage is ever concluded from it.
 
 use super::command::{CommandError, run};
 use super::dependents;
@@ -10,7 +9,7 @@ use super::queue::{PARKED_UNTIL, Row};
 use crate::directive::printable;
 use crate::engine::NodeOrder;
 use crate::lifecycle::{Decision, Desired, Stage};
-use crate::model::{Cluster, hostlist};
+use crate::model::{Cluster, JobId, NodeSet, hostlist};
 
 const OURS: &str = "warren: ";
 const WAITING: &str = "warren: waiting";
@@ -21,11 +20,14 @@ pub(super) fn shows_waiting(comment: &str) -> bool {
     comment.starts_with(WAITING)
 }
 
-/// Changes are made in this type's order, so one that lets a job go follows any that takes another's turn.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Change {
-    excluded: Option<String>,
+    /// Changes are made in this type's order, so one that lets a job go follows any that takes another's turn.
+    lets_go: bool,
     parked: Option<bool>,
+    excluded: Option<String>,
+    /// The nodes that the old list names and that are no longer in any partition.
+    pub departed: Vec<String>,
     /// The AdminComment, and whether it is the plain comment too.
     comment: Option<(String, bool)>,
     /// `true` spares the tasks of an array that have started.
@@ -44,11 +46,16 @@ impl Change {
             (Stage::Queued(_), _, Desired::Hold) if !row.is_unsplit() => {
                 let could_start = row.is_staged_in() || leaving_setup;
                 if decision.waiting.is_none() && !could_start && !row.is_parked() {
-                    return Self::default();
+                    return Self::default().with_nodes(row, cluster, None);
                 }
-                // A start time of the owner's is not ours to lose.
-                let parked = (!row.is_parked() && !row.begins_later()).then_some(true);
-                Self { parked, ..saying(waiting.as_deref().unwrap_or("waiting for its turn")) }
+                let change = saying(waiting.as_deref().unwrap_or("waiting for its turn"));
+                match row.begins_later() {
+                    // A start time of the owner's is not ours to lose, so the job may start before it is parked.
+                    true if could_start => change,
+                    true => change.with_nodes(row, cluster, None),
+                    false => Self { parked: (!row.is_parked()).then_some(true), ..change }
+                        .with_nodes(row, cluster, None),
+                }
             }
             (Stage::Queued(_) | Stage::Granted(_), Some(failure), _) => {
                 Self { cancel: Some(row.is_unsplit()), ..saying(&format!("failed: {failure}")) }
@@ -58,18 +65,13 @@ impl Change {
                     .as_ref()
                     .map_or("anywhere".into(), |nodes| format!("on {}", cluster.hostlist(nodes)));
                 let change = Self::default().with_exact_comment(row, format!("{OURS}may run {place}"));
-                if change.is_empty() && !row.is_parked() {
-                    return change;
-                }
-                let others = nodes.as_ref().map(|nodes| cluster.hostlist(&(&cluster.all() - nodes)));
-                let lists = [row.wanted.excluded.clone(), others.unwrap_or_default()];
-                let lists: Vec<_> = lists.into_iter().filter(|list| !list.is_empty()).collect();
-                Self { excluded: Some(lists.join(",")), parked: row.is_parked().then_some(false), ..change }
+                let change = Self { parked: row.is_parked().then_some(false), ..change };
+                Self { lets_go: !change.is_empty(), ..change }.with_nodes(row, cluster, nodes.as_ref())
             }
             (Stage::Granted(_), None, Desired::Occupy | Desired::Run(_)) if waiting.is_some() => {
                 saying(&waiting.unwrap_or_default())
             }
-            // The new comment also has its node lists written again once it is back in the queue.
+            // The new comment also has its node list written again once it is back in the queue.
             (Stage::Granted(_), None, Desired::Misplaced(reason)) => {
                 saying(&format!("waiting to be requeued: {reason}"))
             }
@@ -82,6 +84,23 @@ impl Change {
 
     pub fn with_age_priority(self, priority: impl FnOnce() -> Option<u32>) -> Self {
         Self { site_factor: (self.parked == Some(false)).then(priority).flatten(), ..self }
+    }
+
+    /// The list names only nodes that are in a partition, so that any other can be removed from Slurm.
+    fn with_nodes(self, row: &Row, cluster: &Cluster, allowed: Option<&NodeSet>) -> Self {
+        let own = &row.wanted.excluded;
+        // Only Slurm can expand such as `feature{big}`.
+        let is_function = |hosts: &str| hosts.contains('{');
+        let others = allowed.map(|nodes| &cluster.all() - nodes).unwrap_or_default();
+        let (excluded, old) = (&others | &cluster.named(own), row.excluded.as_ref().unwrap_or(own));
+        let list = cluster.hostlist(&excluded);
+        let list = if is_function(own) { format!("{own},{list}").trim_end_matches(',').into() } else { list };
+        let mut departed = if list == *old { Vec::new() } else { hostlist::expand(old).unwrap_or_default() };
+        departed.retain(|name| cluster.position(name).is_none() && !is_function(name));
+        // An administrator may have changed the list, so it is written whenever the job is let go.
+        let is_current =
+            !self.lets_go && departed.is_empty() && (list == *old || cluster.named(old) == excluded);
+        if is_current { self } else { Self { excluded: Some(list), departed, ..self } }
     }
 
     fn with_comment(self, row: &Row, text: &str) -> Self {
@@ -104,6 +123,7 @@ impl Change {
 
     /// Makes a row show the change, as the next read will.
     pub fn note_in(self, row: &mut Row) {
+        row.excluded = self.excluded.or(row.excluded.take());
         if let Some(parked) = self.parked {
             row.set_parked(parked);
         }
@@ -115,11 +135,17 @@ impl Change {
         }
     }
 
-    pub fn apply(&self, labels: &[String]) -> Result<(), CommandError> {
+    pub fn apply(&self, jobs: &[(JobId, String)], release: (u32, u32)) -> Result<(), CommandError> {
         if self.holds_dependents {
-            labels.iter().try_for_each(|label| dependents::hold(label))?;
+            jobs.iter().try_for_each(|(id, label)| dependents::hold(*id, label))?;
         }
-        let start = |parked| if parked { PARKED_UNTIL.0 } else { "now" };
+        // From 23.02, Slurm refuses to change a job whose list names a node that it has no more, and in refusing
+        // stops keeping to the list. 24.11 and 25.05 heed only the last name, so a change is worth trying there.
+        if !self.departed.is_empty() && release >= (23, 2) && !((24, 11)..(25, 11)).contains(&release) {
+            run("scontrol", &["--future", "show", "node", &hostlist::encode(&self.departed)])?;
+        }
+        let labels = Vec::from_iter(jobs.iter().map(|(_, label)| label.as_str()));
+        let start = |parked| if parked { PARKED_UNTIL } else { "now" };
         let comment = self.comment.as_ref();
         let settings = [
             self.excluded.as_ref().map(|nodes| format!("ExcNodeList={nodes}")),
@@ -138,7 +164,7 @@ impl Change {
         };
         let Some(only_pending) = self.cancel else { return updated };
         let options = only_pending.then_some("--state=PENDING").into_iter();
-        run("scancel", &options.chain(labels.iter().map(String::as_str)).collect::<Vec<_>>()).map(drop)
+        run("scancel", &options.chain(labels).collect::<Vec<_>>()).map(drop)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{constraint, gres};
-use crate::model::{Filter, Request, Size, hostlist};
+use crate::model::{Cluster, Filter, Request, Size, hostlist};
 
 /// What Slurm says of a job's nodes, at submission or in the queue. Empty is unset.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -27,9 +27,18 @@ pub(super) struct Wanted {
     pub exclusive: bool,
 }
 
+/// The feature that stands for being in a partition or a reservation.
+pub(super) fn feature(kind: &str, name: &str) -> String {
+    format!("{kind}:{name}")
+}
+
+pub(super) const PARTITION: &str = "partition";
+pub(super) const RESERVATION: &str = "reservation";
+
 impl Wanted {
-    pub fn partition_features(&self) -> impl Iterator<Item = String> {
-        self.partitions.split_terminator(',').map(|name| format!("partition:{name}"))
+    pub fn has_partitions_in(&self, cluster: &Cluster) -> bool {
+        let mut features = self.partitions.split_terminator(',').map(|name| feature(PARTITION, name));
+        features.all(|feature| cluster.nodes().iter().any(|node| node.features.contains(&feature)))
     }
 
     pub fn request(&self) -> Request {
@@ -38,13 +47,13 @@ impl Wanted {
         let is_choice = self.most.is_some_and(|most| most < listed);
         let least = self.least.unwrap_or(1).max(if is_choice { 1 } else { listed });
         let any_of = |kind: &str, names: &str| {
-            Filter::Any(names.split(',').map(|name| Filter::Feature(format!("{kind}:{name}"))).collect())
+            Filter::Any(names.split(',').map(|name| Filter::Feature(feature(kind, name))).collect())
         };
         let given = |text: &str| !text.is_empty();
         let filters = [
             given(&self.excluded).then(|| Filter::Not(Arc::new(Filter::Hosts(self.excluded.clone())))),
-            given(&self.partitions).then(|| any_of("partition", &self.partitions)),
-            given(&self.reservations).then(|| any_of("reservation", &self.reservations)),
+            given(&self.partitions).then(|| any_of(PARTITION, &self.partitions)),
+            given(&self.reservations).then(|| any_of(RESERVATION, &self.reservations)),
             // One that an update has made too deep is left to Slurm.
             given(&self.features).then(|| {
                 constraint::parse(&self.features, self.most.unwrap_or(u32::MAX)).unwrap_or_default()

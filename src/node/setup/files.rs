@@ -26,6 +26,17 @@ pub(super) fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<>
     fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
+/// The last part of `pattern` may have one `*`.
+pub(super) fn matching(pattern: &Path) -> Vec<PathBuf> {
+    let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    match name(pattern).split_once('*').zip(pattern.parent()) {
+        Some(((start, end), directory)) => {
+            entries(directory).filter(|it| name(it).starts_with(start) && name(it).ends_with(end)).collect()
+        }
+        None => vec![pattern.into()],
+    }
+}
+
 /// Unless one of `scripts` can be run and calls Warren.
 pub(super) fn hook(
     scripts: impl IntoIterator<Item = PathBuf>,

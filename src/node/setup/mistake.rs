@@ -26,13 +26,26 @@ pub enum Mistake {
         "nothing answers at rabbit.listen ({0}), so tasks ask through slurmctld; give it the controller's value, and open the port"
     )]
     Listen(String),
-    /// A node that was set up from the first release is like this, and works.
     #[error(
         "this node has no rabbit.listen, so its tasks ask through slurmctld; give it the controller's /etc/warren.toml"
     )]
     NoListen,
+    #[error("{} does not load Warren, so tasks get no variables; add the line in share/warren/slurm/plugstack.conf", .0.display())]
+    NoSpank(PathBuf),
+    #[error(
+        "tasks get their variables from the TaskProlog. With the line of share/warren/slurm/plugstack.conf in {} instead, \
+         the shell of salloc and tasks in containers would get them too, and no task would start a script", .0.display()
+    )]
+    OnlyTaskProlog(PathBuf),
     #[error("{} is flux-coral2's, and works against Warren's hook; remove it", .0.display())]
     Coral2Hook(PathBuf),
     #[error("{nodes}: {finding}")]
     OnNodes { nodes: String, finding: String },
+}
+
+impl Mistake {
+    /// A site that was set up from the first release is like this, and works.
+    pub fn is_advice(&self) -> bool {
+        matches!(self, Self::NoListen | Self::OnlyTaskProlog(_))
+    }
 }

@@ -6,5 +6,3 @@ mod files;
 pub mod flux;
 mod mistake;
 pub mod slurm;
-
-pub use mistake::Mistake;

@@ -29,13 +29,47 @@ pub fn mistakes() -> Vec<Mistake> {
     let Ok(conf) = run("scontrol", &["show", "config"]).map(Shown) else { return Vec::new() };
     // A cluster on loopback, such as the plain sandbox, has no other hosts.
     if conf.get("SlurmctldHost").ends_with("(127.0.0.1)") {
-        return Vec::new();
+        return Vec::from_iter(variables(&conf, false));
     }
     let daemons = run("scontrol", &["show", "daemons"]).unwrap_or_default();
     let config = Config::load(&Config::path()).ok();
     let controller = daemons.contains("slurmctld").then(|| controller(&conf, config.as_ref()));
     let node = daemons.contains("slurmd").then(|| node(&conf, config.as_ref()));
-    controller.into_iter().chain(node).flatten().flatten().collect()
+    let variables = variables(&conf, node.is_some());
+    controller.into_iter().chain(node).flatten().flatten().chain(variables).collect()
+}
+
+/// How tasks get their variables. Only a node need have the TaskProlog's file.
+fn variables(conf: &Shown, is_node: bool) -> Option<Mistake> {
+    let own = crate::host::slurm::local_file().unwrap_or_else(|| conf.get("SLURM_CONF").into());
+    let stack = own.with_file_name("").join(conf.all("PlugStackConfig").next().unwrap_or("plugstack.conf"));
+    match (spank_library(&stack, 0), conf.get("TaskProlog")) {
+        (Some(library), _) => (library.is_absolute() && !library.exists())
+            .then_some(Mistake::Library { script: stack, library }),
+        (None, "") => Some(Mistake::NoSpank(stack)),
+        (None, _) => is_node
+            .then(|| hook(conf, "TaskProlog", "slurm/task-prolog"))
+            .flatten()
+            .or(Some(Mistake::OnlyTaskProlog(stack))),
+    }
+}
+
+/// Warren's library, as this plugstack.conf or a file that it includes names it.
+fn spank_library(stack: &Path, depth: u32) -> Option<PathBuf> {
+    const DEEPEST: u32 = 8;
+    let text = std::fs::read_to_string(stack).ok().filter(|_| depth < DEEPEST)?;
+    text.lines().find_map(|line| match Vec::from_iter(line.split_whitespace())[..] {
+        ["optional" | "required", library, ..] if library.ends_with("libwarren.so") => Some(library.into()),
+        ["include", pattern, ..] => {
+            files::matching(&stack.parent()?.join(pattern)).iter().find_map(|it| spank_library(it, depth + 1))
+        }
+        _ => None,
+    })
+}
+
+fn hook(conf: &Shown, key: &str, ours: &'static str) -> Option<Mistake> {
+    let scripts = conf.all(key).flat_map(|pattern| files::matching(pattern.as_ref()));
+    files::hook(scripts, format!("{key}={} in slurm.conf", conf.get(key)), ours)
 }
 
 fn controller(conf: &Shown, config: Option<&Config>) -> Vec<Option<Mistake>> {
@@ -72,21 +106,12 @@ fn controller(conf: &Shown, config: Option<&Config>) -> Vec<Option<Mistake>> {
 }
 
 fn node(conf: &Shown, config: Option<&Config>) -> Vec<Option<Mistake>> {
-    let scripts = |pattern: &str| match Path::new(pattern).parent().filter(|_| pattern.contains('*')) {
-        Some(directory) => files::entries(directory).collect(),
-        None => vec![PathBuf::from(pattern)],
-    };
-    let hook = |key, ours| {
-        let place = format!("{key}={} in slurm.conf", conf.get(key));
-        files::hook(conf.all(key).flat_map(scripts), place, ours)
-    };
     let listen = config.map_or(&[][..], |config| &config.listen);
     let mut addresses = listen.iter().flat_map(ToSocketAddrs::to_socket_addrs).flatten();
     let answers =
         addresses.any(|address| TcpStream::connect_timeout(&address, Duration::from_secs(3)).is_ok());
     vec![
-        hook("TaskProlog", "slurm/task-prolog"),
-        hook("Prolog", "slurm/prolog.d/warren"),
+        hook(conf, "Prolog", "slurm/prolog.d/warren"),
         not_running("warren-node.timer"),
         (!answers)
             .then(|| if listen.is_empty() { Mistake::NoListen } else { Mistake::Listen(listen.join(", ")) }),

@@ -69,7 +69,7 @@ set_up_agent() {
 # docs/slurm.md and docs/nodes.md
 set_up_slurm() {
     empty /var/spool/slurm
-    cp "$WARREN_SANDBOX"/slurm/*.conf $share/slurm/burst_buffer.conf /etc/slurm
+    cp "$WARREN_SANDBOX"/slurm/*.conf $share/slurm/*.conf /etc/slurm
     ln -s $share/burst_buffer.lua $share/job_submit.lua /etc/slurm
     cp "$WARREN_SANDBOX/warren.toml" /etc
     if [ "$host" = management ]; then

@@ -19,7 +19,7 @@ pub use control::Host;
 pub(super) use disks::detach as detach_disks;
 
 /// What the hosts need of what the package installs, by its place under `share/warren`.
-const PACKAGE: [(&str, &str); 15] = [
+const PACKAGE: &[(&str, &str)] = &[
     ("burst_buffer.lua", include_str!("../../../lua/burst_buffer.lua")),
     ("flux_shell.lua", include_str!("../../../lua/flux_shell.lua")),
     ("job_submit.lua", include_str!("../../../lua/job_submit.lua")),
@@ -27,6 +27,7 @@ const PACKAGE: [(&str, &str); 15] = [
     ("flux/epilog.d/zz-warren", include_str!("../../../etc/flux/epilog.d/zz-warren")),
     ("flux/prolog.d/zz-warren", include_str!("../../../etc/flux/prolog.d/zz-warren")),
     ("slurm/burst_buffer.conf", include_str!("../../../etc/slurm/burst_buffer.conf")),
+    ("slurm/plugstack.conf", include_str!("../../../etc/slurm/plugstack.conf")),
     ("slurm/prolog.d/warren", include_str!("../../../etc/slurm/prolog.d/warren")),
     ("slurm/task-prolog", include_str!("../../../etc/slurm/task-prolog")),
     ("systemd/warren.service", include_str!("../../../etc/systemd/warren.service")),
@@ -115,7 +116,6 @@ SlurmctldPidFile=/run/slurm/pid
 SlurmdPidFile=/run/slurm/pid
 SlurmdTimeout=30
 PrivateData=jobs
-TaskProlog=/usr/share/warren/slurm/task-prolog
 Prolog=/etc/slurm/prolog.d/*
 PrologFlags=Alloc
 NodeName={} CPUs={}

@@ -116,7 +116,7 @@ function warren.submit(job)
         return call(
             function() return job.burst_buffer ~= nil or (job.script or ""):find("#DW", 1, true) ~= nil end,
             "slurm.submit", job.script, job.burst_buffer, job.user_id, job.het_job_offset, job.min_nodes,
-            job.max_nodes, job.req_nodes, job.exc_nodes, job.partition, job.features, ended)
+            job.max_nodes, job.req_nodes, job.exc_nodes, job.partition, job.features, ended, job.array_inx)
     end
     local ok, reply = admit("")
     if not ok then

@@ -5,10 +5,12 @@ use std::fs;
 use crate::sandbox::{Sandbox, Setup};
 
 on!([fluxion] + [slurm]: plan_looks_at_the_script_and_its_paths);
-on!([fluxion] + []: the_submitter_hears_what_check_warns_of);
+on!([fluxion, slurm]: the_submitter_hears_what_check_warns_of);
+on!([] + [slurm]: slurm_refuses_what_it_would_get_wrong, a_dependency_that_cannot_be_met_is_named);
 on!([] + [fluxion, slurm]:
     a_datawarp_script_does_the_same_once_the_advice_is_followed,
     a_job_copies_only_its_own_slices_and_is_told_what_abandoning_does,
+    an_interactive_user_sees_why_a_copy_failed,
     why_knows_its_own_job_and_a_time_limit,
 );
 
@@ -121,5 +123,53 @@ fn why_knows_its_own_job_and_a_time_limit(setup: Setup) {
         let job = sandbox.job(&WORK[4..]).option("-t1s", "").until("never").submit();
         assert_eq!(job.reaches("Done").why()["reason"], "reached its time limit");
     }
+    sandbox.finish();
+}
+
+fn an_interactive_user_sees_why_a_copy_failed(setup: Setup) {
+    let Some(sandbox) = setup.start() else { return };
+    let out = sandbox.path("out").display().to_string();
+    for command in sandbox.either(["flux run -S dw", "flux alloc -N1 -S dw"], ["srun --bb", "salloc --bb"]) {
+        let run = |copy: &str| sandbox.attempt(&format!("{command}='{WORK} #DW {copy}' true")).text;
+        assert_says(&run("copy_in source=/no/such destination=$DW_JOB_work"), &["cannot open /no/such"]);
+        let said = run(&format!("copy_out source=$DW_JOB_work/none destination={out}"));
+        assert_says(&said, &["/none", "everything else was copied", "deleted after 7d", "copy-out retry"]);
+        sandbox.sh("rm -rf out");
+        assert!(!run(&format!("copy_out source=$DW_JOB_work destination={out}")).contains("failed"));
+        assert!(sandbox.path("out").exists());
+    }
+    if !sandbox.setup.flux {
+        let comments = sandbox.sh("squeue -t COMPLETED -ho %k");
+        assert!(!comments.contains("warren"), "{comments}");
+    }
+}
+
+fn slurm_refuses_what_it_would_get_wrong(setup: Setup) {
+    let Some(sandbox) = setup.start() else { return };
+    let create = "sbatch -N0 --bb='#DW create_persistent type=xfs capacity=1GiB name=data' --wrap true";
+    assert_says(&sandbox.refusal(create), &["write -N1"]);
+    assert_says(&sandbox.job("persistentdw name=data").refusal(), &["no persistent volume data"]);
+    let step = format!("srun --bb='{WORK}' touch ran");
+    assert_says(&sandbox.refusal(&format!("salloc -N2 {step}")), &["ignores --bb", "has no storage"]);
+    assert!(!sandbox.path("ran").exists());
+    assert_says(
+        &sandbox.sh(&format!("salloc --bb='{WORK}' {step}")),
+        &["ignores --bb", "has only the storage"],
+    );
+    assert!(!sandbox.sh("salloc srun -n 1 echo --bb=x").contains("warren"));
+    sandbox.finish();
+}
+
+fn a_dependency_that_cannot_be_met_is_named(setup: Setup) {
+    let Some(sandbox) = setup.start() else { return };
+    sandbox.create("data", "xfs", "compute0");
+    let parent = sandbox.job("").script("false").submit();
+    let child =
+        sandbox.job("persistentdw name=data").option("", &format!("-d afterok:{}", parent.id)).submit();
+    child.waits_for("can never be met");
+    let destroy = sandbox.job("destroy_persistent name=data").submit();
+    destroy.waits_for(&format!("job {} (whose dependency can never be met; cancel it)", child.id));
+    child.cancel();
+    destroy.succeeds();
     sandbox.finish();
 }

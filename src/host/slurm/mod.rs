@@ -16,6 +16,7 @@ mod dependents;
 mod gres;
 mod hook;
 mod hooks;
+mod interactive;
 mod job;
 mod lease;
 mod marker;

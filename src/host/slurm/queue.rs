@@ -192,7 +192,10 @@ impl Row {
 
     pub fn has_yet_to_stage_out(&self) -> bool {
         self.marker.is_some()
-            && !matches!(self.stage(), Some(Stage::Ended(Ending::Succeeded | Ending::Otherwise)))
+            && !matches!(
+                self.stage(),
+                Some(Stage::Ended(Ending::Succeeded | Ending::TimedOut | Ending::Otherwise))
+            )
     }
 
     pub fn array(&self) -> Option<JobId> {
@@ -247,8 +250,9 @@ impl Row {
             // A cancelled script can exit 0, so only the state will do, and this flag hides it.
             "STAGE_OUT" => Ending::Undisclosed,
             "COMPLETED" if ["0", "0:0"].contains(&self.exit_code.as_str()) => Ending::Succeeded,
-            "COMPLETED" | "CANCELLED" | "FAILED" | "TIMEOUT" | "NODE_FAIL" | "PREEMPTED" | "BOOT_FAIL"
-            | "DEADLINE" | "OUT_OF_MEMORY" | "REVOKED" => Ending::Otherwise,
+            "TIMEOUT" => Ending::TimedOut,
+            "COMPLETED" | "CANCELLED" | "FAILED" | "NODE_FAIL" | "PREEMPTED" | "BOOT_FAIL" | "DEADLINE"
+            | "OUT_OF_MEMORY" | "REVOKED" => Ending::Otherwise,
             // COMPLETING, or a later release's state, which is no evidence that the tasks are gone.
             _ => return None,
         };
@@ -256,7 +260,11 @@ impl Row {
     }
 
     fn readiness(&self) -> Readiness {
-        if self.is_held {
+        // Slurm's own reason for this is lost when the job is held or parked. After a `?`, any one will do.
+        let has_failed = |alternative: &str| alternative.contains("(failed)");
+        if self.dependency.split('?').all(has_failed) {
+            Readiness::Unsatisfiable
+        } else if self.is_held {
             Readiness::Held
         } else if !self.dependency.is_empty() || self.begins_later() || self.is_unsplit() || self.is_throttled
         {
@@ -354,6 +362,14 @@ pub(super) mod tests {
             ["50", "200", "Unknown", "4070908800"].map(readiness),
             [Readiness::Eligible, Readiness::Dependent, Readiness::Eligible, Readiness::Eligible]
         );
+    }
+
+    #[test]
+    fn a_dependency_is_unsatisfiable_once_every_alternative_has_failed() {
+        let readiness =
+            |dependency: &str| Row { dependency: dependency.into(), ..row("PENDING") }.readiness();
+        assert_eq!(readiness("afterok:1(failed),afterany:2(unfulfilled)"), Readiness::Unsatisfiable);
+        assert_eq!(readiness("afterok:1(failed)?afterany:2(unfulfilled)"), Readiness::Dependent);
     }
 
     #[test]

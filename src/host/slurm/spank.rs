@@ -9,12 +9,14 @@ use std::io::Write;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
-use std::{env, io, ptr};
+use std::{env, io, process, ptr};
 
 use anyhow::{Context, ensure};
 use libloading::os::unix::Library;
+use nix::sys::signal::{SigHandler, SigSet, Signal};
 
 use super::client;
+use super::interactive::{self, Invocation, Remark};
 use super::task::Task;
 use crate::backend::local;
 use crate::directive::printable;
@@ -28,6 +30,7 @@ type Spank = *mut c_void;
 
 /// From `spank.h`.
 const S_JOB_ENV: c_int = 10;
+const S_CTX_LOCAL: c_int = 1;
 const S_CTX_ALLOCATOR: c_int = 3;
 
 /// A step cannot be cancelled until its tasks exist, so slurmstepd leaves any longer wait to them.
@@ -35,6 +38,14 @@ const LONGEST_PREFETCH: Duration = Duration::from_secs(15);
 
 /// What slurmstepd has fetched, for the tasks that it forks.
 static PREFETCHED: OnceLock<TaskEnvironment> = OnceLock::new();
+
+/// With the id of its process, since a forked one runs the same exit handlers.
+static INVOCATION: OnceLock<(u32, Invocation)> = OnceLock::new();
+
+unsafe extern "C" {
+    /// Where getopt stopped, which is between Slurm's options and the user's command.
+    static optind: c_int;
+}
 
 #[unsafe(export_name = "plugin_name")]
 static NAME: [u8; 7] = *b"warren\0";
@@ -112,13 +123,45 @@ unsafe extern "C" fn slurm_spank_task_init(spank: Spank, _: c_int, _: *const *co
 /// `salloc` calls no plugin between getting its nodes and starting its shell, so this waits for that fork.
 #[unsafe(no_mangle)]
 extern "C" fn slurm_spank_init_post_opt(_: Spank, _: c_int, _: *const *const c_char) -> c_int {
-    // SAFETY: the type is that of spank.h, and the handler stays loaded, since the library is never unloaded.
-    unsafe {
-        if function::<extern "C" fn() -> c_int>("spank_context").is_ok_and(|it| it() == S_CTX_ALLOCATOR) {
-            libc::pthread_atfork(None, None, Some(before_the_shell));
-        }
+    // SAFETY: the type is that of spank.h.
+    let context = unsafe { function::<extern "C" fn() -> c_int>("spank_context") }.map(|it| it()).ok();
+    if context == Some(S_CTX_ALLOCATOR) {
+        // SAFETY: the handler stays loaded, since the library is never unloaded.
+        unsafe { libc::pthread_atfork(None, None, Some(before_the_shell)) };
+    }
+    if matches!(context, Some(S_CTX_LOCAL | S_CTX_ALLOCATOR)) && INVOCATION.get().is_none() {
+        let _ = guard(|| look_at_command_line(context == Some(S_CTX_LOCAL)));
     }
     0
+}
+
+fn look_at_command_line(is_srun: bool) {
+    let mut options = Vec::from_iter(env::args_os().map(|word| word.to_string_lossy().into_owned()));
+    // SAFETY: only this thread reads options.
+    let command = options.split_off(usize::try_from(unsafe { optind }).unwrap_or(0).min(options.len()));
+    let (_, invocation) = INVOCATION.get_or_init(|| (process::id(), Invocation::new(options, command)));
+    if let Some(remark) = is_srun.then(|| invocation.remark()).flatten() {
+        interactive::say(&remark);
+        // Slurm would ignore an optional plugin's failure.
+        if matches!(remark, Remark::NoStorage(_)) {
+            process::exit(1);
+        }
+    }
+    // SAFETY: the handler stays loaded, since the library is never unloaded.
+    unsafe { libc::atexit(after_the_job) };
+}
+
+extern "C" fn after_the_job() {
+    let _ = guard(|| {
+        let job = INVOCATION.get().filter(|(id, _)| *id == process::id())?.1.ended_job()?;
+        for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP] {
+            // SAFETY: this installs no handler, and Slurm has finished with its own.
+            unsafe { nix::sys::signal::signal(signal, SigHandler::SigDfl) }.ok()?;
+            SigSet::from(signal).thread_unblock().ok()?;
+        }
+        interactive::await_copy_out(&job);
+        Some(())
+    });
 }
 
 extern "C" fn before_the_shell() {

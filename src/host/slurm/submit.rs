@@ -11,7 +11,7 @@ use super::snapshot::SnapshotFile;
 use super::update::shows_waiting;
 use super::wanted::Wanted;
 use crate::config::Config;
-use crate::directive::{Source, script_warnings};
+use crate::directive::{Accepted, Source, script_warnings};
 use crate::engine::Submission;
 use crate::model::{JobId, Scheduler, TooDeep, VolumeName};
 use crate::runtime::admission::{self, Rejection};
@@ -32,6 +32,11 @@ pub(super) enum SubmitError {
     OldMarker,
     #[error("a heterogeneous job cannot have #DW directives; submit its components as separate jobs")]
     Heterogeneous,
+    #[error(
+        "a job with #DW directives needs a node, even to create or destroy a volume; write -N1 instead of -N0, \
+         or to create xfs, gfs2 or raw, as many nodes as will use it"
+    )]
+    NoNodes,
     #[error("Slurm gives no burst buffer to root; submit a job with #DW directives as another user")]
     Root,
     #[error(
@@ -47,6 +52,7 @@ pub(super) struct Description<'a> {
     burst_buffer: &'a str,
     uid: u32,
     heterogeneous: bool,
+    is_array: bool,
     wanted: Wanted,
     /// The ids of the jobs that have ended, with spaces between. Given only on a second try, after a refusal.
     ended: &'a str,
@@ -66,6 +72,8 @@ impl<'a> Description<'a> {
             partitions,
             features,
             ended,
+            // An earlier release's script does not give this.
+            ref tasks @ ..,
         ] = arguments
         else {
             return None;
@@ -85,6 +93,7 @@ impl<'a> Description<'a> {
             burst_buffer,
             uid: number(uid)?,
             heterogeneous: set(component).is_some(),
+            is_array: tasks.first().is_some_and(|tasks| tasks.contains(['-', ','])),
             wanted,
             ended,
         })
@@ -108,7 +117,15 @@ pub(super) fn submit(job: &Description) -> Result<String, SubmitError> {
             line
         }
         None if has_marker(job.script) => return Err(SubmitError::OldMarker),
-        None => String::new(),
+        None => {
+            warnings.extend(
+                Accepted { script: job.script, ..Accepted::default() }
+                    .cautions()
+                    .iter()
+                    .map(ToString::to_string),
+            );
+            String::new()
+        }
     };
     let warnings = warnings.iter().map(|warning| format!("\nwarren: {warning}"));
     Ok(std::iter::once(marker).chain(warnings).collect())
@@ -126,6 +143,9 @@ fn has_marker(script: &str) -> bool {
 fn admit(job: &Description, source: &Source) -> Result<Vec<String>, SubmitError> {
     if job.heterogeneous || job.uid == 0 {
         return Err(if job.heterogeneous { SubmitError::Heterogeneous } else { SubmitError::Root });
+    }
+    if job.wanted.least == Some(0) {
+        return Err(SubmitError::NoNodes);
     }
     constraint::parse(&job.wanted.features, u32::MAX)?;
     let waits = |cause: OutageCause| format!("the job is accepted, and is waiting for {cause}");
@@ -148,16 +168,21 @@ fn admit(job: &Description, source: &Source) -> Result<Vec<String>, SubmitError>
         announced.contains(&name) || changers.any(|changer| job.has_seen_end(changer))
     };
     let notices = admission::admit(&draft, Scheduler::Slurm, &rules, snapshot.as_deref(), may_have_changed)?;
-    let mut notices: Vec<_> = notices.iter().map(ToString::to_string).collect();
+    let (directives, mut warnings) = rules.review(source).accept().unwrap_or_default();
+    let accepted =
+        Accepted { script: job.script, directives: &directives, inherited: &[], is_array: job.is_array };
+    warnings.extend(
+        accepted.cautions().iter().map(ToString::to_string).chain(notices.iter().map(ToString::to_string)),
+    );
 
     // Slurm calls no hook for a job that is held or dependent. A new connection has room for so short a message.
     let told = protocol::connect(&config.state_dir)
         .and_then(|mut service| protocol::send(&mut service, &Request::Submitted));
-    notices.extend(told.is_err().then(|| waits(OutageCause::ServiceDown)));
+    warnings.extend(told.is_err().then(|| waits(OutageCause::ServiceDown)));
     if let Some(Err(error)) = spec.creates().or(spec.destroys()).map(|name| file.announce(name, now())) {
         tracing::warn!("cannot note a volume's name in state_dir: {error}");
     }
-    Ok(notices)
+    Ok(warnings)
 }
 
 /// Keeps an owner from undoing what Warren has done to a job.

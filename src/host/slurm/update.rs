@@ -10,9 +10,11 @@ use crate::directive::printable;
 use crate::engine::NodeOrder;
 use crate::lifecycle::{Decision, Desired, Stage};
 use crate::model::{Cluster, JobId, NodeSet, hostlist};
+use crate::placement::Readiness;
 
 const OURS: &str = "warren: ";
 const WAITING: &str = "warren: waiting";
+const MAY_RUN: &str = "warren: may run";
 const LONGEST_COMMENT: usize = 1000;
 
 /// For `job_submit`, which sees a job's comment but not its start time.
@@ -32,6 +34,8 @@ pub(super) struct Change {
     comment: Option<(String, bool)>,
     /// `true` spares the tasks of an array that have started.
     cancel: Option<bool>,
+    /// Whether `srun` or `salloc` is to show the new comment on its terminal.
+    notifies: bool,
     /// Makes up for the age priority that a parked job does not gain.
     site_factor: Option<u32>,
     pub holds_dependents: bool,
@@ -48,7 +52,12 @@ impl Change {
                 if decision.waiting.is_none() && !could_start && !row.is_parked() {
                     return Self::default().with_nodes(row, cluster, None);
                 }
-                let change = saying(waiting.as_deref().unwrap_or("waiting for its turn"));
+                let awaited = match stage {
+                    Stage::Queued(Readiness::Held) => "waiting to be released",
+                    Stage::Queued(Readiness::Dependent) => "waiting for a dependency or its start time",
+                    _ => "waiting for its turn",
+                };
+                let change = saying(waiting.as_deref().unwrap_or(awaited));
                 match row.begins_later() {
                     // A start time of the owner's is not ours to lose, so the job may start before it is parked.
                     true if could_start => change,
@@ -57,14 +66,16 @@ impl Change {
                         .with_nodes(row, cluster, None),
                 }
             }
-            (Stage::Queued(_) | Stage::Granted(_), Some(failure), _) => {
-                Self { cancel: Some(row.is_unsplit()), ..saying(&format!("failed: {failure}")) }
-            }
+            (Stage::Queued(_) | Stage::Granted(_), Some(failure), _) => Self {
+                cancel: Some(row.is_unsplit()),
+                notifies: !row.is_batch,
+                ..saying(&format!("failed: {failure}"))
+            },
             (Stage::Queued(_), None, Desired::Schedule(nodes)) => {
                 let place = nodes
                     .as_ref()
                     .map_or("anywhere".into(), |nodes| format!("on {}", cluster.hostlist(nodes)));
-                let change = Self::default().with_exact_comment(row, format!("{OURS}may run {place}"));
+                let change = Self::default().with_exact_comment(row, format!("{MAY_RUN} {place}"));
                 let change = Self { parked: row.is_parked().then_some(false), ..change };
                 Self { lets_go: !change.is_empty(), ..change }.with_nodes(row, cluster, nodes.as_ref())
             }
@@ -129,7 +140,7 @@ impl Change {
         }
         if let Some((comment, is_plain_too)) = self.comment {
             if is_plain_too {
-                row.comment = clipped(&comment).into();
+                row.comment = plain(&comment).into();
             }
             row.admin_comment = comment;
         }
@@ -152,7 +163,7 @@ impl Change {
             self.parked.map(|parked| format!("StartTime={}", start(parked))),
             comment
                 .filter(|(_, is_plain_too)| *is_plain_too)
-                .map(|(text, _)| format!("Comment={}", clipped(text))),
+                .map(|(text, _)| format!("Comment={}", plain(text))),
             self.site_factor.map(|priority| format!("SiteFactor={priority}")),
             comment.map(|(text, _)| format!("AdminComment={text}")),
         ];
@@ -163,9 +174,18 @@ impl Change {
             false => run("scontrol", &[&["update", &jobs], &settings[..]].concat()).map(drop),
         };
         let Some(only_pending) = self.cancel else { return updated };
+        if let Some((text, _)) = comment.filter(|_| self.notifies) {
+            // The job is cancelled whether or not anyone is listening.
+            labels.iter().for_each(|label| drop(run("scontrol", &["notify", label, text])));
+        }
         let options = only_pending.then_some("--state=PENDING").into_iter();
         run("scancel", &options.chain(labels).collect::<Vec<_>>()).map(drop)
     }
+}
+
+/// Slurm lets nobody change a job that has ended, so what would then be out of date is left to the AdminComment.
+fn plain(comment: &str) -> &str {
+    if comment.starts_with(MAY_RUN) { "" } else { clipped(comment) }
 }
 
 fn clipped(text: &str) -> &str {

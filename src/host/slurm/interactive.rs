@@ -1,0 +1,111 @@
+//! What `srun` and `salloc` tell the person who runs them, where Slurm itself would say nothing.
+
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use super::client;
+use crate::directive::{Directive, printable};
+use crate::engine::Query;
+use crate::engine::report::JobDetail;
+use crate::host::launch::UnreadScript;
+use crate::lifecycle::State;
+use crate::model::Scheduler;
+
+/// A copy-out that takes no longer than this is not mentioned.
+const UNREMARKED: Duration = Duration::from_secs(5);
+/// A job that still runs after this long has not been ended by its command.
+const LONGEST_ENDING: Duration = Duration::from_secs(90);
+
+#[derive(Debug, derive_more::Display)]
+pub(super) enum Remark {
+    #[display(
+        "Slurm ignores --bb for a step, and job {_0} has no storage; give the directives to the salloc or sbatch \
+         that makes the job"
+    )]
+    NoStorage(String),
+    #[display("Slurm ignores --bb for a step, so this one has only the storage that job {_0} asked for")]
+    JobsStorage(String),
+    Script(UnreadScript),
+}
+
+/// One run of `srun`, `salloc` or `sbatch`, before it has asked for anything.
+pub(super) struct Invocation {
+    pub options: Vec<String>,
+    pub command: Vec<String>,
+    /// The job that it runs in.
+    pub enclosing: Option<String>,
+    /// Whether that job has directives.
+    pub has_storage: bool,
+}
+
+impl Invocation {
+    pub fn new(options: Vec<String>, command: Vec<String>) -> Self {
+        let enclosing = env::var("SLURM_JOB_ID").ok();
+        let has_storage = enclosing.is_some() && env::var("SLURM_WARREN_JOB").ok() == enclosing;
+        Self { options, command, enclosing, has_storage }
+    }
+
+    fn has_option(&self, names: &[&str]) -> bool {
+        self.options.iter().any(|word| word.split('=').next().is_some_and(|name| names.contains(&name)))
+    }
+
+    fn gives_directives(&self) -> bool {
+        self.has_option(&["--bb", "--bbf"])
+    }
+
+    /// For `srun`.
+    pub fn remark(&self) -> Option<Remark> {
+        match (self.gives_directives(), self.enclosing.clone(), self.has_storage) {
+            (true, Some(job), false) => Some(Remark::NoStorage(job)),
+            (true, Some(job), true) => Some(Remark::JobsStorage(job)),
+            (false, _, false) => {
+                UnreadScript::in_command(&self.command, Path::new("."), Scheduler::Slurm).map(Remark::Script)
+            }
+            _ => None,
+        }
+    }
+
+    /// As it exits: the job with directives that it has made and ended.
+    pub fn ended_job(&self) -> Option<String> {
+        let own = env::var("SLURM_JOB_ID").ok().filter(|job| Some(job) != self.enclosing.as_ref());
+        own.filter(|_| self.gives_directives() && !self.has_option(&["--no-shell"]))
+    }
+}
+
+pub(super) fn say(text: impl ToString) {
+    let _ = writeln!(io::stderr(), "warren: {}", printable(&text.to_string()));
+}
+
+/// Slurm has no way to reach a terminal once its job has ended, so the command stays to see how the copy-out goes.
+pub(super) fn await_copy_out(job: &str) {
+    let (began, mut has_spoken) = (Instant::now(), false);
+    let copies_out = |text: &String| text.parse::<Directive>().is_ok_and(|it| it.copies_out());
+    let ask = || -> anyhow::Result<JobDetail> { client::ask(&Query::Why { job: job.into() })?.read() };
+    loop {
+        let Ok(detail) = ask() else {
+            return say(format!(
+                "Warren does not answer; later, `warren why {job}` will say what became of the job's storage"
+            ));
+        };
+        let has_finished =
+            |state: State| detail.timings.iter().any(|timing| timing.state == state.to_string());
+        let is_owed = detail.directives.iter().any(copies_out)
+            && has_finished(State::PreRun)
+            && !has_finished(State::DataOut);
+        if !is_owed || (detail.summary.state == "Running" && began.elapsed() > LONGEST_ENDING) {
+            return;
+        }
+        if detail.at_rest {
+            return say(format!("job {job}: {}", detail.error.unwrap_or(detail.summary.reason)));
+        }
+        if !has_spoken && began.elapsed() > UNREMARKED {
+            say(format!(
+                "waiting for the copy-out of job {job}; after Ctrl-C it goes on, and `warren why {job}` shows it"
+            ));
+            has_spoken = true;
+        }
+        thread::sleep((began.elapsed() / 4).clamp(Duration::from_millis(100), Duration::from_secs(2)));
+    }
+}

@@ -36,6 +36,8 @@ pub mod internals {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
     expose!(agent, backend, config, copy, csi, directive, engine, lifecycle, model, placement, runtime);
+    pub use crate::cli::Finding;
     pub use crate::host::slurm::SnapshotFile;
+    pub use crate::host::{flux, launch, slurm};
     pub use crate::sys::loop_device::detach_images;
 }

@@ -215,8 +215,8 @@ fn a_copy_between_lustre_and_slices_is_refused_or_told_where_it_goes() {
     ];
     assert_refused(&site(""), job, &impossible);
     for (copy, place) in [
-        ("copy_in source=$DW_JOB_wide/a destination=$DW_JOB_work", "volume: <rabbit>-<index>/PATH"),
-        ("copy_out source=$DW_JOB_work destination=$DW_JOB_wide/a", "<rabbit>-<index>/PATH/<rabbit>-<index>"),
+        ("copy_in source=$DW_JOB_wide/a destination=$DW_JOB_work", "volume: SLICE/PATH"),
+        ("copy_out source=$DW_JOB_work destination=$DW_JOB_wide/a", "SLICE/PATH/SLICE"),
     ] {
         let review = site("").review(&job(copy));
         assert_eq!(review.directives.len(), 3);
@@ -364,7 +364,10 @@ fn a_variable_that_no_directive_sets_earns_a_warning_with_the_right_name() {
         ("cd $DW_JOB_fast-tmp", "write $DW_JOB_fast_tmp"),
         ("cd $DW_JOB_mosaic", "write $DW_PERSISTENT_mosaic"),
         ("cd $DW_JOB_WIDE $DW_JOB_WIDE", "write $DW_JOB_wide"),
-        ("cd $DW_PERSISTENT_reference", "or add #DW persistentdw name=reference"),
+        (
+            "cd $DW_PERSISTENT_reference",
+            "name=reference; the job has only $DW_JOB_fast_tmp, $DW_JOB_wide and $DW_PERSISTENT_mosaic",
+        ),
         ("cd $DW_PERSISTENT_mosiac", "write $DW_PERSISTENT_mosaic"),
         ("cd $DW_SCRATCH", "unless you set it yourself"),
     ] {
@@ -380,7 +383,7 @@ fn a_variable_that_no_directive_sets_earns_a_warning_with_the_right_name() {
         assert_eq!(cautions(header, body, false), "", "{body}");
     }
     assert_eq!(cautions("", "cd $DW_HOME $DW_JOB_outer", false), "");
-    assert!(cautions("", "cd $DW_PERSISTENT_ref", false).ends_with("add #DW persistentdw name=ref"));
+    assert!(cautions("", "cd $DW_PERSISTENT_ref", false).contains("add #DW persistentdw name=ref"));
 }
 
 #[test]

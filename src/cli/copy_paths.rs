@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, Metadata};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -19,14 +19,14 @@ const LONGEST: Duration = Duration::from_secs(5);
 #[derive(Debug, derive_more::Display)]
 pub enum Finding {
     #[display("the copy_in would fail: you cannot read {}: {_1}; correct the path, or put it there before the job starts", _0.display())]
-    Unreadable(PathBuf, ErrorKind),
+    Unreadable(PathBuf, io::Error),
     #[display("the copy_out would fail: you cannot write in {}: {_1}; choose another destination", _0.display())]
-    Unwritable(PathBuf, ErrorKind),
+    Unwritable(PathBuf, io::Error),
     #[display(
         "the copy_in would fail: volume {volume} holds {capacity}, and its input is at least {input}; ask for more capacity"
     )]
     TooLarge { volume: VolumeName, capacity: Bytes, input: Bytes },
-    #[display("the copies' paths are not all checked, because that took more than {} s", LONGEST.as_secs())]
+    #[display("the copies' paths are not all checked, because that took more than {} s; look at the others yourself", LONGEST.as_secs())]
     Unfinished,
 }
 
@@ -63,7 +63,7 @@ fn examine(directives: &[Directive], persistent: &BTreeMap<VolumeName, Bytes>, t
             Command::CopyIn { source: Location::Global(path), destination, .. } if !path.contains('%') => {
                 match access(path, Access::READ_OK).map_err(io::Error::from) {
                     Ok(()) => inputs.entry(capacity(destination)).or_default().push(path.into()),
-                    Err(error) => tell(Finding::Unreadable(path.into(), error.kind())),
+                    Err(error) => tell(Finding::Unreadable(path.into(), error)),
                 }
             }
             Command::CopyOut { source, destination: Location::Global(path), .. } => {
@@ -90,7 +90,7 @@ fn check_destination(source: &Location, destination: &str) -> Result<(), Finding
     let mut places = destination.ancestors().skip(usize::from(may_replace_a_file && destination.is_file()));
     let Some(place) = places.find(|place| place.exists()) else { return Ok(()) };
     let allowed = access(place.join("."), Access::WRITE_OK | Access::EXEC_OK);
-    allowed.map_err(|errno| Finding::Unwritable(place.into(), io::Error::from(errno).kind()))
+    allowed.map_err(|errno| Finding::Unwritable(place.into(), errno.into()))
 }
 
 /// The space that copies of these would take, with holes and hard links kept, and the first thing that cannot be read.
@@ -112,7 +112,7 @@ fn measure(sources: Vec<PathBuf>) -> (Bytes, Option<Finding>) {
             Ok(())
         };
         if let Err(error) = metadata.and_then(visit) {
-            unreadable.get_or_insert(Finding::Unreadable(path, error.kind()));
+            unreadable.get_or_insert(Finding::Unreadable(path, error));
         }
     }
     (Bytes(total), unreadable)

@@ -29,6 +29,9 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+#[cfg(feature = "internals")]
+pub use copy_paths::Finding;
+
 use crate::directive::printable;
 
 /// Storage for Flux and Slurm jobs, from their #DW lines.

@@ -112,7 +112,10 @@ impl Accepted<'_> {
             (Some(right), _) => format!("write ${right}"),
             (None, Some(line)) if creates => format!("use the volume in a later job, which has {line}"),
             (None, Some(line)) if others.is_empty() => format!("add {line}"),
-            (None, Some(line)) => format!("write {others}; or add {line}"),
+            (None, Some(line)) => format!(
+                "add {line}; the job has only {}",
+                listed(names().map(|name| format!("${name}")), "and")
+            ),
             (None, None) if others.is_empty() => "set it, or remove it".into(),
             (None, None) => format!("write {others}, unless you set it yourself"),
         }

@@ -133,6 +133,15 @@ impl<'a> Reading<'a> {
     }
 }
 
+/// The type that stands for the access mode in one of DataWarp's variables, or else `name` itself.
+pub fn kind_for(name: &str) -> &str {
+    match name {
+        "STRIPED" => "lustre",
+        "PRIVATE" => "xfs",
+        _ => name,
+    }
+}
+
 fn corrected(value: &str, pattern: Pattern) -> String {
     advice::corrected(value, &ValueRule::Text(pattern)).unwrap_or(value.into())
 }

@@ -77,14 +77,14 @@ pub enum Unreadable {
 /// It lays out both ends as it would the destination of a `copy_in` or the source of a `copy_out`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display)]
 pub enum Crossing {
-    #[display("each slice is filled from a directory of its own in the lustre volume: <rabbit>-<index>/PATH")]
+    #[display("each slice is filled from a directory of its own in the lustre volume: SLICE/PATH")]
     FromLustre,
-    #[display("each slice lands in <rabbit>-<index>/PATH/<rabbit>-<index> of the lustre volume")]
+    #[display("each slice lands in SLICE/PATH/SLICE of the lustre volume")]
     ToLustre,
-    #[display(
-        "each slice lands in the same slice of the destination: in PATH/<rabbit>-<index> on DWS, else in PATH"
-    )]
+    #[display("each slice is copied to the slice of the same name in the destination")]
     SliceToSlice,
+    #[display("each slice lands in PATH/SLICE of the slice of the same name in the destination")]
+    SliceToDirectory,
     #[display("there is no copy_in from slices to a lustre volume, nor a copy_out from one to slices")]
     Impossible,
 }
@@ -98,6 +98,11 @@ impl Crossing {
             (true, false, false) => Some(Self::ToLustre),
             (false, true, false) | (true, false, true) => Some(Self::Impossible),
         }
+    }
+
+    /// As it is if NNF's data mover does the copy.
+    pub fn by_nnf(self, is_nnf: bool) -> Self {
+        if is_nnf && self == Self::SliceToSlice { Self::SliceToDirectory } else { self }
     }
 }
 

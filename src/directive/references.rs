@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 
-use super::advice;
 use super::arguments::Draft;
 use super::diagnostic::Report;
 use super::meaning::{
@@ -10,6 +9,7 @@ use super::meaning::{
 };
 use super::rules::Rules;
 use super::text::{Word, clipped, listed, quoted};
+use super::{advice, datawarp};
 use crate::model::{FsType, nearest};
 
 pub fn check(drafts: &[Draft<'_>], rules: &Rules, report: &mut Report) {
@@ -176,7 +176,11 @@ impl Job<'_> {
             Some(crossing @ Crossing::Impossible) => {
                 report.fault(draft.word, crossing.to_string(), "copy in the job instead")
             }
-            Some(crossing) => report.warn(draft.word, crossing.to_string(), "look for the files there"),
+            Some(crossing) => report.warn(
+                draft.word,
+                crossing.by_nnf(self.reaches_a_shell).to_string(),
+                "look for the files there",
+            ),
             None => {}
         }
     }
@@ -208,7 +212,7 @@ impl Job<'_> {
                 [&self.scratch, &self.persistent].into_iter().find(|other| other.types.contains_key(name));
             let guess = other
                 .map(|other| other.reference(name))
-                .or_else(|| Some(volumes.reference(&volumes.likeliest(name)?)));
+                .or_else(|| Some(volumes.reference(&volumes.likeliest(datawarp::kind_for(name))?)));
             let is_datawarp = ["STRIPED", "PRIVATE", "LDBAL"].iter().any(|mode| name.starts_with(mode));
             let help = match guess {
                 Some(guess) if is_datawarp => format!(

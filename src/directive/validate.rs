@@ -211,7 +211,7 @@ fn unknown_command(
 /// Only a site's wider rules can let through what fails here.
 fn interpret(statement: &Statement<'_>, report: &mut Report) -> Option<(Option<usize>, Directive)> {
     let directive = statement.text().parse().inspect_err(|cause| {
-        let help = "write what NNF's own rules allow; Warren needs each volume's name, type and capacity";
+        let help = "write what the built-in rules allow; Warren needs each volume's name, type and capacity";
         report.fault(statement.start, format!("the site's ruleset allows this, but {cause}"), help);
     });
     Some((statement.start.line.number, directive.ok()?))

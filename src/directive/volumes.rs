@@ -74,7 +74,12 @@ fn check_capacity(draft: &Draft<'_>, pools: &[Pool], report: &mut Report) {
             && draft.written_value("type") == Some("lustre")
             && draft.written_value("profile").is_some();
         if draft.command == "create_persistent" && draft.written_value("capacity").is_none() && !may_be_mgt {
-            let help = "add capacity=10GiB; only a lustre profile for a standalone MGT goes without";
+            let exception = if pools.is_empty() {
+                "; only a lustre profile for a standalone MGT goes without"
+            } else {
+                ""
+            };
+            let help = format!("add capacity=10GiB{exception}");
             report.fault(draft.word, "create_persistent is missing capacity", help);
         }
         return;

@@ -74,7 +74,7 @@ impl Engine {
         let mut wired = rabbits.iter().flat_map(|rabbit| &rabbit.nodes);
         if self.cluster.as_ref().is_some_and(|cluster| !wired.any(|node| cluster.position(node).is_some())) {
             problems.push(
-                "none of the scheduler's nodes is wired to a rabbit; do the two name their nodes alike?"
+                "none of the scheduler's nodes has any storage; do the scheduler and the back end name them alike?"
                     .into(),
             );
         }

@@ -11,7 +11,7 @@ use super::{Answer, Engine, FollowUp, QueryError};
 use crate::backend::NotReady;
 use crate::config::BackendKind;
 use crate::directive::Command;
-use crate::lifecycle::{Cause, Job, Phase, State};
+use crate::lifecycle::{Job, Phase, State};
 use crate::model::{Bytes, FsType, Health, Machine, Moment, PoolName, VolumeName, hostlist};
 use crate::placement::{Ledger, Pick, QueueState, Snapshot, Verdict};
 use crate::slice;
@@ -85,7 +85,7 @@ impl Engine {
             progress: job.conditions.progress.map(|(progress, _)| progress),
             deadline: deadline.map(|due| due.to_string()),
             error: job.current_failure().map(|failure| failure.to_string()),
-            advice: advice(job, self.settings.limits.keep.map(|keep| job.since + keep)),
+            advice: job.advice(self.settings.limits.keep),
             notes: notes(job).collect(),
             at_rest: matches!(job.phase, Phase::Done | Phase::Kept(_)),
         }
@@ -214,34 +214,4 @@ impl Engine {
 
 fn notes(job: &Job) -> impl Iterator<Item = String> {
     job.notices.iter().cloned().chain(job.current_notes().map(|note| note.to_string()))
-}
-
-/// `kept_until` is for a job that is Kept.
-fn advice(job: &Job, kept_until: Option<Moment>) -> Option<String> {
-    let label = &job.spec().label;
-    let advice = match (job.phase, job.current_failure().map(|failure| failure.cause)) {
-        (Phase::Kept(_), _) => {
-            let (expiry, abandoning) = match job.has_results_in_scratch() {
-                true => ("what is not copied out is deleted", "deletes the data now"),
-                false => ("the copy-out is given up", "frees the persistent volume, which keeps the data"),
-            };
-            let deadline = kept_until.map(|end| format!(" before {end}, when {expiry}")).unwrap_or_default();
-            format!(
-                "mend the cause and run `warren copy-out retry {label}`{deadline}; `warren copy-out abandon {label}` {abandoning}"
-            )
-        }
-        _ if job.is_stuck() => {
-            "nothing is needed of you; an administrator sees this in `warren doctor`".into()
-        }
-        (_, Some(Cause::Refused)) => {
-            "change the job and submit it again; `warren plan` tries it without submitting".into()
-        }
-        (_, Some(Cause::Misplaced)) => "submit it again; nothing was mounted".into(),
-        (_, Some(Cause::BackendError)) if !job.ran => {
-            "mend the cause if it is yours, and submit the job again".into()
-        }
-        (_, Some(_)) if !job.ran => "submit it again, and tell an administrator if this recurs".into(),
-        _ => return None,
-    };
-    Some(advice)
 }

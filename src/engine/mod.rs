@@ -29,6 +29,8 @@ use job_table::JobTable;
 pub use query::{Answer, FollowUp, Query, QueryError, Question};
 pub use settings::Settings;
 pub use store::{Store, StoreError};
+#[cfg(feature = "internals")]
+pub use submission::Awaited;
 use submission::Unread;
 pub use submission::{Submission, reachable};
 

@@ -93,7 +93,7 @@ pub enum QueryError {
     Waiting(Awaited),
     #[error("Warren is waiting for {0}")]
     BackendUnavailable(String),
-    #[error("Warren has not seen the rabbits yet")]
+    #[error("Warren has not seen the storage yet; try again in a moment")]
     NoMachine,
     #[error("Warren cannot use {0}")]
     Store(#[from] StoreError),

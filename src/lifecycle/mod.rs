@@ -6,6 +6,7 @@
 //! wording of all that a job's owner is told.
 
 mod adoption;
+mod advice;
 mod deadline;
 mod decision;
 mod describe;
@@ -22,6 +23,8 @@ pub use deadline::Limits;
 pub use decision::{CopyOut, Decision, Desired};
 pub use job::{Ending, Job, Phase, Stage};
 pub use reason::{Activity, Cause, CommandError, Failure, Note, Reason};
+#[cfg(feature = "internals")]
+pub use reason::{NoEffect, Outcome, Step};
 pub use record::RecordError;
 pub use step::{Context, Observed};
 pub use workflow::{

@@ -175,7 +175,7 @@ pub enum Activity {
 #[serde(rename_all = "snake_case")]
 pub enum Note {
     /// A host list.
-    #[display("{_0} had no storage and were left out (dw_failure_tolerance)")]
+    #[display("the job went on without {_0}, where its storage failed (dw_failure_tolerance)")]
     LostNodes(String),
     /// One that came after the job had failed already.
     Failure(Failure),
@@ -242,7 +242,7 @@ pub enum Reason {
     /// Warren itself cannot go on.
     #[display("waiting for {_0}")]
     NotReady(String),
-    #[display("Warren has waited too long for {_0}, and will see to this job's storage once it can")]
+    #[display("Warren will see to this job's storage once it can, but has waited too long for {_0}")]
     OutageOverdue(String),
     Placement(Wait),
     Misplaced(Misplacement),
@@ -317,9 +317,9 @@ pub struct FailureSummary {
 pub enum CommandError {
     #[error("job {0} is copying out now; `warren why --watch {0}` follows it")]
     CopyingOut(String),
-    #[error("job {0} has no failed copy-out to retry")]
+    #[error("job {0} has no failed copy-out to retry; `warren why {0}` shows its state")]
     NothingToRetry(String),
-    #[error("job {0} has no copy-out under way or kept")]
+    #[error("job {0} has no copy-out under way or kept; `warren why {0}` shows its state")]
     NothingToAbandon(String),
     #[error("job {0} holds no nodes for storage")]
     NothingToRelease(String),

@@ -17,7 +17,7 @@ pub struct Pool {
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NoPool {
-    #[error("no pool here serves type={0}")]
+    #[error("no pool here serves type={0}{alias}", alias = if .0.is_sliced() { "" } else { " or shared" })]
     OfType(FsType),
     #[error("there is no pool {name:.80} that serves type={kind}")]
     Named { name: String, kind: FsType },

@@ -23,7 +23,7 @@ mod pick;
 mod picker;
 mod plan;
 mod policy;
-mod reason;
+pub mod reason;
 mod registry;
 mod requirements;
 mod selection;

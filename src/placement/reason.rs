@@ -14,18 +14,22 @@ use crate::model::{Bytes, FsType, Health, NodeName, PoolName, RabbitName, Volume
 /// Why a job can never run.
 #[derive(Clone, Debug, PartialEq, Eq, Error, Serialize, Deserialize)]
 pub enum Refusal {
-    #[error("the local back end is not running as root, so it serves uid {only} alone, not uid {uid}")]
+    #[error(
+        "the local back end is not running as root, so it serves uid {only} alone, not uid {uid}; tell an administrator"
+    )]
     OtherUser { only: u32, uid: u32 },
-    #[error("only the dws back end can run a container; remove the #DW container line")]
+    #[error("this site's storage cannot run a container; remove the #DW container line")]
     NoContainers,
-    #[error("only an administrator may use create_persistent here (restrict_persistent_creation)")]
+    #[error(
+        "only an administrator may use create_persistent here (restrict_persistent_creation); use jobdw, or ask one"
+    )]
     CreationRestricted,
     #[error("the job asks for {asked} of {kind} a node on {}; the limit is {most} (policy.maximums.{kind})",
         counted(*nodes, "node"))]
     OverMaximum { asked: Bytes, kind: FsType, nodes: u32, most: Bytes },
     #[error(
         "you have {held} of persistent storage and ask for {asked} more; the limit is {most} \
-         (policy.persistent_per_user)"
+         (policy.persistent_per_user); destroy a volume first"
     )]
     OverQuota { held: Bytes, asked: Bytes, most: Bytes },
     #[error("persistent volume {0} {1}")]
@@ -94,7 +98,7 @@ pub enum VolumeWait {
     CreatedOutside,
     #[display("which is degraded")]
     Degraded,
-    #[display("whose rabbits are not known yet")]
+    #[display("whose place is not known yet")]
     NoSlices,
     #[display("which job {job} is destroying")]
     Destroying { job: String },
@@ -137,15 +141,15 @@ pub enum Obstacle {
     VolumeOnUnfitRabbit { volume: VolumeName, rabbit: RabbitName, health: Health },
     #[error("volume {volume} is on {rabbit}, which is not part of this machine")]
     VolumeOnUnknownRabbit { volume: VolumeName, rabbit: RabbitName },
-    #[error("{node} is wired to {rabbit}, which is {health}")]
+    #[error("{} is {health}", if **node == **rabbit { format!("the disk of {node}") } else { format!("{node} is wired to {rabbit}, which") })]
     NodeOnUnfitRabbit { node: NodeName, rabbit: RabbitName, health: Health },
     #[error("{node} has no link to {rabbit}")]
     NoLink { node: NodeName, rabbit: RabbitName },
-    #[error("no rabbit is wired to {hosts}")]
+    #[error("{hosts} cannot reach any storage of that kind")]
     NoRabbit { hosts: String },
     #[error("the job requires {0}")]
     RequiresExcluded(ExcludedHosts),
-    #[error("{0}")]
+    #[error("it may not have {0}")]
     Excluded(ExcludedHosts),
     #[error(
         "the job needs {0} that one shared volume can reach, and the CSI driver's topology has no such place"
@@ -262,7 +266,7 @@ pub enum ExclusionReason {
     OutOfReach(VolumeName),
     #[display("for pool {_0}, {_1}")]
     UnfitClient(PoolName, Health),
-    #[display("not wired to the first slices of {_0}")]
+    #[display("out of the reach of the first slices of {_0}")]
     NoSlice(Listed<VolumeName>),
     #[display("on a rabbit that lacks the label {_0}")]
     NoLabel(String),

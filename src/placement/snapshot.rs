@@ -63,7 +63,8 @@ impl Snapshot {
         };
         let kind_of = |name: &VolumeName| Some(self.registry.volumes.get(name)?.kind);
         let crossings = spec.directives.iter().filter_map(|directive| {
-            let crossing = crossing(spec, directive.command(), kind_of)?;
+            let crossing =
+                crossing(spec, directive.command(), kind_of)?.by_nnf(self.abilities.copies_every_slice);
             Some(Notice::Crossing { crossing, directive: directive.text().into() })
         });
         let damaged = demand.volumes.iter().filter(|(_, volume)| volume.state == VolumeState::Damaged);

@@ -18,7 +18,7 @@ fn states_come_in_order_and_each_order_can_be_repeated() {
     assert_refused(host.propose("job", "jobdw type=raw capacity=2MiB name=aa"), "already exists");
     assert_refused(host.act("job", Action::Advance(State::Setup)), "without a layout");
     assert_refused(host.act("job", Action::SetUp(Claim::default())), "no space is allotted");
-    assert_refused(host.set_up("job", &[8]), "no rabbit named rabbit2");
+    assert_refused(host.set_up("job", &[8]), "no storage on rabbit2");
     for _ in 0..2 {
         host.set_up("job", &[0]).unwrap();
     }
@@ -66,7 +66,7 @@ fn a_rabbit_never_mounts_more_nodes_than_it_has_slices() {
         host.set_up("job", &[0, 1, 2, 4]),
         "the job has 3 nodes on rabbit0, where db has 2 slices",
     );
-    assert_refused(host.set_up("job", &[99]), "n99 is wired to no rabbit");
+    assert_refused(host.set_up("job", &[99]), "n99 cannot reach any slice");
     host.set_up("job", &[2, 3, 6, 7]).unwrap();
 }
 

@@ -66,7 +66,7 @@ fn granted_nodes_are_checked_again() {
         ("n[2-3,6-7]", "admit"),
         ("n[0-2,4]", "misplaced: the job was given n[0-2,4], but it may have 2 nodes on r0: …"),
         ("n[0-1,8-9]", "misplaced: … it may have 0 nodes on r2: …"),
-        ("n[0-1,4],login", "misplaced: … no rabbit is wired to login"),
+        ("n[0-1,4],login", "misplaced: … login cannot reach any storage of that kind"),
     ] {
         let mut site = with_volume(FsType::Xfs, &[(0, 2), (1, 2)]);
         site.submit(1, 4, USE);
@@ -79,8 +79,8 @@ fn granted_nodes_are_checked_again() {
 fn a_node_with_no_rabbit_takes_lustre_if_dws_knows_it_and_never_a_container() {
     let contained = format!("{USE};container name=box profile=any");
     for (directives, picked, granted) in [
-        (USE, "go n[0-4]", ["admit", "misplaced: … no rabbit is wired to n5"]),
-        (&contained, "go n[0-3]", ["misplaced: … no rabbit is wired to n4", "misplaced: …"]),
+        (USE, "go n[0-4]", ["admit", "misplaced: … n5 cannot reach any storage of that kind"]),
+        (&contained, "go n[0-3]", ["misplaced: … n4 cannot reach any storage of that kind", "misplaced: …"]),
     ] {
         let mut site = Site::new(2, 4, 1000);
         site.volume("data", FsType::Lustre, &[(0, 1)]);
@@ -105,7 +105,7 @@ fn a_copy_between_a_persistent_lustre_volume_and_slices_is_refused_or_told_where
         format!("{USE};{};{copy} source=$DW_PERSISTENT_data destination=$DW_JOB_scratch", jobdw("xfs", 1))
     };
     let spec = site.submit(1, 1, &job("copy_in")).spec.clone();
-    assert!(site.snapshot().notices(&spec, 1)[0].to_string().contains("<rabbit>-<index>/PATH (#DW copy_in"));
+    assert!(site.snapshot().notices(&spec, 1)[0].to_string().contains("SLICE/PATH (#DW copy_in"));
     site.submit(2, 1, &job("copy_out"));
     site.expect(2, "never: persistent volume data …nor a copy_out from one to slices");
 }
@@ -134,7 +134,7 @@ fn the_jobs_own_constraints_hold_too() {
             "",
             "never: the job needs 2 nodes on r0 for volume data, and 0 nodes can be used (n[0-3]: outside …",
         ),
-        ("n[0-11]", "n8", "never: the job requires n8: not wired to the first slices of data"),
+        ("n[0-11]", "n8", "never: the job requires n8: out of the reach of the first slices of data"),
         ("n[0-11]", "n[4-5]", "never: the job requires 2 nodes of r1 but can have 1: …"),
     ] {
         let mut site = with_volume(FsType::Xfs, &[(0, 2), (1, 2)]);
@@ -176,7 +176,7 @@ fn one_small_node_does_not_make_a_job_of_cores_look_too_large() {
 fn a_volume_whose_slices_are_unknown_is_waited_for() {
     let mut site = with_volume(FsType::Xfs, &[]);
     site.submit(1, 1, USE);
-    site.expect(1, "early: waiting for volume data, whose rabbits are not known yet");
+    site.expect(1, "early: waiting for volume data, whose place is not known yet");
 }
 
 #[test]

@@ -108,7 +108,7 @@ fn what_can_never_work_is_refused_at_submission() {
             &format!("{USE}; copy_in source=/in destination=$DW_PERSISTENT_data"),
             "never: persistent volume data is raw, …",
         ),
-        (1, "container name=c profile=p", "never: only the dws back end can run a container; …"),
+        (1, "container name=c profile=p", "never: this site's storage cannot run a container; …"),
     ] {
         expect(&site, nodes, directives, expected);
     }

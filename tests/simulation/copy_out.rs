@@ -109,7 +109,7 @@ fn kept_data_is_deleted_after_seven_days_and_the_record_says_so() {
         let id = kept(world, Script::with_results(2));
         world.restart(5);
         world.run_for(7 * 86_400 - 1);
-        assert_says!(world.why(id), "and is deleted after 7d", "when what is not copied out is deleted");
+        assert_says!(world.why(id), "and is deleted after 7d", "when the data is deleted");
         assert!(has_results(world, id));
         world.until_over(id);
         assert_says!(world.why(id), "deleted after 7d (keep_failed_copy_out)");

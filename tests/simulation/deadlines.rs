@@ -175,7 +175,7 @@ fn the_failure_tolerance_and_what_it_has_spent_survive_a_restart() {
             world.restart(5);
             if runs {
                 world.succeeds(id);
-                assert_says!(world.why(id), "compute[4-7] had no storage", "compute2 had no storage");
+                assert_says!(world.why(id), "without compute[4-7],", "without compute2,");
             } else {
                 assert_says!(world.fails(id).1, "held up by compute2");
             }

@@ -78,7 +78,7 @@ pub fn create(
             Command::DestroyPersistent { name } => drop(own_volume(tables, &record, name)?),
             Command::Container { .. } | Command::Site => {
                 let text = record.directives[position].text();
-                return refuse(format!("this back end cannot do `{text:.80}`; that needs the dws back end"));
+                return refuse(format!("this site's storage cannot do `{text:.80}`; remove that line"));
             }
             Command::JobDw { .. } | Command::CopyIn { .. } | Command::CopyOut { .. } => {}
         }
@@ -98,7 +98,7 @@ pub fn set_up(
     check_next(record, State::Setup)?;
     let rabbits = claim.allotments.iter().flat_map(|allotment| allotment.counts.keys());
     if let Some(unknown) = rabbits.clone().find(|rabbit| topology.position(rabbit).is_none()) {
-        return refuse(format!("there is no rabbit named {unknown}"));
+        return refuse(format!("there is no storage on {unknown}"));
     }
     rabbits
         .map(|rabbit| &**rabbit)
@@ -295,7 +295,7 @@ fn check_reach(name: &str, volume: &VolumeRecord, nodes: &[JobNode]) -> Result<(
     match nodes.iter().find(|node| volume.slice_for(node).is_none()) {
         None => Ok(()),
         Some(JobNode { name: node, rabbit: None, .. }) => {
-            refuse(format!("{node} is wired to no rabbit, so it cannot reach {name}"))
+            refuse(format!("{node} cannot reach any slice of {name}"))
         }
         Some(JobNode { rabbit: Some(rabbit), .. }) => {
             let count = nodes.iter().filter(|node| node.rabbit.as_ref() == Some(rabbit)).count() as u64;

@@ -12,7 +12,7 @@ use crate::directive::Source;
 use crate::model::{JobId, TooDeep};
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum AttributeError {
+pub enum AttributeError {
     #[error("the dw attribute must be a string of #DW directives, or a list of such strings")]
     Directives,
     #[error("dw_failure_tolerance must be a whole number of nodes, 0 or more")]

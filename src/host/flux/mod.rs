@@ -28,6 +28,9 @@ mod waker;
 use std::ffi::c_int;
 use std::io::{self, Write};
 
+#[cfg(feature = "internals")]
+pub use {attributes::AttributeError, client::ClientError, shell::ShellError};
+
 pub use client::ask;
 use table::{Program, flux_plugin_t};
 

@@ -37,7 +37,7 @@ const RETRIES: ExponentialBuilder = ExponentialBuilder::new()
 const WARNING: c_int = 4;
 
 #[derive(Debug, thiserror::Error)]
-enum ShellError {
+pub enum ShellError {
     #[error(transparent)]
     Attribute(#[from] AttributeError),
     #[error(
@@ -45,7 +45,9 @@ enum ShellError {
          Inside a batch job or an allocation, put them on the outermost job"
     )]
     NotLoaded,
-    #[error("the job manager's Warren does not answer: {0}")]
+    #[error(
+        "the job manager's Warren does not answer: {0}; submit the job again once `warren doctor` passes"
+    )]
     NoAnswer(io::Error),
     /// This and the next are in the job manager's words.
     #[error("{0}")]
@@ -54,7 +56,7 @@ enum ShellError {
     Refused(String),
     #[error("the job manager's Warren gave an answer that this one cannot read: {0}")]
     Unreadable(#[from] serde_json::Error),
-    #[error("the job's resource set does not name this node")]
+    #[error("the job's resource set does not name this node; tell an administrator")]
     UnknownNode,
     #[error("cannot set {0}: {1}")]
     Variable(String, io::Error),

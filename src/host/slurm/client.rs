@@ -26,7 +26,7 @@ const LONGEST_OUTAGE: Duration = Duration::from_secs(120);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, thiserror::Error)]
-enum ClientError {
+pub enum ClientError {
     #[error(transparent)]
     Slurm(#[from] CommandError),
     #[error(transparent)]

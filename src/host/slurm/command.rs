@@ -5,7 +5,7 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum CommandError {
+pub enum CommandError {
     #[error("cannot run {program}: {cause}")]
     NotRun { program: &'static str, cause: std::io::Error },
     #[error("{program} failed: {complaint}")]

@@ -16,7 +16,7 @@ use crate::runtime::Response;
 use crate::sys::munge::{self, MungeError};
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum CredentialError {
+pub enum CredentialError {
     #[error(transparent)]
     Munge(#[from] MungeError),
     #[error("this cluster does not use MUNGE")]

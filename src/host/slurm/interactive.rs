@@ -19,7 +19,7 @@ const UNREMARKED: Duration = Duration::from_secs(5);
 const LONGEST_ENDING: Duration = Duration::from_secs(90);
 
 #[derive(Debug, derive_more::Display)]
-pub(super) enum Remark {
+pub enum Remark {
     #[display(
         "Slurm ignores --bb for a step, and job {_0} has no storage; give the directives to the salloc or sbatch \
          that makes the job"
@@ -28,6 +28,12 @@ pub(super) enum Remark {
     #[display("Slurm ignores --bb for a step, so this one has only the storage that job {_0} asked for")]
     JobsStorage(String),
     Script(UnreadScript),
+    #[display(
+        "waiting for the copy-out of job {_0}; after Ctrl-C it goes on, and `warren why {_0}` shows it"
+    )]
+    CopyingOut(String),
+    #[display("Warren does not answer; later, `warren why {_0}` will say what became of the job's storage")]
+    NoAnswer(String),
 }
 
 /// One run of `srun`, `salloc` or `sbatch`, before it has asked for anything.
@@ -84,10 +90,9 @@ pub(super) fn await_copy_out(job: &str) {
     let copies_out = |text: &String| text.parse::<Directive>().is_ok_and(|it| it.copies_out());
     let ask = || -> anyhow::Result<JobDetail> { client::ask(&Query::Why { job: job.into() })?.read() };
     loop {
-        let Ok(detail) = ask() else {
-            return say(format!(
-                "Warren does not answer; later, `warren why {job}` will say what became of the job's storage"
-            ));
+        // In an outage, the answer knows nothing of the job.
+        let Some(detail) = ask().ok().filter(|detail| !detail.workflow.is_empty()) else {
+            return say(Remark::NoAnswer(job.into()));
         };
         let has_finished =
             |state: State| detail.timings.iter().any(|timing| timing.state == state.to_string());
@@ -101,9 +106,7 @@ pub(super) fn await_copy_out(job: &str) {
             return say(format!("job {job}: {}", detail.error.unwrap_or(detail.summary.reason)));
         }
         if !has_spoken && began.elapsed() > UNREMARKED {
-            say(format!(
-                "waiting for the copy-out of job {job}; after Ctrl-C it goes on, and `warren why {job}` shows it"
-            ));
+            say(Remark::CopyingOut(job.into()));
             has_spoken = true;
         }
         thread::sleep((began.elapsed() / 4).clamp(Duration::from_millis(100), Duration::from_secs(2)));

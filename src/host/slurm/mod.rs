@@ -42,9 +42,9 @@ pub use lease::Mode;
 pub use marker::check_length;
 pub use service::serve;
 pub use slurm_conf::{local_file, slurm_user};
-#[cfg(feature = "internals")]
-pub use snapshot::SnapshotFile;
 pub use task::Recipient;
+#[cfg(feature = "internals")]
+pub use {client::ClientError, interactive::Remark, snapshot::SnapshotFile, submit::SubmitError};
 
 use self::command::number;
 use self::hook::Hook;

@@ -21,7 +21,7 @@ use crate::runtime::{OutageCause, now, operator};
 const NO_VALUE: u32 = 0xffff_fffe;
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum SubmitError {
+pub enum SubmitError {
     #[error(transparent)]
     Rejected(#[from] Rejection),
     #[error(transparent)]
@@ -40,7 +40,7 @@ pub(super) enum SubmitError {
     #[error("Slurm gives no burst buffer to root; submit a job with #DW directives as another user")]
     Root,
     #[error(
-        "Warren chooses the nodes of a job with #DW directives; cancel it and submit it again with your lists"
+        "Warren chooses the nodes of a job with #DW directives; cancel it and submit it again with --nodelist or --exclude"
     )]
     ChangesNodes,
     #[error("Warren sets the start time of a job that is waiting for storage; use scontrol hold to delay it")]

@@ -6,6 +6,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 use warren::internals::copy::{self, End, Meter, Task};
+use warren::internals::model::Owner;
 
 struct Scratch(TempDir);
 
@@ -38,7 +39,9 @@ impl Scratch {
 
     /// A path in the directory `volume`.
     fn inside(&self, path: &str) -> End {
-        End::Volume { root: self.path("volume").into(), path: path.into() }
+        let root =
+            copy::Root { path: self.path("volume").into(), owner: Owner { uid: 0, gid: 0 }, entrance: None };
+        End::Volume { root, path: path.into() }
     }
 
     /// A path that must stay in the directory `global`.
@@ -48,7 +51,13 @@ impl Scratch {
 }
 
 fn run(source: End, destination: End, subdirectory: Option<&str>) -> Result<(), String> {
-    let task = Task { source, destination, subdirectory: subdirectory.map(String::from), flush: false };
+    let task = Task {
+        source,
+        destination,
+        subdirectory: subdirectory.map(String::from),
+        flush: false,
+        may_be_missing: false,
+    };
     copy::run(&[task], &Meter::default()).map_err(|failure| failure.to_string())
 }
 

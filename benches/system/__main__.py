@@ -13,6 +13,7 @@ import rabbits
 import scale
 import slurm
 import slurm_queue
+import staging
 from bench import Bench, build, scratch
 from table import NotRun, markdown
 
@@ -31,6 +32,8 @@ ROWS = {
     "disk-start": pools.start,
     "disk-fio": pools.fio,
     "csi-start": csi.start,
+    "flux-staging": staging.flux,
+    "slurm-staging": staging.slurm,
     "idle-agent": pools.idle,
     "many-agents": pools.many_agents,
     "slurm": slurm.start,

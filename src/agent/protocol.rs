@@ -9,7 +9,7 @@ use std::io::ErrorKind;
 use serde::{Deserialize, Serialize};
 
 use crate::csi::{Handle, Plugin, Wanted};
-use crate::lifecycle::Progress;
+use crate::lifecycle::{Listing, Progress};
 use crate::model::{Bytes, Owner, PoolName};
 use crate::slice::{Copies, StateError, Volume, plain};
 
@@ -48,6 +48,8 @@ pub struct Part {
     /// Set for a CSI pool's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub csi: Option<Handle>,
+    #[serde(default)]
+    pub read_only: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -98,6 +100,11 @@ pub struct Reply {
     pub progress: Option<Progress>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub created: Option<Handle>,
+    /// How much each slice holds, by the position of its volume's directive.
+    #[serde(default)]
+    pub used: Vec<(usize, BTreeMap<String, Bytes>)>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub listing: Option<Listing>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

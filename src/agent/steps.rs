@@ -17,11 +17,12 @@ use super::protocol::{Control, Description, FailureKind, Part, Reply, Step, Task
 use super::settings::Node;
 use crate::config::PoolKind;
 use crate::csi::{self, Handle};
-use crate::lifecycle::Progress;
+use crate::lifecycle::{Listing, Progress};
 use crate::model::{Bytes, PoolName};
 use crate::slice::{self, Copies, Locked, Slices, Space, Staged, StateError, in_directive};
 use crate::slice::{make_directory, make_directory_for, make_own_directory, remove_entry};
 use crate::sys::context::{Context, done_if};
+use crate::sys::mount::{is_read_only, make_read_only};
 
 const RUN: &str = "/run/warren";
 
@@ -98,7 +99,13 @@ impl Node {
         let result = work.perform(|now| report(*progress.insert(now)));
         let lost = |part: &Part| Some((part.volume.id.clone(), fs::read_to_string(work.mark(part)).ok()?));
         let lost_writes = task.parts.iter().filter_map(lost).filter(|(_, error)| !error.is_empty()).collect();
-        Reply { failure: result.err().map(Into::into), lost_writes, progress, created: None }
+        let measured =
+            task.parts.iter().filter(|_| matches!(task.step, Step::Copy { .. } | Step::Unmount { .. }));
+        let used =
+            measured.filter_map(|part| Some((part.directive, work.slices(part).ok()?.used()))).collect();
+        let (listing, failure) =
+            result.map_or_else(|error| (None, Some(error.into())), |listing| (listing, None));
+        Reply { failure, lost_writes, progress, created: None, used, listing }
     }
 }
 
@@ -108,7 +115,7 @@ struct Work<'a> {
 }
 
 impl Work<'_> {
-    fn perform(&self, report: impl FnMut(Progress) -> bool) -> Result<(), StateError> {
+    fn perform(&self, report: impl FnMut(Progress) -> bool) -> Result<Option<Listing>, StateError> {
         let directories = [("", 0o755), ("jobs", 0o711), ("volumes", 0o711), ("users", 0o700)];
         directories
             .into_iter()
@@ -116,7 +123,7 @@ impl Work<'_> {
         match &self.task.step {
             Step::Control { .. } => Ok(()),
             Step::Make => self.for_each_on_disk(|part| self.make(part)),
-            Step::Copy { copies, .. } => self.copy(copies, report),
+            Step::Copy { copies, .. } => return self.copy(copies, report),
             Step::Mount => self.for_each(|part| self.mount(part)),
             Step::Unmount { lazily } => {
                 self.unmount(*lazily)?;
@@ -127,6 +134,7 @@ impl Work<'_> {
                 self.for_each_on_disk(|part| self.release(part, remove.contains(&part.volume.id)))
             }
         }
+        .map(|()| None)
     }
 
     fn for_each(&self, work: impl Fn(&Part) -> io::Result<()>) -> Result<(), StateError> {
@@ -182,9 +190,13 @@ impl Work<'_> {
 
     fn mount_shared(&self, part: &Part, volume: &Handle) -> io::Result<()> {
         make_directory_for(&self.job_directory(), self.task.owner.uid)?;
-        self.csi_pool(part)?
-            .mount(volume, &self.view(part), part.volume.owner)
-            .map_err(drivers::while_mounting)
+        let view = self.view(part);
+        if part.read_only && is_read_only(&view) {
+            return Ok(());
+        }
+        self.csi_pool(part)?.mount(volume, &view, part.volume.owner).map_err(drivers::while_mounting)?;
+        // Drivers are free to ignore such a request, so it is not left to them.
+        if part.read_only { make_read_only(&view) } else { Ok(()) }
     }
 
     fn mount(&self, part: &Part) -> io::Result<()> {
@@ -193,7 +205,10 @@ impl Work<'_> {
         }
         let locked = self.stage(part)?;
         make_directory_for(&self.job_directory(), self.task.owner.uid)?;
-        part.volume.slices.iter().try_for_each(|slice| locked.publish(slice, &self.view(part)))
+        part.volume
+            .slices
+            .iter()
+            .try_for_each(|slice| locked.publish(slice, &self.view(part), self.task.owner, part.read_only))
     }
 
     /// It frees every volume that it can before it reports one that it cannot.
@@ -215,16 +230,19 @@ impl Work<'_> {
         Ok(done_if(ErrorKind::DirectoryNotEmpty, remove_entry(&self.job_directory()))?)
     }
 
-    fn copy(&self, copies: &Copies, mut report: impl FnMut(Progress) -> bool) -> Result<(), StateError> {
+    fn copy(
+        &self,
+        copies: &Copies,
+        mut report: impl FnMut(Progress) -> bool,
+    ) -> Result<Option<Listing>, StateError> {
         let stage = |directive| {
             let part =
                 self.task.parts.iter().find(|part| part.directive == directive).ok_or(ErrorKind::NotFound)?;
             if let Some(volume) = &part.csi {
                 self.mount_shared(part, volume)?;
-                return Ok((part.volume.kind, vec![(String::new(), self.view(part))]));
+                return Ok((part.volume.clone(), vec![(String::new(), self.view(part))]));
             }
-            let locked = self.stage(part)?;
-            Ok((part.volume.kind, locked.staged().map(|(slice, root)| (slice.into(), root)).collect()))
+            Ok(self.stage(part)?.staged())
         };
         let request = copies.prepare(self.task.owner, self.node.config.global_roots.as_deref(), stage)?;
         // A copy-out flushes what it writes, and so would be the only one to hear of an error.

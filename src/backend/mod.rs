@@ -12,8 +12,11 @@ use std::sync::Arc;
 pub use open::{first_look, foreseen_variables, open};
 
 use crate::config::Config;
-use crate::lifecycle::{Action, Reply, Workflow};
-use crate::model::{Cluster, Machine, NodeName, RabbitName, Scheduler, WorkflowName};
+use crate::lifecycle::{Action, Proposal, Reply, Workflow};
+use crate::model::{
+    Bytes, Cluster, Machine, NodeName, Party, RabbitName, Scheduler, Share, VolumeName, WorkflowName,
+};
+use crate::sys::accounts::LookupError;
 
 pub trait Backend: Send + Sync {
     /// What has changed since the last successful call; the first gives everything. It never
@@ -61,6 +64,17 @@ pub enum Order {
     MarkAbsent(BTreeMap<NodeName, bool>),
     /// Take this rabbit's slices out of every persistent volume, and delete them if it ever returns.
     GiveUp(RabbitName),
+    Volume(VolumeName, VolumeChange),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum VolumeChange {
+    /// It replaces any share with the same party.
+    Share(Share),
+    /// `None` is everyone.
+    Unshare(Option<Party>),
+    /// To this size of each allocation.
+    Grow(Bytes),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -71,6 +85,23 @@ pub enum Fault {
     /// The same order will always be refused.
     #[error("{0}")]
     Refused(String),
+}
+
+impl From<LookupError> for Fault {
+    fn from(error: LookupError) -> Self {
+        Self::Transient(error.to_string())
+    }
+}
+
+/// Holds a job's paths to the site's rules, now that it is known what their symbols stand for.
+fn check_symbols(proposal: &Proposal, config: &Config, reaches_a_shell: bool) -> Result<(), Fault> {
+    let Some(symbols) = &proposal.symbols else { return Ok(()) };
+    let roots = config
+        .global_roots
+        .as_ref()
+        .map(|roots| Vec::from_iter(roots.iter().map(|root| root.display().to_string())));
+    let check = |directive| symbols.check(directive, roots.as_deref(), reaches_a_shell);
+    proposal.directives.iter().try_for_each(check).map_err(|error| Fault::Refused(error.to_string()))
 }
 
 impl Fault {

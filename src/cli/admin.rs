@@ -4,7 +4,7 @@
 use std::process::ExitCode;
 
 use super::client;
-use super::output::{Format, field};
+use super::output::{Format, absolute, field};
 use crate::engine::Query;
 use crate::engine::report::Change;
 
@@ -63,6 +63,9 @@ pub enum CopyOut {
     Retry {
         #[arg(value_name = "JOBID")]
         job: String,
+        /// Copy into this directory instead
+        #[arg(long, value_name = "PATH")]
+        to: Option<String>,
         #[command(flatten)]
         format: Format,
     },
@@ -115,7 +118,10 @@ impl Destroy {
 impl CopyOut {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         match self {
-            Self::Retry { job, format } => perform(&Query::RetryCopyOut { job }, format),
+            Self::Retry { job, to: None, format } => perform(&Query::RetryCopyOut { job }, format),
+            Self::Retry { job, to: Some(to), format } => {
+                perform(&Query::RetryCopyOutTo { job, to: absolute(&to)? }, format)
+            }
             Self::Abandon { job, options } => {
                 perform(&Query::AbandonCopyOut { job, dry_run: options.dry_run }, options.format)
             }
@@ -123,7 +129,7 @@ impl CopyOut {
     }
 }
 
-fn perform(query: &Query, format: Format) -> anyhow::Result<ExitCode> {
+pub fn perform(query: &Query, format: Format) -> anyhow::Result<ExitCode> {
     format.print(&client::ask(query)?, |change: &Change| {
         let job = change.job.as_ref().filter(|_| !change.dry_run);
         let heading = match (change.dry_run, job) {

@@ -19,6 +19,8 @@ mod sandbox;
 mod script;
 mod serve;
 mod task_environment;
+mod visit;
+mod volume;
 mod volumes;
 mod why;
 mod work;
@@ -54,6 +56,8 @@ enum Command {
     Jobs(jobs::Args),
     /// List the volumes
     Volumes(output::Format),
+    /// Look into a volume, copy to or from it, share it, grow it or extend its life
+    Volume(volume::Args),
     /// List the nodes' disks and the CSI pools, or the rabbits, with their health and space
     #[command(visible_alias = "rabbits")]
     Pools(output::Format),
@@ -106,6 +110,7 @@ pub fn main() -> ExitCode {
         Command::Why(args) => why::run(args),
         Command::Jobs(args) => jobs::run(args),
         Command::Volumes(format) => volumes::run(format),
+        Command::Volume(args) => volume::run(args),
         Command::Pools(format) => pools::run(format),
         Command::CopyOut(args) => args.run(),
         Command::Disable(args) => args.run(),

@@ -7,6 +7,7 @@ use comfy_table::{ContentArrangement, Table, presets};
 use serde::Serialize;
 
 use crate::directive::printable;
+use crate::model::Party;
 
 pub const GOOD: Style = AnsiColor::Green.on_default().bold();
 pub const PENDING: Style = AnsiColor::Yellow.on_default().bold();
@@ -63,6 +64,25 @@ pub fn field<S: AsRef<str>>(label: &str, values: impl IntoIterator<Item = S>) ->
         .zip(values)
         .map(|(label, value)| format!("  {LABEL}{label:<11}{LABEL:#}{}\n", printable(value.as_ref())))
         .collect()
+}
+
+/// Keeps a last `/` or `/.`, which says how a copy lands.
+pub fn absolute(path: &str) -> anyhow::Result<String> {
+    let whole = std::env::current_dir()?.join(path);
+    whole.to_str().map(String::from).ok_or_else(|| anyhow::anyhow!("{} is not UTF-8", whole.display()))
+}
+
+pub fn party_name(party: Party) -> String {
+    match party {
+        Party::User(uid) => user_name(uid),
+        Party::Group(gid) => format!(
+            "group {}",
+            nix::unistd::Group::from_gid(gid.into())
+                .ok()
+                .flatten()
+                .map_or(gid.to_string(), |group| group.name)
+        ),
+    }
 }
 
 pub fn user_name(uid: u32) -> String {

@@ -2,7 +2,7 @@
 
 use std::env;
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -10,8 +10,8 @@ use super::client;
 use super::output::{BAD, Format, GOOD, PENDING, field, seconds, user_name, yes_or_no};
 use crate::directive::printable;
 use crate::engine::Query;
-use crate::engine::report::JobDetail;
-use crate::lifecycle::{Progress, State};
+use crate::engine::report::{FinishedCopy, JobDetail};
+use crate::lifecycle::{Progress, State, Usage};
 use crate::model::{Bytes, Scheduler, counted};
 
 const REFRESH: Duration = Duration::from_secs(1);
@@ -29,8 +29,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let query = Query::Why { job: args.job.or_else(enclosing_job).unwrap_or_default() };
-    let job = if args.watch { watch(&query)? } else { client::ask(&query)? };
+    let job = args.job.or_else(enclosing_job).unwrap_or_default();
+    let job = if args.watch { follow(&job, false, || false)? } else { client::ask(&Query::Why { job })? };
     args.format.print(&job, describe)?;
     Ok(yes_or_no(!args.watch || job.error.is_none()))
 }
@@ -44,35 +44,48 @@ fn enclosing_job() -> Option<String> {
     by_workflow.map(|id| id.to_string()).or_else(by_scheduler)
 }
 
-/// A bar on a terminal, and otherwise a line for each change.
-fn watch(query: &Query) -> anyhow::Result<JobDetail> {
+/// Shows a bar on a terminal, and otherwise a line for each change, or if `is_quiet` only for a long wait.
+pub fn follow(job: &str, is_quiet: bool, should_stop: impl Fn() -> bool) -> anyhow::Result<JobDetail> {
+    let (query, began) = (&Query::Why { job: job.into() }, Instant::now());
     let style = ProgressStyle::with_template("{spinner} [{bar:21}] {wide_msg}")?.progress_chars("#>.");
     let bar = ProgressBar::new(State::ALL.len() as u64 * 100).with_style(style);
     bar.enable_steady_tick(REFRESH / 5);
     let mut last_said = String::new();
     loop {
         let job: JobDetail = client::ask(query)?;
-        if job.at_rest {
+        if job.at_rest || should_stop() {
             bar.finish_and_clear();
             return Ok(job);
         }
         let doing = printable(&format!("{}: {}", job.summary.state, job.summary.reason));
-        if bar.is_hidden() && doing != last_said {
+        if bar.is_hidden() && doing != last_said && (!is_quiet || job.summary.seconds_in_state > 3.0) {
             anstream::eprintln!("{doing}");
+            last_said.clone_from(&doing);
         }
         let within_state = job.progress.and_then(|progress| progress.percent).unwrap_or(0);
         bar.set_position(job.timings.len() as u64 * 100 + u64::from(within_state));
         bar.set_message(
             job.progress.map_or_else(|| doing.clone(), |progress| format!("{doing}: {}", copied(progress))),
         );
-        last_said = doing;
-        std::thread::sleep(REFRESH);
+        std::thread::sleep((began.elapsed() / 4).clamp(REFRESH / 20, REFRESH));
     }
 }
 
 fn copied(Progress { bytes, files, percent, .. }: Progress) -> String {
     let share = percent.map(|percent| format!("{percent}%, ")).unwrap_or_default();
     format!("{share}{} in {}", Bytes(bytes), counted(files, "file"))
+}
+
+fn space(Usage { name, used_bytes, size_bytes, slices }: &Usage) -> String {
+    let which = if *slices > 1 { format!(", on the fullest of {slices} slices") } else { String::new() };
+    format!("{name} held {used_bytes} of {size_bytes} at the end{which}")
+}
+
+fn speed(copy: &FinishedCopy) -> String {
+    let direction = if copy.state == State::DataIn { "in" } else { "out" };
+    let (files, rate) =
+        (counted(copy.files, "file"), Bytes((copy.bytes.0 as f64 / copy.seconds.max(0.001)) as u64));
+    format!("{} in {files} copied {direction} in {}, at {rate}/s", copy.bytes, seconds(copy.seconds))
 }
 
 fn describe(job: &JobDetail) -> String {
@@ -110,6 +123,12 @@ fn describe(job: &JobDetail) -> String {
         field("deadline", &job.deadline),
         field("nodes", [&job.nodes]),
         field("directives", &job.directives),
+        field(
+            "tasks",
+            job.tasks.iter().map(|group| format!("{} {}: {:.200}", group.count, group.state, group.jobs)),
+        ),
+        field("space", job.usage.iter().map(space)),
+        field("copies", job.copies.iter().map(speed)),
         field("times", [timings.join(", ")]),
         field("note", job.notes.iter().filter(|note| **note != summary.reason)),
     ]

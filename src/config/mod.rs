@@ -48,6 +48,7 @@ pub struct Config {
     pub policy: Policy,
     #[serde(alias = "restrict_persistent")]
     pub restrict_persistent_creation: bool,
+    pub copy_without_nodes: bool,
     pub drain_compute_nodes: bool,
     /// Accepted for flux-coral2's sake. Warren always keeps storage jobs off unlinked nodes.
     pub soft_drain: bool,
@@ -90,6 +91,7 @@ impl Default for Config {
             presets: BTreeMap::new(),
             policy: Policy::default(),
             restrict_persistent_creation: true,
+            copy_without_nodes: false,
             drain_compute_nodes: false,
             soft_drain: true,
             save_datamovements: 0,
@@ -110,7 +112,7 @@ impl Default for Config {
 }
 
 /// Every key, for suggestions and for the test that the manual lists them all.
-pub const KEYS: [&str; 32] = [
+pub const KEYS: [&str; 37] = [
     "backend",
     "namespace",
     "state_dir",
@@ -128,6 +130,11 @@ pub const KEYS: [&str; 32] = [
     "presets",
     "policy.maximums",
     "policy.persistent_per_user",
+    "policy.lifetime",
+    "policy.max_lifetime",
+    "policy.grace",
+    "policy.expiry_command",
+    "copy_without_nodes",
     "restrict_persistent_creation",
     "drain_compute_nodes",
     "soft_drain",
@@ -178,8 +185,8 @@ fn addresses<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, 
     addresses.iter().map(read).collect()
 }
 
-/// Limits in GiB, as flux-coral2 counts them.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, serde::Serialize)]
+/// Sizes are in GiB, as flux-coral2 counts them.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default)]
 pub struct Policy {
     /// For each node of a job.
@@ -187,6 +194,26 @@ pub struct Policy {
     pub maximums: BTreeMap<FsType, u64>,
     /// Over all of one user's persistent volumes.
     pub persistent_per_user: Option<u64>,
+    /// Of a persistent volume that was given none.
+    pub lifetime: Timeout,
+    pub max_lifetime: Timeout,
+    /// How long an expired volume is kept.
+    pub grace: Timeout,
+    /// A program and its arguments.
+    pub expiry_command: Vec<String>,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            maximums: BTreeMap::new(),
+            persistent_per_user: None,
+            lifetime: Timeout(None),
+            max_lifetime: Timeout(None),
+            grace: Timeout(Some(Duration::from_secs(7 * 86_400))),
+            expiry_command: Vec::new(),
+        }
+    }
 }
 
 /// The keys are read as text first, since an error can name no other kind of key.
@@ -278,6 +305,14 @@ impl Config {
             (BackendKind::Nodes, Ok(())) => {}
             _ if self.pools.is_empty() => {}
             _ => self.warnings.push("rabbit.pools is ignored; set backend = \"nodes\" to use it".into()),
+        }
+        if let (Some(usual), Some(most)) = (self.policy.lifetime.0, self.policy.max_lifetime.0)
+            && usual > most
+        {
+            return wrong(
+                "policy.lifetime",
+                "it is longer than policy.max_lifetime; change one of them".into(),
+            );
         }
         let roots = self.global_roots.iter().flatten().map(|root| ("global_roots", root));
         let relative = roots.chain([("state_dir", &self.state_dir)]).find(|(_, path)| !path.is_absolute());

@@ -9,6 +9,7 @@ use rustix::fs::{Mode, OFlags, ResolveFlags, mkdirat, openat2};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use crate::model::Owner;
 use crate::sys::context::{Context, done_if};
 
 /// Opens a directory for use as a starting point, which needs no right to read it.
@@ -17,9 +18,17 @@ pub const DIRECTORY: OFlags = OFlags::PATH.union(OFlags::DIRECTORY);
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum End {
     /// `path` is empty or begins with `/`, and stays below `root`.
-    Volume { root: PathBuf, path: String },
+    Volume { root: Root, path: String },
     /// `path` is absolute, and stays below one of `roots` if they are given.
     Global { path: String, roots: Option<Vec<PathBuf>> },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Root {
+    pub path: PathBuf,
+    pub owner: Owner,
+    /// Another way in, for a user with whom it is shared.
+    pub entrance: Option<PathBuf>,
 }
 
 impl End {
@@ -32,7 +41,9 @@ impl End {
     pub(super) fn locate(&self) -> io::Result<Place> {
         match self {
             Self::Volume { root, path } => {
-                Place::new(root.clone(), path.trim_start_matches('/').into(), "the volume")
+                let entrance = root.entrance.as_ref().unwrap_or(&root.path);
+                let place = Place::new(entrance.clone(), path.trim_start_matches('/').into(), "the volume")?;
+                Ok(Place { root_path: root.path.clone(), ..place })
             }
             Self::Global { path, roots } => {
                 let refuse = |why: &str| Err(io::Error::other(why)).cannot("use", path.as_ref());

@@ -114,6 +114,16 @@ pub fn stamp(copy: impl AsFd, source: &Stat) -> Result<(), Errno> {
     fs::futimens(&copy, &times(source))
 }
 
+/// A program that could not run as its owner where it was must not gain that by a copy. In a shared volume,
+/// someone else may have written it.
+pub fn without_dormant_set_id(source: impl AsFd, stat: &Stat) -> Result<Stat, Errno> {
+    let (mut stat, set_id) = (*stat, (Mode::SUID | Mode::SGID).as_raw_mode());
+    if stat.st_mode & set_id != 0 && fs::fstatvfs(source)?.f_flag.contains(fs::StatVfsMountFlags::NOSUID) {
+        stat.st_mode &= !set_id;
+    }
+    Ok(stat)
+}
+
 pub fn times(stat: &Stat) -> Timestamps {
     Timestamps {
         last_access: Timespec { tv_sec: stat.st_atime, tv_nsec: stat.st_atime_nsec as _ },

@@ -5,6 +5,7 @@
 
 mod end;
 mod file;
+mod list;
 mod task;
 mod tree;
 
@@ -13,7 +14,8 @@ use std::num::NonZero;
 
 use rayon::prelude::*;
 
-pub use end::End;
+pub use end::{End, Root};
+pub use list::list;
 pub use task::{Failure, Meter, Task};
 
 /// Runs the tasks side by side.
@@ -31,6 +33,6 @@ pub fn once(source: &str, destination: &str) -> Result<crate::lifecycle::Progres
     let anywhere = |path: &str| End::Global { path: path.into(), roots: None };
     let (source, destination) = (anywhere(source), anywhere(destination));
     let meter = Meter::default();
-    run(&[Task { source, destination, subdirectory: None, flush: false }], &meter)?;
+    run(&[Task { source, destination, subdirectory: None, flush: false, may_be_missing: false }], &meter)?;
     Ok(meter.read())
 }

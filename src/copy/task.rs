@@ -17,6 +17,7 @@ pub struct Task {
     pub subdirectory: Option<String>,
     /// Whether to wait until the data is on disk.
     pub flush: bool,
+    pub may_be_missing: bool,
 }
 
 /// Counts what has been copied. Any thread may read it meanwhile.
@@ -24,11 +25,14 @@ pub struct Task {
 pub struct Meter {
     pub(super) bytes: AtomicU64,
     pub(super) files: AtomicU64,
+    pub(super) missing: AtomicU64,
 }
 
 impl Meter {
     pub fn read(&self) -> Progress {
-        Progress { bytes: self.bytes.load(Relaxed), files: self.files.load(Relaxed), ..Progress::default() }
+        let [bytes, files, missing] =
+            [&self.bytes, &self.files, &self.missing].map(|count| count.load(Relaxed));
+        Progress { bytes, files, missing, ..Progress::default() }
     }
 }
 

@@ -19,16 +19,23 @@ use super::file::{self, identity, kind};
 use super::task::{Failure, Meter, Task};
 use crate::sys::context::{Context, done_if};
 
-const DEEPEST: usize = 2000;
+pub(super) const DEEPEST: usize = 2000;
 /// How many files of one directory a thread takes at a time.
 const BATCH: usize = 256;
 /// Not blocking, in case a named pipe takes a file's place.
-const READ: OFlags = OFlags::RDONLY.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
-const READ_DIRECTORY: OFlags = READ.union(OFlags::DIRECTORY).union(OFlags::NOFOLLOW);
+pub(super) const READ: OFlags =
+    OFlags::RDONLY.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
+pub(super) const READ_DIRECTORY: OFlags = READ.union(OFlags::DIRECTORY).union(OFlags::NOFOLLOW);
 
 pub fn copy(task: &Task, meter: &Meter) -> Result<(), Failure> {
     let source = task.source.locate()?;
-    let from = source.open(READ)?;
+    let from = match source.open(READ) {
+        Err(error) if error.kind() == ErrorKind::NotFound && task.may_be_missing => {
+            meter.missing.fetch_add(1, Relaxed);
+            return Ok(());
+        }
+        opened => opened?,
+    };
     let stat = fs::fstat(&from).cannot("examine", &source.shown())?;
     let mut destination = task.destination.locate()?;
     let is_directory = || task.destination.name().is_none() || destination.open(DIRECTORY).is_ok();
@@ -188,7 +195,7 @@ impl<'a> Walk<'a> {
         }
         if let Some(copy) = self.create_or_link(stat, to, name)? {
             file::fill(source, stat, &copy, self.meter)?;
-            file::stamp(&copy, stat)?;
+            file::stamp(&copy, &file::without_dormant_set_id(source, stat)?)?;
         }
         self.meter.files.fetch_add(1, Relaxed);
         Ok(())

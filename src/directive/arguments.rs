@@ -225,7 +225,7 @@ impl<'a, 'job> Checker<'a, 'job> {
                 format!("write {key}={value}")
             }
             None => format!(
-                "remove it; there is no quoting, so a value cannot hold a space, and {}",
+                "remove it, or put a path that holds a space in quotes; {}",
                 advice::keys_of(self.rule)
             ),
         };

@@ -1,12 +1,23 @@
 //! What a directive asks for, once it has passed the rules.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Bytes, FsType, VolumeName};
+use super::text::{unquoted, words};
+use crate::model::{Bytes, FsType, VolumeName, WorkflowName, parse_duration};
 
 pub(super) const JOB_VARIABLE: &str = "DW_JOB_";
 pub(super) const PERSISTENT_VARIABLE: &str = "DW_PERSISTENT_";
 pub(super) const SHELL_CHARACTERS: &str = ";&|<>()$`\\\"'*?[{";
+
+/// The keys that DWS does not know, each after its command.
+pub(super) const OWN_KEYS: [(&str, &str); 4] = [
+    ("persistentdw", "access"),
+    ("create_persistent", "lifetime"),
+    ("copy_in", "missing"),
+    ("copy_out", "missing"),
+];
 
 /// One directive. It is stored and sent as its text.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,6 +57,17 @@ pub enum Command {
     /// `persistent` lists the persistent volumes that the container mounts.
     Container {
         persistent: Vec<VolumeName>,
+    },
+    /// Only for `warren volume`: uses a volume that another workflow is keeping, as if it were a persistent one.
+    Kept {
+        workflow: WorkflowName,
+        name: VolumeName,
+    },
+    /// Only for `warren volume`: lists a directory, at the time of a copy-out.
+    List {
+        source: Location,
+        /// Whether to add up what is below each entry.
+        is_deep: bool,
     },
     /// A command that only the site's own ruleset knows.
     Site,
@@ -122,10 +144,10 @@ pub(super) fn shell_character(argument: &str) -> Option<(usize, char)> {
 impl Directive {
     /// The first character that a shell would not take as plain text.
     pub fn shell_character(&self) -> Option<char> {
-        self.text.split(' ').skip(1).find_map(shell_character).map(|(_, character)| character)
+        words(&self.text).skip(1).find_map(shell_character).map(|(_, character)| character)
     }
 
-    /// With single spaces, beginning `#DW `: the form that DWS is sent.
+    /// With single spaces, beginning `#DW `.
     pub fn text(&self) -> &str {
         &self.text
     }
@@ -134,15 +156,44 @@ impl Directive {
         &self.command
     }
 
+    fn value(&self, key: &str) -> Option<&str> {
+        words(&self.text).find_map(|word| word.strip_prefix(key)?.strip_prefix('='))
+    }
+
     pub fn profile(&self) -> Option<&str> {
-        self.text.split(' ').find_map(|word| word.strip_prefix("profile="))
+        self.value("profile")
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.value("access") == Some("ro")
+    }
+
+    pub fn lifetime(&self) -> Option<Duration> {
+        parse_duration(self.value("lifetime")?).ok()?
+    }
+
+    /// Whether a source that does not exist is no failure.
+    pub fn may_be_missing(&self) -> bool {
+        self.value("missing") == Some("ok")
+    }
+
+    /// As DWS is sent it: without Warren's own keys, and with `path` applied to a copy's ends.
+    pub fn for_dws(&self, path: impl Fn(&str) -> String) -> String {
+        let command = words(&self.text).nth(1).unwrap_or_default();
+        let translate = |word: &str| match word.split_once('=') {
+            Some((key, _)) if OWN_KEYS.contains(&(command, key)) => None,
+            Some((key @ ("source" | "destination"), end)) if command.starts_with("copy_") => {
+                Some(format!("{key}={}", path(end)))
+            }
+            _ => Some(word.to_owned()),
+        };
+        words(&self.text).filter_map(translate).collect::<Vec<_>>().join(" ")
     }
 
     /// Whether it is a `copy_out`, or lets the job ask for copies as it runs.
     pub fn copies_out(&self) -> bool {
-        let mut required = self.text.split(' ').filter_map(|word| word.strip_prefix("requires="));
-        matches!(self.command, Command::CopyOut { .. })
-            || required.any(|words| words.split(',').any(|word| word == "copy-offload"))
+        matches!(self.command, Command::CopyOut { .. } | Command::List { .. })
+            || self.value("requires").is_some_and(|words| words.split(',').any(|word| word == "copy-offload"))
     }
 
     /// The environment variable in which the job finds this directive's volume.
@@ -177,7 +228,7 @@ impl std::str::FromStr for Directive {
     type Err = Unreadable;
 
     fn from_str(text: &str) -> Result<Self, Unreadable> {
-        let words: Vec<&str> = text.split_whitespace().collect();
+        let words: Vec<&str> = words(text).collect();
         let ["#DW", command, arguments @ ..] = words.as_slice() else {
             return Err(Unreadable::NoPrefix(text.into()));
         };
@@ -189,7 +240,7 @@ impl std::str::FromStr for Directive {
         let name = || value("name").map(VolumeName::from);
         let kind = || value("type").and_then(|kind| kind.parse().map_err(|_| Unreadable::Type(kind.into())));
         let capacity = |text: &str| parse_size::parse_size(text).map(Bytes).map_err(Unreadable::Capacity);
-        let end = |key| value(key).map(Location::from);
+        let end = |key| value(key).map(unquoted).map(Location::from);
         let command = match *command {
             "jobdw" => {
                 Command::JobDw { name: name()?, kind: kind()?, capacity: capacity(value("capacity")?)? }
@@ -209,6 +260,8 @@ impl std::str::FromStr for Directive {
                     .map(|(_, volume)| volume.into())
                     .collect(),
             },
+            "warren_kept" => Command::Kept { workflow: value("workflow")?.into(), name: name()? },
+            "warren_list" => Command::List { source: end("source")?, is_deep: value("deep").is_ok() },
             _ => Command::Site,
         };
         Ok(Self { text: words.join(" "), command })

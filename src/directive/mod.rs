@@ -16,6 +16,7 @@ mod references;
 mod rules;
 mod source;
 mod statement;
+mod symbols;
 mod text;
 mod validate;
 mod volumes;
@@ -28,6 +29,7 @@ pub use options::{is_array, node_count};
 pub use pattern::Pattern;
 pub use rules::{ArgumentRule, CommandRule, Rules, ValueRule};
 pub use source::{Source, script_warnings};
+pub use symbols::Symbols;
 pub use text::{clipped, lines, printable};
 pub use validate::Review;
 #[cfg(feature = "internals")]

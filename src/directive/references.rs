@@ -1,6 +1,6 @@
 //! What copies and containers point at: a volume of this job, or a path on a global file system.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::arguments::Draft;
 use super::diagnostic::Report;
@@ -8,7 +8,8 @@ use super::meaning::{
     Crossing, JOB_VARIABLE, Location, PERSISTENT_VARIABLE, SHELL_CHARACTERS, shell_character, variable,
 };
 use super::rules::Rules;
-use super::text::{Word, clipped, listed, quoted};
+use super::symbols::{below, climbs_out, has_symbol, symbols_in};
+use super::text::{Word, clipped, listed, quoted, unquoted};
 use super::{advice, datawarp};
 use crate::model::{FsType, nearest};
 
@@ -69,11 +70,13 @@ struct Volumes<'a> {
     /// In the order written.
     names: Vec<&'a str>,
     types: HashMap<&'a str, Option<&'a str>>,
+    read_only: HashSet<&'a str>,
 }
 
 impl<'a> Volumes<'a> {
     fn declared(drafts: &[Draft<'a>], command: &'static str, prefix: &'static str) -> Self {
         let declaring = drafts.iter().filter(|draft| draft.command == command);
+        let read_only = declaring.clone().filter(|draft| draft.written_value("access") == Some("ro"));
         let volumes: Vec<_> = declaring
             .filter_map(|draft| Some((draft.written_value("name")?, draft.written_value("type"))))
             .collect();
@@ -82,6 +85,7 @@ impl<'a> Volumes<'a> {
             prefix,
             names: volumes.iter().map(|(name, _)| *name).collect(),
             types: volumes.into_iter().collect(),
+            read_only: read_only.filter_map(|draft| draft.written_value("name")).collect(),
         }
     }
 
@@ -126,7 +130,10 @@ impl Job<'_> {
         let is_volume = |path: &str| !matches!(Location::from(path), Location::Global(_));
         let earlier_faults = report.faults();
         for key in ["source", "destination"] {
-            let Some(end) = draft.value(key).filter(|_| !report.is_full()) else { continue };
+            let Some(end) = self.end(draft, key).filter(|_| !report.is_full()) else { continue };
+            if self.check_own_words(draft, end, report) {
+                continue;
+            }
             match Location::from(end.text) {
                 Location::Job { volume, path } => {
                     self.check_inside(key, end, &self.scratch, &volume, &path, report)
@@ -134,7 +141,7 @@ impl Job<'_> {
                 Location::Persistent { volume, path } => {
                     self.check_inside(key, end, &self.persistent, &volume, &path, report)
                 }
-                Location::Global(path) if key == rabbit_end && path.starts_with('/') => {
+                Location::Global(path) if key == rabbit_end && path.starts_with(['/', '%']) => {
                     let is_backwards = draft.arguments.iter().any(|argument| is_volume(argument.value.text));
                     let opposite = if key == "source" { "copy_in" } else { "copy_out" };
                     let help = if is_backwards {
@@ -151,11 +158,15 @@ impl Job<'_> {
                 Location::Global(_) => self.check_global(key, end, report),
             }
         }
+        if let Some(missing) = draft.value("missing").filter(|_| self.reaches_a_shell) {
+            let help = "remove it, and have the job make the source on every node";
+            report.fault(missing, "the dws back end cannot do missing=ok", help);
+        }
         if report.faults() == earlier_faults {
             self.check_crossing(draft, report);
         }
         let is_sound_copy_out = draft.command == "copy_out" && report.faults() == earlier_faults;
-        let destination = draft.value("destination").filter(|_| is_sound_copy_out);
+        let destination = self.end(draft, "destination").filter(|_| is_sound_copy_out);
         if let Some(end) = destination.filter(|end| matches!(Location::from(end.text), Location::Job { .. }))
         {
             let message = format!("{} is deleted with the job, and this copy with it", quoted(end.text));
@@ -163,9 +174,48 @@ impl Job<'_> {
         }
     }
 
+    /// One end of a copy, without its quotes if the back end can carry what they may hold.
+    fn end<'a>(&self, draft: &Draft<'a>, key: &str) -> Option<Word<'a>> {
+        let end = draft.value(key)?;
+        Some(if self.reaches_a_shell { end } else { Word { text: unquoted(end.text), ..end } })
+    }
+
+    /// Quotes and symbols. True if there is a fault.
+    fn check_own_words(&self, draft: &Draft<'_>, end: Word<'_>, report: &mut Report) -> bool {
+        let ends =
+            ["source", "destination"].map(|key| self.end(draft, key).map(|end| Location::from(end.text)));
+        let is_shared = |end: &Location| matches!(end, Location::Job { volume, .. } if ["lustre", FsType::SHARED].iter().any(|kind| self.scratch.is(volume, kind)));
+        let (shown, is_per_node) = (quoted(end.text), has_symbol(end.text, 'n'));
+        let (message, help) = if self.reaches_a_shell && end.text.contains(char::is_whitespace) {
+            (
+                format!("the dws back end cannot copy {shown}, which holds a space"),
+                "give it a name without one",
+            )
+        } else if self.reaches_a_shell && is_per_node {
+            (
+                format!("the dws back end cannot do the %n in {shown}"),
+                "remove it; each slice lands in a directory of its own",
+            )
+        } else if is_per_node && (end.text.starts_with('$') || ends.iter().flatten().any(is_shared)) {
+            (
+                format!("the %n in {shown} has no node to stand for"),
+                "use %n only in the absolute path of a copy to or from an xfs or gfs2 volume",
+            )
+        } else if symbols_in(end.text).any(|(letter, at)| letter == 'd' && at > 0) {
+            (
+                format!("the %d in {shown} is the working directory, so it can only begin a path"),
+                "write %% for a % sign",
+            )
+        } else {
+            return false;
+        };
+        report.fault(end, message, help);
+        true
+    }
+
     /// Placement does the same for persistent volumes, whose types are not written in the job.
     fn check_crossing(&self, draft: &Draft<'_>, report: &mut Report) {
-        let kind = |key| match Location::from(draft.value(key)?.text) {
+        let kind = |key| match Location::from(self.end(draft, key)?.text) {
             Location::Job { volume, .. } => {
                 self.scratch.types.get(&*volume).copied()??.parse::<FsType>().ok()
             }
@@ -187,8 +237,7 @@ impl Job<'_> {
 
     /// These are legal in a file's name, so they are not refused unless a shell would expand them.
     fn warn_of_expansion(&self, end: Word<'_>, path: &str, report: &mut Report) {
-        let slurm_symbol = ["%j", "%u", "%x", "%A", "%a"].into_iter().find(|symbol| path.contains(symbol));
-        if let Some(sign) = path.matches(['$', '*']).find(|_| !self.reaches_a_shell).or(slurm_symbol) {
+        if let Some(sign) = path.matches(['$', '*']).find(|_| !self.reaches_a_shell) {
             let message = format!("`{sign}` in {} is taken literally", quoted(end.text));
             report.warn(end, message, "write the path in full; variables and wildcards are not expanded");
         }
@@ -233,6 +282,9 @@ impl Job<'_> {
         } else if volumes.is(name, "raw") {
             let message = format!("{key} {} is raw, and has no files to copy", quoted(reference.text));
             report.fault(reference, message, "give the volume type=xfs, gfs2 or lustre");
+        } else if key == "destination" && volumes.read_only.contains(name) {
+            let message = format!("{key} {} is read-only in this job", quoted(reference.text));
+            report.fault(reference, message, "remove access=ro from its persistentdw line");
         } else if climbs_out(path) {
             let message = format!("{key} {} leaves its volume", quoted(end.text));
             report.fault(end, message, "write the path without `..`");
@@ -248,20 +300,21 @@ impl Job<'_> {
             [] => "an absolute path".to_owned(),
             roots => format!("an absolute path under {}", listed(roots, "or")),
         };
-        // NNF compares text, so `//lus` and `/./lus` are not under `/lus`.
-        let below = || roots.iter().filter_map(|root| path.strip_prefix(root.trim_end_matches('/')));
-        let within = || below().filter(|rest| rest.is_empty() || rest.starts_with('/'));
+        let within = || below(path, roots);
         let (message, help) = if path.is_empty() {
             (
                 format!("{key} is empty"),
                 format!("write {} or {somewhere}; {ESCAPING}", self.some_reference("")),
             )
+        } else if path.starts_with("%d") && ["source", "destination"].contains(&key) {
+            // Where it leads is known once the job has been submitted.
+            return self.warn_of_expansion(end, path, report);
         } else if !path.starts_with('/') {
             let help = self.respelt(path).unwrap_or_else(|| match path.starts_with(['$', '~']) {
                 true => {
                     format!("write {somewhere}; only $DW_JOB_<name> and $DW_PERSISTENT_<name> are expanded")
                 }
-                false => format!("write {somewhere}; a relative path has no directory to start from"),
+                false => format!("write {somewhere}, or begin it with %d/ for the job's working directory"),
             });
             (format!("{key} {shown} is not an absolute path or a volume"), help)
         } else if self.global_roots.is_none() || within().any(|rest| !climbs_out(rest)) {
@@ -342,13 +395,3 @@ impl Job<'_> {
 }
 
 const ESCAPING: &str = "on a command line, use single quotes so that the shell leaves $DW_JOB_<name> alone";
-
-/// Whether `..` at any point leads above the directory where `path` starts.
-fn climbs_out(path: &str) -> bool {
-    let depth = path.split('/').try_fold(0_usize, |depth, step| match step {
-        "" | "." => Some(depth),
-        ".." => depth.checked_sub(1),
-        _ => Some(depth + 1),
-    });
-    depth.is_none()
-}

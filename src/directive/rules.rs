@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::meaning::OWN_KEYS;
 use super::pattern::Pattern;
 use crate::model::{FsType, Pool};
 
@@ -106,8 +107,8 @@ impl Rules {
             ("copy_out", copy()),
             ("container", vec![required("name", name()), required("profile", name()), binding]),
         ];
-        let commands =
-            commands.map(|(command, arguments)| CommandRule { command: command.into(), arguments });
+        let commands = commands
+            .map(|(command, arguments)| CommandRule { command: command.into(), arguments }.with_own_keys());
         Self {
             commands: commands.into(),
             presets: BTreeMap::new(),
@@ -120,7 +121,7 @@ impl Rules {
     /// Takes a site's rules in place of ours, for the commands that they cover.
     pub fn adopt(&mut self, site: Vec<CommandRule>) {
         self.commands.retain(|ours| site.iter().all(|theirs| theirs.command != ours.command));
-        self.commands.extend(site);
+        self.commands.extend(site.into_iter().map(CommandRule::with_own_keys));
     }
 
     pub(super) fn command_names(&self) -> Vec<&str> {
@@ -135,6 +136,25 @@ impl Rules {
 }
 
 impl CommandRule {
+    fn with_own_keys(mut self) -> Self {
+        for (_, key) in OWN_KEYS.into_iter().filter(|(command, _)| *command == self.command) {
+            let value = match key {
+                "access" => ValueRule::Text(Pattern::one_of(["ro", "rw"])),
+                "missing" => ValueRule::Text(Pattern::one_of(["ok"])),
+                _ => ValueRule::Any,
+            };
+            let key = Pattern::one_of([key]);
+            self.arguments.push(ArgumentRule {
+                key,
+                value,
+                required: false,
+                needs_value: true,
+                unique_within: None,
+            });
+        }
+        self
+    }
+
     pub(super) fn position(&self, key: &str) -> Option<usize> {
         self.arguments.iter().position(|rule| rule.key.matches(key))
     }

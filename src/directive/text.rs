@@ -8,6 +8,30 @@ pub fn lines(text: &str) -> impl Iterator<Item = &str> {
     ended.flat_map(|line| line.trim_end_matches('\r').split('\r'))
 }
 
+/// Split at any Unicode white space, as DWS splits them, except within the quotes around a copy's path.
+pub fn words(mut rest: &str) -> impl Iterator<Item = &str> {
+    std::iter::from_fn(move || {
+        rest = rest.trim_start();
+        let path = ["source=", "destination="].into_iter().find_map(|key| rest.strip_prefix(key));
+        let past_quotes = path.and_then(|path| {
+            let quote = path.chars().next().filter(|first| QUOTES.contains(first))?;
+            let (_, after) = path[1..].split_once(quote)?;
+            after.chars().next().is_none_or(char::is_whitespace).then_some(rest.len() - after.len())
+        });
+        let word;
+        (word, rest) =
+            rest.split_at(past_quotes.or_else(|| rest.find(char::is_whitespace)).unwrap_or(rest.len()));
+        Some(word).filter(|word| !word.is_empty())
+    })
+}
+
+const QUOTES: [char; 2] = ['"', '\''];
+
+/// A path without the quotes around it, if it has them.
+pub fn unquoted(path: &str) -> &str {
+    QUOTES.into_iter().find_map(|quote| path.strip_prefix(quote)?.strip_suffix(quote)).unwrap_or(path)
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Line<'a> {
     /// `None` in text that came from no file.
@@ -23,9 +47,8 @@ impl<'a> Line<'a> {
         lines(script).zip(1..).map(|(text, number)| Self { number: Some(number), text, preset: None })
     }
 
-    /// Split at any Unicode white space, as DWS splits them.
     pub fn words(self) -> impl Iterator<Item = Word<'a>> {
-        self.text.split_whitespace().map(move |text| Word { text, line: self })
+        words(self.text).map(move |text| Word { text, line: self })
     }
 
     pub fn whole(self) -> Word<'a> {

@@ -1,12 +1,13 @@
 //! What a back end demands of volumes beyond the ruleset, and would otherwise say only once the job is queued.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use super::advice;
 use super::arguments::Draft;
 use super::diagnostic::Report;
 use super::text::{Word, listed, quoted};
-use crate::model::{Bytes, FsType, Pool};
+use crate::model::{Bytes, FsType, Pool, parse_duration};
 
 /// A persistent volume's name becomes a Kubernetes label value.
 const LONGEST_PERSISTENT_NAME: usize = 63;
@@ -19,6 +20,7 @@ pub fn check(drafts: &[Draft<'_>], pools: &[Pool], report: &mut Report) {
             check_capacity(draft, pools, report);
             check_pool(draft, pools, report);
         }
+        check_lifetime(draft, report);
         let names_volume =
             matches!(draft.command, "jobdw" | "create_persistent" | "persistentdw" | "destroy_persistent");
         let Some(name) = draft.value("name").filter(|_| names_volume) else { continue };
@@ -37,6 +39,17 @@ fn check_type(draft: &Draft<'_>, report: &mut Report) {
         let message =
             format!("type {} is in the site's ruleset, but Warren cannot place it", quoted(kind.text));
         report.fault(kind, message, "write type=xfs, gfs2, raw or lustre");
+    }
+}
+
+fn check_lifetime(draft: &Draft<'_>, report: &mut Report) {
+    let is_sound = |text: &str| {
+        text.ends_with(['s', 'm', 'h', 'd'])
+            && parse_duration(text).is_ok_and(|time| time > Some(Duration::ZERO))
+    };
+    if let Some(lifetime) = draft.value("lifetime").filter(|lifetime| !is_sound(lifetime.text)) {
+        let message = format!("lifetime {} is not a length of time with its unit", quoted(lifetime.text));
+        report.fault(lifetime, message, "write one like lifetime=30d or lifetime=12h");
     }
 }
 

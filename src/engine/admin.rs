@@ -1,20 +1,18 @@
 //! The answers that change something. Each says what it affects, and can be a dry run.
 
-use std::collections::BTreeSet;
-
 use super::report::Change;
 use super::{Answer, Engine, FollowUp, QueryError};
 use crate::backend::{Fault, Order};
 use crate::config::BackendKind;
 use crate::directive::Command;
-use crate::lifecycle::{Action, CommandError, Job, Stage};
-use crate::model::{
-    Claim, Health, JobId, Moment, Owner, Rabbit, RabbitName, Request, VolumeName, WorkflowName, hostlist,
-    nearest,
-};
-use crate::placement::{Readiness, Seniority, Spec};
+use crate::lifecycle::{Action, CommandError, Job};
+use crate::model::{Claim, Health, JobId, Moment, Rabbit, RabbitName, WorkflowName, hostlist, nearest};
 
-fn unknown<'a>(kind: &'static str, name: &str, known: impl Iterator<Item = &'a str>) -> QueryError {
+pub(super) fn unknown<'a>(
+    kind: &'static str,
+    name: &str,
+    known: impl Iterator<Item = &'a str>,
+) -> QueryError {
     QueryError::Unknown { kind, name: name.into(), nearest: nearest(name, known).map(String::from) }
 }
 
@@ -124,8 +122,19 @@ impl Engine {
             .then((!dry_run).then_some(FollowUp::Apply(Order::Workflow(name, Action::Delete)))))
     }
 
-    pub(super) fn retry_copy_out(&mut self, job: Job, now: Moment) -> Result<Answer, QueryError> {
-        self.change(job, "retry the copy-out of", Vec::new(), false, |job| job.retry_copy_out(now))
+    pub(super) fn retry_copy_out(
+        &mut self,
+        job: Job,
+        to: Option<&String>,
+        now: Moment,
+    ) -> Result<Answer, QueryError> {
+        if let Some(to) = to {
+            self.require_own_storage("copy-out retry --to")?;
+            self.check_global(to)?;
+        }
+        self.change(job, "retry the copy-out of", Vec::new(), false, |job| {
+            job.retry_copy_out(to.cloned(), now)
+        })
     }
 
     pub(super) fn abandon_copy_out(
@@ -161,47 +170,5 @@ impl Engine {
             self.jobs.edit(job.spec().id, |record| *record = job);
         }
         Answer::of(Change { dry_run, action: format!("{verb} job {label}"), affects, job: Some(label) })
-    }
-
-    /// Queues a destroy job of Warren's own, under the owner's uid.
-    pub(super) fn destroy(
-        &mut self,
-        name: &VolumeName,
-        dry_run: bool,
-        now: Moment,
-    ) -> Result<Answer, QueryError> {
-        let volumes = &self.machine()?.volumes;
-        let volume =
-            volumes.get(name).ok_or_else(|| unknown("volume", name, volumes.keys().map(AsRef::as_ref)))?;
-        let (uid, rabbits) = (volume.owner, hostlist::encode(volume.slices.keys()));
-        let mut affects =
-            vec![format!("{} of {} on {rabbits}, owned by uid {uid}: deleted", volume.bytes, volume.kind)];
-        let users = self.jobs.active().filter(|job| job.spec().volumes().any(|volume| volume == name));
-        affects.extend(users.map(|job| format!("job {} ({}): goes first", job.spec().label, job.state())));
-        let mut report =
-            Change { dry_run, action: format!("destroy persistent volume {name}"), affects, job: None };
-        if !dry_run {
-            // The tally keeps the name that the first release stored.
-            let number = self.jobs.store.add("errands", 1)?;
-            let spec = Spec {
-                id: JobId::internal(number),
-                label: format!("destroy-{number}"),
-                workflow: format!("warren-destroy-{}-{number}", now.0).into(),
-                seniority: Seniority([now.0, u64::MAX, number]),
-                owner: Owner { uid, gid: Owner::PRIMARY_GROUP },
-                directives: vec![
-                    format!("#DW destroy_persistent name={name}")
-                        .parse()
-                        .map_err(|_| unknown("volume", name, std::iter::empty()))?,
-                ],
-                request: Request::nodes(0),
-                upstream: BTreeSet::new(),
-            };
-            report.job = Some(spec.label.clone());
-            let mut job = Job::new(spec, 0, now);
-            job.update_stage(&Stage::Queued(Readiness::Eligible), now);
-            self.jobs.insert(job);
-        }
-        Answer::of(report)
     }
 }

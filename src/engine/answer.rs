@@ -16,17 +16,16 @@ impl Engine {
     ) -> Result<Answer, QueryError> {
         let caller = *caller;
         match query {
-            Query::Disable { .. }
-            | Query::Enable { .. }
-            | Query::GiveUp { .. }
-            | Query::Release { .. }
-            | Query::Destroy { .. }
+            Query::Disable { .. } | Query::Enable { .. } | Query::GiveUp { .. } | Query::Release { .. }
                 if !self.settings.is_administrator(caller) =>
             {
                 Err(QueryError::NotAdministrator)
             }
             Query::Jobs { finished } => Answer::of(self.list_jobs(caller, *finished, now)?),
-            Query::Why { job } => Answer::of(self.describe(&self.own_job(job, caller)?, now)),
+            Query::Why { job } => match self.describe_array(job, caller, now)? {
+                Some(array) => Answer::of(array),
+                None => Answer::of(self.describe(&self.own_job(job, caller)?, now)),
+            },
             Query::Volumes => Answer::of(self.list_volumes(caller)?),
             Query::Rabbits => Answer::of(self.list_rabbits()?),
             Query::RabbitsOf { job } if self.private_jobs => {
@@ -48,8 +47,23 @@ impl Engine {
                     None => self.release(self.find_job(job)?, *dry_run, now),
                 }
             }
-            Query::Destroy { volume, dry_run } => self.destroy(volume, *dry_run, now),
-            Query::RetryCopyOut { job } => self.retry_copy_out(self.own_job(job, caller)?, now),
+            Query::Destroy { volume, dry_run } => {
+                self.destroy(volume, &self.own_volume(volume, caller)?, *dry_run, now)
+            }
+            Query::Visit { volume, job, path, visit } => {
+                let keeper = job.as_ref().map(|job| self.own_job(job, caller)).transpose()?;
+                self.visit(volume, keeper, path, visit, caller, now)
+            }
+            Query::StopVisit { job } => self.stop(self.own_job(job, caller)?, now),
+            Query::Extend { volume, length } => self.extend(volume, caller, Some(*length), now),
+            Query::Restore { volume } => self.extend(volume, caller, None, now),
+            Query::Grow { volume, size } => self.grow(volume, caller, *size),
+            Query::Share { volume, share } => self.share(volume, caller, *share),
+            Query::Unshare { volume, party } => self.unshare(volume, caller, *party),
+            Query::RetryCopyOutTo { job, to } => {
+                self.retry_copy_out(self.own_job(job, caller)?, Some(to), now)
+            }
+            Query::RetryCopyOut { job } => self.retry_copy_out(self.own_job(job, caller)?, None, now),
             Query::AbandonCopyOut { job, dry_run }
                 if self.settings.is_administrator(caller)
                     && self.unclaimed().any(|(name, _)| **name == **job) =>

@@ -38,9 +38,16 @@ impl Engine {
             }
         }
         self.jobs.edit(id, |job| {
+            let symbols = submission.symbols_for(&job.spec().directives);
+            if let Stage::Queued(readiness) = stage
+                && (&job.spec().request, &job.spec().symbols) != (&submission.request, &symbols)
+            {
+                job.unstage(readiness, now);
+            }
             let run = if matches!(stage, Stage::Ended(_)) { job } else { job.latest_run() };
             run.update_stage(&stage, now);
             submission.amend(&mut run.candidate);
+            run.change_symbols(symbols, now);
         });
     }
 
@@ -80,6 +87,6 @@ impl Engine {
             self.jobs.edit(id, |job| job.update_stage(&Stage::Ended(Ending::Otherwise), now));
         }
         self.unread.retain(|id, _| present.contains(id));
-        self.knows_all_jobs = true;
+        self.jobs.needs_plan |= !std::mem::replace(&mut self.knows_all_jobs, true);
     }
 }

@@ -121,6 +121,7 @@ impl JobTable {
                 (&old.queue_state, &old.needs, &old.spec) != (&new.queue_state, &new.needs, &new.spec);
             self.needs_plan |= job.is_over() || job.is_placeable() != before.is_placeable();
             self.needs_plan |= old.in_doubt != new.in_doubt;
+            self.needs_plan |= old.copy_stage != new.copy_stage && new.spec.fills().next().is_some();
             self.needs_plan |= old.verdict != new.verdict && new.verdict == Verdict::Unplanned;
             // If a power cut lost this change, the copy-out would be skipped.
             self.must_flush |= job.owes_copy_out() && !before.ran;

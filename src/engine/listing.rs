@@ -1,18 +1,22 @@
 //! The answers that change nothing.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::mem::discriminant;
 use std::time::Duration;
 
 use super::job_table::{FAILURES, LAST_USE, STATE_COUNT, STATE_MILLIS};
 use super::report::{
-    JobDetail, JobSummary, RabbitSummary, Statistics, TaskEnvironment, Timing, VolumeSummary,
+    FinishedCopy, JobDetail, JobSummary, RabbitSummary, Statistics, TaskEnvironment, Timing, VolumeSummary,
 };
 use super::{Answer, Engine, FollowUp, QueryError};
 use crate::backend::NotReady;
 use crate::config::BackendKind;
 use crate::directive::Command;
-use crate::lifecycle::{Job, Phase, State};
-use crate::model::{Bytes, FsType, Health, Machine, Moment, PoolName, VolumeName, hostlist};
+use crate::lifecycle::{Job, LISTING_KEY, Phase, Progress, State, USAGE_KEY};
+use crate::model::{
+    Bytes, Expiry, ExpiryStage, FsType, Health, Machine, Moment, PoolName, VolumeName, VolumeState, hostlist,
+};
 use crate::placement::{Ledger, Pick, QueueState, Snapshot, Verdict};
 use crate::slice;
 
@@ -60,6 +64,7 @@ impl Engine {
             state: job.state(),
             seconds_in_state: now.since(job.since).as_secs_f64(),
             reason,
+            group: group(job),
         }
     }
 
@@ -76,6 +81,12 @@ impl Engine {
             seconds: took.as_secs_f64(),
         };
         let deadline = job.next_deadline(&self.settings.limits).filter(|_| !job.is_stuck());
+        let copy = |(state, progress): (&State, &Progress)| FinishedCopy {
+            state: *state,
+            bytes: Bytes(progress.bytes),
+            files: progress.files,
+            seconds: job.timings.get(state).map_or(0.0, Duration::as_secs_f64),
+        };
         JobDetail {
             summary: self.summarize(job, now),
             workflow: job.spec().workflow.to_string(),
@@ -88,6 +99,10 @@ impl Engine {
             advice: job.advice(self.settings.limits.keep),
             notes: notes(job).collect(),
             at_rest: matches!(job.phase, Phase::Done | Phase::Kept(_)),
+            usage: job.finding(USAGE_KEY).unwrap_or_default(),
+            copies: job.copied.iter().map(copy).collect(),
+            tasks: Vec::new(),
+            listing: job.finding(LISTING_KEY),
         }
     }
 
@@ -113,7 +128,7 @@ impl Engine {
         let (machine, last_use) = (self.machine()?, self.jobs.store.tallies(LAST_USE)?);
         let mut concerned: HashMap<(&VolumeName, bool), Vec<String>> = HashMap::new();
         for job in self.jobs.active().filter(|job| !self.private_jobs || self.may_see(caller, job)) {
-            let holds_it = job.claim().is_some() || job.spec().creates().is_some();
+            let holds_it = job.claim().is_some();
             for name in job.spec().volumes() {
                 concerned.entry((name, holds_it)).or_default().push(job.spec().label.clone());
             }
@@ -121,7 +136,17 @@ impl Engine {
         let persistent = machine.volumes.iter().map(|(name, volume)| VolumeSummary {
             persistent: true,
             slices: volume.slices.clone(),
-            state: format!("{:?}", volume.state).to_lowercase(),
+            state: match volume.details.expiry {
+                Some(Expiry { stage: ExpiryStage::Closed(_), .. }) if volume.state == VolumeState::Active => {
+                    "expired".into()
+                }
+                _ => format!("{:?}", volume.state).to_lowercase(),
+            },
+            used_bytes: volume.details.used,
+            expires: volume.details.expiry.map(|expiry| expiry.at.to_string()),
+            expiring: volume.details.expiry.is_some_and(|expiry| expiry.stage != ExpiryStage::Distant),
+            shared_with: volume.details.shares.clone(),
+            unfinished_copy: volume.details.unfinished_copy.clone(),
             size_bytes: volume.bytes,
             users: [concerned.remove(&(name, true)).unwrap_or_default(), volume.outside_users.clone()]
                 .concat(),
@@ -169,6 +194,11 @@ impl Engine {
             users: Vec::new(),
             waiting: Vec::new(),
             last_use: None,
+            used_bytes: None,
+            expires: None,
+            expiring: false,
+            shared_with: BTreeSet::new(),
+            unfinished_copy: None,
         }
     }
 
@@ -210,6 +240,21 @@ impl Engine {
             rabbits: self.list_rabbits().unwrap_or_default(),
         })
     }
+}
+
+fn group(job: &Job) -> u64 {
+    let (candidate, mut hasher) = (&job.candidate, DefaultHasher::new());
+    let wait = if let Verdict::Wait(wait) | Verdict::Early(wait) = &candidate.verdict {
+        Some(discriminant(wait))
+    } else {
+        None
+    };
+    (job.spec().owner.uid, job.state(), discriminant(&job.reason()), wait).hash(&mut hasher);
+    job.spec().volumes().for_each(|name| name.hash(&mut hasher));
+    // Each failure is worth its own line.
+    job.failure.as_ref().map(|_| job.spec().id).hash(&mut hasher);
+    // JSON's readers hold only so many bits.
+    hasher.finish() >> 11
 }
 
 fn notes(job: &Job) -> impl Iterator<Item = String> {

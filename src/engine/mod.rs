@@ -6,6 +6,7 @@
 
 mod admin;
 mod answer;
+mod arrays;
 mod dispatch;
 mod doctor;
 mod dry_run;
@@ -19,6 +20,10 @@ pub mod report;
 mod settings;
 mod store;
 mod submission;
+mod visits;
+mod volume_admin;
+mod volume_error;
+mod volume_table;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -26,13 +31,17 @@ use std::sync::Arc;
 use dispatch::Dispatcher;
 pub use dispatch::{MOST_IN_FLIGHT, Task};
 use job_table::JobTable;
-pub use query::{Answer, FollowUp, Query, QueryError, Question};
+pub use query::{Answer, FollowUp, Query, QueryError, Question, Visit};
 pub use settings::Settings;
 pub use store::{Store, StoreError};
 #[cfg(feature = "internals")]
 pub use submission::Awaited;
 use submission::Unread;
 pub use submission::{Submission, reachable};
+#[cfg(feature = "internals")]
+pub use volume_error::{VisitError, VolumeError};
+pub use volume_table::Announcement;
+use volume_table::VolumeTable;
 
 use crate::backend::{Fault, NotReady};
 use crate::lifecycle::{Decision, Job, Phase, Reply, Stage, Workflow};
@@ -69,6 +78,8 @@ pub struct Output {
     pub decisions: BTreeMap<JobId, Decision>,
     pub nodes: Vec<NodeOrder>,
     pub tasks: Vec<Task>,
+    /// With the site's command for them.
+    pub announcements: Option<(Vec<String>, Vec<Announcement>)>,
     /// By ticket.
     pub answers: Vec<(u64, Result<Answer, QueryError>)>,
     /// From the last plan, unless the back end has since become unavailable.
@@ -93,6 +104,7 @@ pub enum NodeOrder {
 pub struct Engine {
     settings: Settings,
     jobs: JobTable,
+    volumes: VolumeTable,
     dispatcher: Dispatcher,
     /// The last view of the machine, which stays while the back end is not ready.
     machine: Option<Machine>,
@@ -115,6 +127,7 @@ pub struct Engine {
 impl Engine {
     pub fn open(settings: Settings, store: Store) -> Result<Self, StoreError> {
         Ok(Self {
+            volumes: VolumeTable::load(&store)?,
             jobs: JobTable::load(store)?,
             settings,
             dispatcher: Dispatcher::default(),

@@ -1,14 +1,17 @@
 //! What the command line may ask. Hosts only carry these and vouch for the caller.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::StoreError;
 use super::submission::Awaited;
+use super::volume_error::{VisitError, VolumeError};
 use crate::backend::{Fault, Order};
 use crate::directive::Source;
 use crate::lifecycle::{CommandError, Reason};
-use crate::model::{RabbitName, VolumeName, WorkflowName};
+use crate::model::{Bytes, Party, RabbitName, Share, VolumeName, WorkflowName};
 
 /// Sent between a command and a library that may be of different releases, so variants are only added.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -63,14 +66,61 @@ pub enum Query {
     RetryCopyOut {
         job: String,
     },
+    RetryCopyOutTo {
+        job: String,
+        to: String,
+    },
+    /// `job` is the one that is keeping the volume.
+    Visit {
+        volume: VolumeName,
+        job: Option<String>,
+        path: String,
+        visit: Visit,
+    },
+    StopVisit {
+        job: String,
+    },
+    Extend {
+        volume: VolumeName,
+        length: Duration,
+    },
+    Restore {
+        volume: VolumeName,
+    },
+    Grow {
+        volume: VolumeName,
+        size: Bytes,
+    },
+    Share {
+        volume: VolumeName,
+        share: Share,
+    },
+    Unshare {
+        volume: VolumeName,
+        party: Option<Party>,
+    },
     AbandonCopyOut {
         job: String,
         dry_run: bool,
     },
 }
 
+/// What `warren volume` does at a path within a volume. The other paths are absolute.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Visit {
+    List,
+    Measure,
+    Put { from: String },
+    Fetch { to: String },
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum QueryError {
+    #[error(transparent)]
+    Volume(#[from] VolumeError),
+    #[error(transparent)]
+    Visit(#[from] VisitError),
     #[error("only an administrator (root or the scheduler's own user) may do that")]
     NotAdministrator,
     #[error("job {0} belongs to another user")]

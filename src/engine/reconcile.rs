@@ -9,7 +9,7 @@ use super::dispatch::{Clearance, Subject};
 use super::{Engine, Input, Output, Question, StoreError};
 use crate::backend::{Fault, NotReady, Observation, Order};
 use crate::lifecycle::{
-    Action, Context, Decision, Desired, Ending, Job, Observed, Phase, Refused, Stage, State, Workflow,
+    Action, Context, Decision, Desired, Ending, Job, Observed, Phase, Refused, Stage, State, Terms, Workflow,
 };
 use crate::model::{JobId, Moment, Topology, VolumeState};
 use crate::placement::{NodeMap, PlanInputs, QueueState, Snapshot, Verdict, plan};
@@ -31,6 +31,7 @@ impl Engine {
             return Ok(None);
         }
         self.jobs.begin(now)?;
+        self.jobs.needs_plan |= self.volumes.due.take_if(|due| *due <= now).is_some();
         if self.settings.rules.is_ok() {
             self.retry_unread(now);
         }
@@ -41,6 +42,7 @@ impl Engine {
             output.answers.push((question.ticket, self.answer(&question, now)));
             self.settle(now);
         }
+        self.volumes.save(&self.jobs.store)?;
         self.jobs.commit(now)?;
         self.act(&mut output, now);
         Ok(Some(output))
@@ -56,7 +58,12 @@ impl Engine {
             self.jobs.mark_all_dirty();
         }
         let Ok(observation) = observation else { return };
-        if let Some(machine) = observation.machine {
+        if let Some(mut machine) = observation.machine {
+            if let Some(old) = self.machine.as_ref().filter(|_| machine.volumes == self.volumes.reported) {
+                machine.volumes = old.volumes.clone();
+            } else {
+                (self.volumes.reported, self.jobs.needs_plan) = (machine.volumes.clone(), true);
+            }
             self.jobs.needs_plan |= self.machine.as_ref() != Some(&machine);
             self.machine = Some(machine);
         }
@@ -173,9 +180,28 @@ impl Engine {
         jobs.expected_volumes.is_empty()
     }
 
+    fn refresh_volumes(&mut self, now: Moment) {
+        let Some(machine) = &mut self.machine else { return };
+        // Until the scheduler's queue is known, a volume may have users that are not on record.
+        let terms = Terms {
+            grace: self.settings.terms().grace.filter(|_| self.knows_all_jobs),
+            ..self.settings.terms()
+        };
+        let over;
+        (machine.volumes, over) = self.volumes.refresh(&self.jobs, terms, now);
+        for name in over {
+            if let Err(error) = self.start_destroy(&name, now) {
+                tracing::warn!("cannot destroy the expired volume {name}: {error}");
+            }
+        }
+    }
+
     /// False if it cannot plan yet.
     fn plan(&mut self, now: Moment) -> bool {
         let ready = self.has_caught_up(now);
+        if ready && self.not_ready.is_none() {
+            self.refresh_volumes(now);
+        }
         let (Some(machine), Some(cluster), None, true) =
             (&self.machine, &self.cluster, &self.not_ready, ready)
         else {
@@ -254,7 +280,10 @@ impl Engine {
             }
         }
         let lapses = self.jobs.expected_volumes.values().map(|(_, when)| *when + CATCH_UP);
-        output.wake_at = lapses.chain(self.jobs.next_timer()).min();
+        output.wake_at = lapses.chain(self.jobs.next_timer()).chain(self.volumes.due).min();
+        let announcements = Some(mem::take(&mut self.volumes.announcements)).filter(|all| !all.is_empty());
+        output.announcements =
+            announcements.map(|all| (self.settings.config.policy.expiry_command.clone(), all));
         for (subject, order) in self.maintenance_orders() {
             match self.dispatcher.request(subject, order, now) {
                 Clearance::Go(task) => output.tasks.push(task),
@@ -317,9 +346,11 @@ fn observed<'a>(not_ready: &'a Option<NotReady>, workflow: Option<&'a Workflow>)
     }
 }
 
-/// An administrator's destroy needs no nodes and runs nothing, but it waits its turn like any job.
+/// A job of Warren's own needs no nodes and runs nothing, but it waits its turn like any other.
 fn schedule_internal(job: &mut Job, now: Moment) {
     match (&job.candidate.queue_state, &job.candidate.verdict) {
+        // It has no storage of its own to keep.
+        _ if matches!(job.phase, Phase::Kept(_)) => drop(job.abandon_copy_out(now)),
         _ if job.failure.is_some() => job.update_stage(&Stage::Ended(Ending::Otherwise), now),
         _ if job.phase == Phase::Running => job.update_stage(&Stage::Ended(Ending::Succeeded), now),
         (QueueState::Queued(_), Verdict::Go(_)) => job.update_stage(&Stage::Granted(Vec::new()), now),

@@ -1,12 +1,12 @@
 //! The answers to queries. They are what `--json` prints, so fields are only ever added.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 use crate::directive::Directive;
-use crate::lifecycle::{Progress, Variables};
-use crate::model::{Bytes, FsType, NodeName, PoolName, RabbitName, VolumeName};
+use crate::lifecycle::{Listing, Progress, State, Usage, Variables};
+use crate::model::{Bytes, FsType, NodeName, PoolName, RabbitName, Share, VolumeName};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct JobSummary {
@@ -16,6 +16,9 @@ pub struct JobSummary {
     pub state: String,
     pub seconds_in_state: f64,
     pub reason: String,
+    /// Within one answer, the same for the jobs of one user that are doing or waiting for the same kind of thing.
+    #[serde(default)]
+    pub group: u64,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -37,6 +40,35 @@ pub struct JobDetail {
     pub notes: Vec<String>,
     /// Whether nothing more will happen unless someone acts.
     pub at_rest: bool,
+    /// How full each of its volumes was when it ended, where the back end knows.
+    #[serde(default)]
+    pub usage: Vec<Usage>,
+    #[serde(default)]
+    pub copies: Vec<FinishedCopy>,
+    /// For an array.
+    #[serde(default)]
+    pub tasks: Vec<TaskGroup>,
+    /// For `warren volume ls` and `du`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub listing: Option<Listing>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FinishedCopy {
+    /// `DataIn` or `DataOut`.
+    pub state: State,
+    pub bytes: Bytes,
+    pub files: u64,
+    pub seconds: f64,
+}
+
+/// The tasks of an array that are in one state.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TaskGroup {
+    pub state: String,
+    pub count: usize,
+    /// Written like a host list.
+    pub jobs: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -64,6 +96,20 @@ pub struct VolumeSummary {
     pub waiting: Vec<String>,
     /// In RFC 3339.
     pub last_use: Option<String>,
+    /// When it was last unmounted, where the back end knows.
+    #[serde(default)]
+    pub used_bytes: Option<Bytes>,
+    /// In RFC 3339.
+    #[serde(default)]
+    pub expires: Option<String>,
+    /// Whether that is near or past.
+    #[serde(default)]
+    pub expiring: bool,
+    #[serde(default)]
+    pub shared_with: BTreeSet<Share>,
+    /// The job whose copy into it was cut short.
+    #[serde(default)]
+    pub unfinished_copy: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::config::{Config, ConfigError};
 use crate::directive::Rules;
-use crate::lifecycle::Limits;
+use crate::lifecycle::{Limits, Terms};
 use crate::model::{Bytes, Scheduler};
 use crate::placement::Policy;
 
@@ -35,11 +35,15 @@ impl Settings {
             teardown_after: config.teardown_after.0,
             epilog: config.epilog_timeout.0,
             keep: config.keep_failed_copy_out.0,
+            // Slurm frees a job's nodes before its copy-out in any case.
+            copy_without_nodes: config.copy_without_nodes && scheduler == Scheduler::Flux,
         };
         let policy = Policy {
             maximums: config.policy.maximums.iter().map(|(&kind, &gib)| (kind, Bytes::gib(gib))).collect(),
             persistent_per_user: config.policy.persistent_per_user.map(Bytes::gib),
             only_creator: config.restrict_persistent_creation.then_some(operator),
+            max_lifetime: config.policy.max_lifetime.0,
+            stages_ahead: config.copy_without_nodes,
         };
         let rules = config.rules().map(Arc::new).map_err(Arc::new);
         Self { config, scheduler, operator, rules, limits, policy }
@@ -48,6 +52,10 @@ impl Settings {
     /// Tries once more to read a ruleset that was missing.
     pub fn with_rules_read_again(self) -> Self {
         if self.rules.is_ok() { self } else { Self::new(self.config, self.scheduler, self.operator) }
+    }
+
+    pub(super) fn terms(&self) -> Terms {
+        Terms { usual: self.config.policy.lifetime.0, grace: self.config.policy.grace.0 }
     }
 
     pub(super) fn is_administrator(&self, uid: u32) -> bool {

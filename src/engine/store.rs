@@ -12,6 +12,8 @@ use std::time::Duration;
 use rusqlite::types::FromSql;
 use rusqlite::{Connection, ErrorCode, Params, params};
 use rusqlite_migration::{M, Migrations};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::lifecycle::{Job, RecordError};
 use crate::model::{JobId, Moment};
@@ -36,6 +38,7 @@ const FORMATS: &[M] = &[
     ),
     // The tables are the same, but the first release cannot read the records that are written from now on.
     M::up(""),
+    M::up("CREATE TABLE volumes (identity TEXT PRIMARY KEY, record TEXT NOT NULL)"),
 ];
 
 /// How long `warren why` can still answer for a finished job.
@@ -223,6 +226,38 @@ impl Store {
         };
         let query = format!("SELECT id, record FROM jobs WHERE {condition}");
         self.run(|connection| connection.prepare_cached(&query)?.query_map(values, read)?.collect())
+    }
+
+    /// The tasks of a Slurm array that are over.
+    pub(super) fn finished_tasks(&self, array: &str) -> Result<Vec<Job>, StoreError> {
+        // A backquote is the character after the underscore.
+        let rows =
+            self.select("label > ?1 || '_' AND label < ?1 || '`' AND finished IS NOT NULL", [array])?;
+        Ok(rows.into_iter().filter_map(|(_, job)| job.ok()).collect())
+    }
+
+    /// What is kept of each persistent volume, by its identity.
+    pub(super) fn volumes<T: DeserializeOwned>(&self) -> Result<BTreeMap<String, T>, StoreError> {
+        let read = |row: &rusqlite::Row| Ok((row.get(0)?, row.get::<_, String>(1)?));
+        let rows: Vec<(String, String)> = self
+            .run(|connection| connection.prepare("SELECT * FROM volumes")?.query_map([], read)?.collect())?;
+        // One that cannot be read begins its lifetime again, which destroys nothing.
+        Ok(rows
+            .into_iter()
+            .filter_map(|(identity, text)| Some((identity, serde_json::from_str(&text).ok()?)))
+            .collect())
+    }
+
+    pub(super) fn set_volume(
+        &self,
+        identity: &str,
+        record: Option<&impl Serialize>,
+    ) -> Result<(), StoreError> {
+        match record {
+            Some(record) => self
+                .execute("REPLACE INTO volumes VALUES (?1, ?2)", [identity, &serde_json::to_string(record)?]),
+            None => self.execute("DELETE FROM volumes WHERE identity = ?1", [identity]),
+        }
     }
 
     /// Adds to a running total and returns it.

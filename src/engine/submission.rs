@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::config::ConfigError;
-use crate::directive::{Directive, Source};
+use crate::directive::{Directive, Source, Symbols};
 use crate::lifecycle::Stage;
 use crate::model::{JobId, Owner, Request, Scheduler};
 use crate::placement::{Candidate, QueueState, Seniority, Spec, Verdict};
@@ -25,6 +25,7 @@ pub struct Submission {
     /// See [`reachable`].
     pub upstream: BTreeSet<JobId>,
     pub tolerance: u32,
+    pub symbols: Symbols,
 }
 
 impl Submission {
@@ -41,6 +42,7 @@ impl Submission {
             request,
             upstream,
             tolerance: 0,
+            symbols: Symbols::default(),
         }
     }
 
@@ -51,10 +53,15 @@ impl Submission {
             workflow: scheduler.workflow(self.id),
             seniority: self.seniority,
             owner: Owner { uid: self.uid, gid: self.gid.unwrap_or(Owner::PRIMARY_GROUP) },
+            symbols: self.symbols_for(&directives),
             directives,
             request: self.request.clone(),
             upstream: self.upstream.clone(),
         }
+    }
+
+    pub(super) fn symbols_for(&self, directives: &[Directive]) -> Option<Box<Symbols>> {
+        directives.iter().any(Directive::has_symbols).then(|| self.symbols.clone().into())
     }
 
     /// Brings up to date what a scheduler lets its users change while a job is queued.

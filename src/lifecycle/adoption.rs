@@ -29,8 +29,14 @@ impl Job {
             return context;
         }
         // Slurm gives out ids again, so the name proves nothing.
-        let directives = self.spec().directives.iter().map(Directive::text);
-        if seen.owner == self.spec().owner.uid && directives.eq(&seen.directives) {
+        let is_same = |(ours, theirs): (&Directive, &String)| {
+            ours.has_symbols() || ours.text() == theirs || ours.for_dws(str::to_owned) == *theirs
+        };
+        let (ours, theirs) = (&self.spec().directives, &seen.directives);
+        if seen.owner == self.spec().owner.uid
+            && ours.len() == theirs.len()
+            && ours.iter().zip(theirs).all(is_same)
+        {
             self.adopt(seen, context.now);
             return context;
         }

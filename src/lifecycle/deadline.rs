@@ -23,6 +23,7 @@ pub struct Limits {
     pub teardown_after: Option<Duration>,
     pub epilog: Option<Duration>,
     pub keep: Option<Duration>,
+    pub copy_without_nodes: bool,
 }
 
 /// How far an observation may be expected to trail what the back end has done.
@@ -101,8 +102,10 @@ impl Job {
         };
         let staging_out =
             matches!(self.phase, Phase::Entering(State::PostRun | State::DataOut)) && !self.released;
-        let cleaning =
-            !self.released && !matches!(self.phase, Phase::Done | Phase::Running) && self.claim().is_some();
+        let cleaning = !self.released
+            && !self.freed_early
+            && !matches!(self.phase, Phase::Done | Phase::Running)
+            && self.claim().is_some();
         let deadlines = [
             after(conditions.missing, Some(LAG), Deadline::Missing),
             after(

@@ -104,12 +104,19 @@ impl Job {
         }
         let not_ready = self.conditions.not_ready.is_some();
         let (queue_state, verdict) = (&self.candidate.queue_state, &self.candidate.verdict);
-        let is_done = self.released || self.is_clean() || (not_ready && *queue_state == QueueState::Leaving);
+        let is_done = self.released
+            || self.freed_early
+            || self.is_clean()
+            || (not_ready && *queue_state == QueueState::Leaving);
         let desired = match (queue_state, verdict) {
             _ if is_done && self.undrained.is_none() => Desired::Release(self.artifacts_with_timings()),
             (QueueState::Queued(_), Verdict::Go(pick)) if !not_ready && self.is_placeable() => {
                 Desired::Schedule(pick.nodes.clone())
             }
+            (_, Verdict::Go(pick)) if self.is_ahead() && self.phase == Phase::Staged && !not_ready => {
+                Desired::Schedule(pick.nodes.clone())
+            }
+            _ if self.is_ahead() => Desired::Hold,
             (QueueState::Queued(_), _) => Desired::Hold,
             (QueueState::Granted(_), Verdict::Misplaced(why)) => {
                 Desired::Misplaced(Reason::Misplaced(why.clone()))
@@ -122,6 +129,7 @@ impl Job {
             || *queue_state == QueueState::Queued(Readiness::Unsatisfiable);
         let waits = matches!(queue_state, QueueState::Queued(_) | QueueState::Granted(_))
             && (is_blocked || self.conditions.activity.is_some());
+        let waits = waits || (self.is_ahead() && desired == Desired::Hold);
         let rabbits = self.claim().map(|claim| {
             hostlist::encode(claim.nodes.iter().filter_map(|node| Some(&topology.rabbit_for(node)?.name)))
         });

@@ -2,7 +2,7 @@
 
 use super::reason::{FailureSummary, Outcome, Step};
 use super::{Activity, Ending, Failure, Job, Note, Phase, Reason, State};
-use crate::placement::{QueueState, Readiness, Verdict};
+use crate::placement::{ClaimKind, QueueState, Readiness, Verdict};
 
 impl Job {
     /// One word: a DWS state while it is in one.
@@ -13,6 +13,7 @@ impl Job {
                 "Queued"
             }
             (Phase::Unproposed | Phase::Proposed | Phase::Deleting { again: true }, _) => "Waiting",
+            (Phase::Staged, _) => "Queued",
             (Phase::Running, _) => "Running",
             (Phase::Kept(_), _) => "Kept",
             (Phase::Collecting | Phase::Deleting { again: false }, _) => "Teardown",
@@ -24,6 +25,12 @@ impl Job {
 
     pub fn reason(&self) -> Reason {
         let step = match (self.phase, self.failure.clone()) {
+            _ if self.next_run.is_some()
+                && !self.ran
+                && matches!(self.candidate.queue_state, QueueState::Holding(_, ClaimKind::Ahead)) =>
+            {
+                Step::Unstaging
+            }
             (Phase::Kept(_), Some(failure)) if self.next_run.is_some() => {
                 return Reason::PreviousCopyOut(failure.into());
             }
@@ -36,6 +43,7 @@ impl Job {
             (Phase::Kept(_), Some(failure)) => return Reason::Kept(failure.into()),
             (Phase::Done, _) => return self.final_reason(),
             _ if self.claim().is_none() && !self.is_stopping() => return self.queued_reason(),
+            (Phase::Staged, _) => Step::Staged,
             (Phase::Running, _) => Step::Ready,
             (Phase::Entering(State::Setup), _) => Step::Creating,
             (Phase::Entering(State::DataIn), _) => Step::CopyingIn,
@@ -69,7 +77,8 @@ impl Job {
         let is_kept = matches!(self.phase, Phase::Kept(_));
         let is_mended =
             |note: &Note| self.is_mended() && matches!(note, Note::Failure(it) if it.is_only_of_copy_out());
-        self.notes.iter().filter(move |note| !is_mended(note)).map(if is_kept {
+        let is_over = |note: &Note| matches!(note, Note::CopyingOut(_)) && !self.is_copying_out();
+        self.notes.iter().filter(move |note| !is_mended(note) && !is_over(note)).map(if is_kept {
             Note::clone
         } else {
             Note::without_kept_results
@@ -96,7 +105,10 @@ impl Job {
             (_, Some((Ending::Undisclosed, _))) => Outcome::Undisclosed,
             _ => Outcome::Finished,
         };
-        let last_note = self.current_notes().filter(|note| !matches!(note, Note::LostNodes(_))).last();
+        let last_note = self
+            .current_notes()
+            .filter(|note| !matches!(note, Note::LostNodes(_) | Note::MissingSources { .. }))
+            .last();
         match (last_note, self.ended) {
             (Some(Note::CopyOutCompleted), _) if self.is_mended() => Reason::CopiedOutLate(outcome),
             (None, Some((_, ended))) if self.owes_copy_out() && self.failure.is_none() => {

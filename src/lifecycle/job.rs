@@ -10,7 +10,7 @@ use super::reason::Detail;
 use super::{Activity, Blockers, Cause, CommandError, Failure, Note, Progress, State, Variables};
 use crate::directive::{Command, Location};
 use crate::model::{Claim, Moment, NodeName, hostlist};
-use crate::placement::{Candidate, ClaimKind, QueueState, Readiness, Spec, Update, Verdict};
+use crate::placement::{Candidate, ClaimKind, CopyStage, QueueState, Readiness, Spec, Update, Verdict};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Job {
@@ -34,12 +34,18 @@ pub struct Job {
     pub may_be_requeued: bool,
     /// The scheduler need not wait for the rest of the clean-up.
     pub released: bool,
+    /// Its nodes need not wait for its copy-out.
+    pub freed_early: bool,
     pub failure: Option<Failure>,
     pub notes: Vec<Note>,
     /// For the job's standard error.
     pub notices: Vec<String>,
     /// How long each finished state took.
     pub timings: BTreeMap<State, Duration>,
+    /// How much each finished copy state moved.
+    pub copied: BTreeMap<State, Progress>,
+    /// Where the owner has asked for a failed copy-out to go instead.
+    pub redirect: Option<String>,
     pub variables: Variables,
     /// Nodes given up under `tolerance`.
     pub lost: BTreeSet<NodeName>,
@@ -62,6 +68,8 @@ pub enum Phase {
     Entering(State),
     /// Proposal is done, and the job waits for nodes and its claim.
     Proposed,
+    /// Its data is in place, and it waits for the nodes that it was staged for.
+    Staged,
     Running,
     /// This state failed with a copy-out owed. Teardown would delete the data, so it waits.
     Kept(State),
@@ -145,6 +153,9 @@ impl Job {
             next_run: None,
             may_be_requeued: false,
             released: false,
+            freed_early: false,
+            copied: BTreeMap::new(),
+            redirect: None,
             failure: None,
             notes: Vec::new(),
             notices: Vec::new(),
@@ -220,6 +231,7 @@ impl Job {
                 self.update_queue_state();
             }
             (Stage::Ended(ending), _) => self.end(*ending, now),
+            _ if self.is_ahead() => self.update_stage_ahead(stage, now),
             (Stage::Queued(readiness), QueueState::Granted(_)) => {
                 self.candidate.queue_state = QueueState::Queued(*readiness);
                 self.candidate.verdict = Verdict::Unplanned;
@@ -261,6 +273,7 @@ impl Job {
                 self.claimed = Some(now);
                 self.enter(Phase::Entering(State::Setup), now);
             }
+            Verdict::Unstage => self.unstage(Readiness::Eligible, now),
             Verdict::Never(reason) => {
                 self.candidate.verdict = Verdict::Never(reason.clone());
                 self.fail(Failure::new(Cause::Refused, reason));
@@ -292,6 +305,8 @@ impl Job {
     pub(super) fn enter(&mut self, phase: Phase, now: Moment) {
         (self.phase, self.since, self.conditions, self.pending) = (phase, now, Conditions::default(), None);
         match phase {
+            Phase::Entering(State::DataIn) => self.candidate.copy_stage = CopyStage::CopyingIn,
+            Phase::Entering(State::DataOut) => self.candidate.copy_stage = CopyStage::CopyingOut,
             Phase::Kept(_) => self.hold_as(ClaimKind::Kept),
             Phase::Collecting => self.pending = Some((Pending::Collect, now)),
             Phase::Done => self.candidate.queue_state = QueueState::Leaving,
@@ -309,14 +324,15 @@ impl Job {
         }
     }
 
-    /// The owner asks for a failed copy-out to be tried again.
-    pub fn retry_copy_out(&mut self, now: Moment) -> Result<(), CommandError> {
+    /// The owner asks for a failed copy-out to be tried again, perhaps `to` another directory.
+    pub fn retry_copy_out(&mut self, to: Option<String>, now: Moment) -> Result<(), CommandError> {
         let label = self.spec().label.clone();
         let state = match self.phase {
             Phase::Kept(state) => state,
             _ if self.is_copying_out() => return Err(CommandError::CopyingOut(label)),
             _ => return Err(CommandError::NothingToRetry(label)),
         };
+        self.redirect = to;
         self.enter(Phase::Entering(state), now);
         self.repeat_state(Pending::Retry, now);
         Ok(())
@@ -339,7 +355,7 @@ impl Job {
         match self.phase {
             _ if self.released || self.phase == Phase::Done => Err(CommandError::NothingToRelease(label)),
             Phase::Running => Err(CommandError::Running(label)),
-            _ if matches!(self.candidate.queue_state, QueueState::Queued(_)) => {
+            _ if self.is_ahead() || matches!(self.candidate.queue_state, QueueState::Queued(_)) => {
                 Err(CommandError::Queued(label))
             }
             _ => {

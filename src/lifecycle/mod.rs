@@ -11,17 +11,22 @@ mod deadline;
 mod decision;
 mod describe;
 mod failure;
+mod findings;
 mod format_1;
 mod job;
+mod lifetime;
 mod reason;
 mod record;
 mod requeue;
+mod staging;
 mod step;
 mod workflow;
 
 pub use deadline::Limits;
 pub use decision::{CopyOut, Decision, Desired};
+pub use findings::{Entry, LISTING_KEY, Listing, USAGE_KEY, Usage};
 pub use job::{Ending, Job, Phase, Stage};
+pub use lifetime::{ExpiryEvent, Lifetime, Terms};
 pub use reason::{Activity, Cause, CommandError, Failure, Note, Reason};
 #[cfg(feature = "internals")]
 pub use reason::{NoEffect, Outcome, Step};

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use thiserror::Error;
 
 use super::State;
-use crate::model::{Span, VolumeName, WorkflowName};
+use crate::model::{Span, VolumeName, WorkflowName, counted};
 use crate::placement::{Misplacement, Wait};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -199,6 +199,12 @@ pub enum Note {
     EarlierRun(Box<Note>),
     #[display("its record was lost, so its storage was taken over as it was found")]
     Adopted,
+    #[display("{} of the copy-{} did not exist, which missing=ok allows", counted(*count, "source"), if *is_outward { "out" } else { "in" })]
+    MissingSources { count: u64, is_outward: bool },
+    #[display(
+        "its nodes are freed, but its results are still being copied out; `warren why --watch {_0}` waits for them"
+    )]
+    CopyingOut(String),
     /// From a record in format 1, which kept only the words.
     Message(String),
 }
@@ -273,6 +279,10 @@ pub enum Step {
     Creating,
     #[display("copying data in")]
     CopyingIn,
+    #[display("its data is copied in, and it is waiting for the nodes that hold it")]
+    Staged,
+    #[display("removing what was copied in ahead, since it cannot start on those nodes now")]
+    Unstaging,
     #[display("mounting its storage")]
     Mounting,
     #[display("its storage is ready")]

@@ -12,9 +12,9 @@ use serde_json::Value;
 
 use super::job::{Conditions, Pending};
 use super::{Activity, Blockers, Ending, Failure, Job, Note, Phase, Progress, State, Variables, format_1};
-use crate::directive::Directive;
+use crate::directive::{Directive, Symbols};
 use crate::model::{JobId, Moment, Need, NodeName, Owner, RabbitName, Request, VolumeName, WorkflowName};
-use crate::placement::{Bindings, Candidate, Cutoff, Pin, QueueState, Seniority, Spec, Verdict};
+use crate::placement::{Bindings, Candidate, CopyStage, Cutoff, Pin, QueueState, Seniority, Spec, Verdict};
 
 const FORMAT: u32 = 2;
 
@@ -58,6 +58,12 @@ record! {
         directives: Vec<Directive>,
         request: Request,
         upstream: BTreeSet<JobId>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        symbols: Option<Box<Symbols>>,
+        #[serde(default)]
+        copy_stage: CopyStage,
+        #[serde(default)]
+        wasted_staging: bool,
         queue_state: QueueState,
         needs: Option<Vec<Need>>,
         pins: BTreeMap<VolumeName, Pin>,
@@ -79,6 +85,12 @@ record! {
         #[serde(default)]
         may_be_requeued: bool,
         released: bool,
+        #[serde(default)]
+        freed_early: bool,
+        #[serde(default)]
+        copied: BTreeMap<State, Progress>,
+        #[serde(default)]
+        redirect: Option<String>,
         failure: Option<Failure>,
         notes: Vec<Note>,
         notices: Vec<String>,
@@ -104,16 +116,16 @@ record! {
 
     Job {
         candidate: Candidate {
-            spec: Spec { id, label, workflow, seniority, owner, directives, request, upstream },
+            spec: Spec { id, label, workflow, seniority, owner, directives, request, upstream, symbols },
             bindings: Bindings { pins, cutoff },
-            queue_state, needs, verdict, in_doubt,
+            queue_state, needs, verdict, in_doubt, copy_stage, wasted_staging,
         },
         blockers: Blockers { nodes: blocking_nodes, rabbits: blocking_rabbits, data_location },
         conditions: Conditions {
             activity, progress, troubled, failed, missing, not_ready, stalled, deleted, repeated,
         },
         tolerance, phase, submitted, since, claimed, nodes, ran, ended, next_run, may_be_requeued, released, failure,
-        notes, notices, timings, variables, lost, undrained, artifacts, pending,
+        notes, notices, timings, variables, lost, undrained, artifacts, pending, freed_early, copied, redirect,
     }
 }
 

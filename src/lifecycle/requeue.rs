@@ -11,6 +11,7 @@ impl Job {
     pub fn is_superseded_by(&self, stage: &Stage) -> bool {
         match (stage, self.claim()) {
             _ if self.next_run.is_some() => false,
+            (Stage::Queued(_), _) if self.is_ahead() => false,
             (Stage::Queued(_), claim) => claim.is_some() || self.ended.is_some(),
             (Stage::Granted(nodes), Some(claim)) => {
                 let claimed: HashSet<_> = claim.nodes.iter().collect();
@@ -50,7 +51,7 @@ impl Job {
             next.candidate.bindings = self.candidate.bindings.clone();
             for note in self.current_failure().map(Note::Failure).into_iter().chain(self.current_notes()) {
                 match note {
-                    Note::LostNodes(_) => {}
+                    Note::LostNodes(_) | Note::CopyingOut(_) => {}
                     Note::EarlierRun(_) => next.add_note(note),
                     _ => next.add_note(Note::EarlierRun(note.into())),
                 }

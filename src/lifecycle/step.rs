@@ -7,8 +7,9 @@ use super::{
     Action, Activity, Cause, Ending, Failure, Job, Limits, Note, Phase, Proposal, Refused, Reply, State,
     Status, Trouble, Workflow,
 };
+use crate::directive::Symbols;
 use crate::model::{Moment, Topology};
-use crate::placement::{QueueState, Verdict};
+use crate::placement::{CopyStage, QueueState, Verdict};
 
 /// What the back end shows of one workflow.
 #[derive(Clone, Copy, Debug)]
@@ -58,7 +59,9 @@ impl Job {
         match (&self.pending, self.phase, seen) {
             (Some((Pending::FindBlockers { .. } | Pending::Verify, _)), ..) => Some(Action::FindBlockers),
             (Some((Pending::Force, _)), ..) => Some(Action::Force(self.working_nodes())),
-            (Some((Pending::Retry, _)), ..) => Some(Action::Retry),
+            (Some((Pending::Retry, _)), ..) => {
+                Some(self.redirect.clone().map_or(Action::Retry, Action::RetryTo))
+            }
             (Some((Pending::Collect, _)), ..) => Some(Action::Collect),
             (None, Phase::Entering(State::Proposal), None) => {
                 let spec = self.spec();
@@ -66,6 +69,7 @@ impl Job {
                     job: spec.label.clone(),
                     owner: spec.owner,
                     directives: spec.directives.clone(),
+                    symbols: spec.symbols.clone(),
                 }))
             }
             (None, Phase::Entering(state) | Phase::Kept(state), Some(seen))
@@ -101,8 +105,8 @@ impl Job {
                 (self.artifacts, self.pending) = (records, None);
             }
             (Action::Force(_), Some(Pending::Force), Ok(_))
-            | (Action::Retry, Some(Pending::Retry), Ok(_)) => self.pending = None,
-            (Action::Retry, Some(Pending::Retry), Err(refusal)) => {
+            | (Action::Retry | Action::RetryTo(_), Some(Pending::Retry), Ok(_)) => self.pending = None,
+            (Action::Retry | Action::RetryTo(_), Some(Pending::Retry), Err(refusal)) => {
                 self.add_note(Note::RetryRefused(refusal.0));
                 self.pending = None;
             }
@@ -190,7 +194,7 @@ impl Job {
         }
     }
 
-    fn advance(&mut self, Context { observed, now, .. }: Context) {
+    fn advance(&mut self, Context { observed, now, limits, .. }: Context) {
         let stopping = self.is_stopping();
         match (self.phase, observed) {
             (Phase::Unproposed, _) if stopping => self.finish_without_effect(Phase::Done, now),
@@ -213,13 +217,19 @@ impl Job {
             {
                 self.begin_again(now)
             }
-            (Phase::Entering(State::Setup | State::DataIn | State::PreRun), _) if stopping => {
+            (Phase::Entering(State::Setup | State::DataIn | State::PreRun) | Phase::Staged, _)
+                if stopping =>
+            {
                 self.enter(Phase::Collecting, now)
             }
+            (Phase::Staged, _) if !self.is_ahead() => self.enter(Phase::Entering(State::PreRun), now),
             (Phase::Entering(state) | Phase::Kept(state), Observed::Present(seen))
                 if seen.has_finished(state) =>
             {
-                self.complete(state, seen, now)
+                self.complete(state, seen, now);
+                if state == State::PostRun && limits.copy_without_nodes {
+                    self.free_nodes_for_copy_out();
+                }
             }
             (Phase::Running, _) if self.ended.is_some() => {
                 self.enter(if self.ran { Phase::Entering(State::PostRun) } else { Phase::Collecting }, now);
@@ -235,7 +245,16 @@ impl Job {
 
     fn complete(&mut self, state: State, seen: &Workflow, now: Moment) {
         self.timings.insert(state, now.since(self.since));
+        if let State::DataIn | State::DataOut = state {
+            self.candidate.copy_stage =
+                if state == State::DataIn { CopyStage::CopiedIn } else { CopyStage::CopiedOut };
+            self.copied.extend(seen.progress.map(|progress| (state, progress)));
+            if let Some(count @ 1..) = seen.progress.map(|progress| progress.missing) {
+                self.add_note(Note::MissingSources { count, is_outward: state == State::DataOut });
+            }
+        }
         let next = match state {
+            State::DataIn if self.is_ahead() => Phase::Staged,
             State::Proposal => {
                 self.candidate.needs = Some(seen.needs.clone());
                 Phase::Proposed
@@ -280,6 +299,16 @@ impl Job {
             (None, None) => {}
         }
         self.enter(next, now);
+    }
+
+    /// Takes new values for the symbols in its paths, which a workflow that it already has would not follow.
+    pub fn change_symbols(&mut self, symbols: Option<Box<Symbols>>, now: Moment) {
+        if self.candidate.spec.symbols != symbols && self.claim().is_none() && !self.is_stopping() {
+            self.candidate.spec.symbols = symbols;
+            if matches!(self.phase, Phase::Entering(State::Proposal) | Phase::Proposed) {
+                self.begin_again(now);
+            }
+        }
     }
 
     pub(super) fn begin_again(&mut self, now: Moment) {

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::directive::Directive;
+use crate::directive::{Directive, Symbols};
 use crate::model::{Claim, Need, NodeName, Owner, RabbitName};
 
 /// DWS's seven states, in order. The job runs between `PreRun` and `PostRun`.
@@ -99,6 +99,13 @@ pub struct Progress {
     /// A mover is alive and reports no progress, so there is no deadline.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unmeasured: bool,
+    /// How many sources did not exist, in copies that allow it.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub missing: u64,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 /// Stands for the node's name in the value of a variable that differs by node.
@@ -114,6 +121,8 @@ pub struct Proposal {
     pub job: String,
     pub owner: Owner,
     pub directives: Vec<Directive>,
+    /// Without them, a `%` in a path is only itself.
+    pub symbols: Option<Box<Symbols>>,
 }
 
 /// Something to do to one workflow. Each may be repeated, by any process, with no further effect.
@@ -130,6 +139,8 @@ pub enum Action {
     Force(Vec<NodeName>),
     /// Try a failed PostRun or DataOut again.
     Retry,
+    /// The same, with this directory in place of each copy-out's global destination.
+    RetryTo(String),
     /// Remove the workflow and whatever it still holds. Without a Teardown first, a volume that it was
     /// creating goes too, and one that it was to destroy stays.
     Delete,

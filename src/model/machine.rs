@@ -6,7 +6,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Allocation, Bytes, Clients, FsType, Health, NodeName, Pool, RabbitName, Segments, VolumeName, hostlist,
+    Allocation, Bytes, Clients, FsType, Health, NodeName, Pool, RabbitName, Segments, VolumeDetails,
+    VolumeName, hostlist,
 };
 
 /// The parts are shared so that one can change without copying or comparing the others.
@@ -39,6 +40,20 @@ pub struct Abilities {
     /// Set when a copy takes in every slice of a persistent volume, and not only the job's own.
     #[serde(default)]
     pub copies_every_slice: bool,
+    #[serde(default)]
+    pub readers: Readers,
+}
+
+/// What becomes of `access=ro`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Readers {
+    /// They run at once, and cannot write.
+    #[default]
+    Enforced,
+    /// They run at once, and are trusted not to write.
+    Trusted,
+    /// So, but only on lustre. On NNF, one job's teardown cuts another off from the same slice.
+    TrustedOnLustre,
 }
 
 /// The rabbits in name order, and the nodes wired to each.
@@ -140,6 +155,8 @@ pub struct Volume {
     /// Where a CSI pool's volume can be reached from.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub places: Vec<Segments>,
+    #[serde(default)]
+    pub details: VolumeDetails,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,6 +10,7 @@ mod ids;
 mod machine;
 mod node_set;
 mod pool;
+mod sharing;
 mod space;
 mod time;
 
@@ -19,9 +20,10 @@ pub use cluster::{Cluster, Filter, Node, NodeState, Request, Size, TooDeep};
 pub use fs_type::FsType;
 pub use health::Health;
 pub use ids::{JobId, NodeName, Owner, PoolName, RabbitName, Scheduler, VolumeName, WorkflowName};
-pub use machine::{Abilities, Machine, Rabbit, Topology, Volume, VolumeState};
+pub use machine::{Abilities, Machine, Rabbit, Readers, Topology, Volume, VolumeState};
 pub use node_set::NodeSet;
 pub use pool::Pool;
+pub use sharing::{Access, Expiry, ExpiryStage, Party, Share, VolumeDetails};
 pub use space::{Allocation, Allotment, Claim, Holder, Need, Spread};
 pub use time::{Moment, Span, parse_duration};
 

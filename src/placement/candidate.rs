@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::reason::{Misplacement, Refusal, Wait};
-use crate::directive::{Command, Directive};
+use crate::directive::{Command, Directive, Location, Symbols};
 use crate::model::{
     Allotment, Claim, JobId, Need, NodeName, NodeSet, Owner, RabbitName, Request, VolumeName, WorkflowName,
 };
@@ -32,6 +32,8 @@ pub struct Spec {
     pub request: Request,
     /// Jobs that this one depends on, directly or not. Hosts need only list destroy jobs.
     pub upstream: BTreeSet<JobId>,
+    /// Only if its directives have any.
+    pub symbols: Option<Box<Symbols>>,
 }
 
 impl Spec {
@@ -56,6 +58,29 @@ impl Spec {
     pub fn uses(&self) -> impl Iterator<Item = &VolumeName> {
         self.commands().filter_map(|command| match command {
             Command::PersistentDw { name } => Some(name),
+            _ => None,
+        })
+    }
+
+    /// Whether it asks for `name` with `access=ro`.
+    pub fn only_reads(&self, name: &VolumeName) -> bool {
+        let is_its = |directive: &&Directive| matches!(directive.command(), Command::PersistentDw { name: used } if used == name);
+        self.directives.iter().find(is_its).is_some_and(Directive::is_read_only)
+    }
+
+    pub fn copies_in(&self) -> bool {
+        self.commands().any(|command| matches!(command, Command::CopyIn { .. }))
+    }
+
+    /// The persistent volumes that it copies into, each with the stage in which it does.
+    pub fn fills(&self) -> impl Iterator<Item = (&VolumeName, CopyStage)> {
+        self.commands().filter_map(|command| match command {
+            Command::CopyIn { destination: Location::Persistent { volume, .. }, .. } => {
+                Some((volume, CopyStage::CopyingIn))
+            }
+            Command::CopyOut { destination: Location::Persistent { volume, .. }, .. } => {
+                Some((volume, CopyStage::CopyingOut))
+            }
             _ => None,
         })
     }
@@ -85,12 +110,36 @@ pub struct Candidate {
     pub verdict: Verdict,
     /// Its create or destroy is over, and is not known to count.
     pub in_doubt: bool,
+    pub copy_stage: CopyStage,
+    /// It has been staged ahead for nothing once, so this time it copies with its nodes.
+    pub wasted_staging: bool,
+}
+
+/// How far a job's copies have come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CopyStage {
+    #[default]
+    NotBegun,
+    CopyingIn,
+    CopiedIn,
+    CopyingOut,
+    CopiedOut,
 }
 
 impl Candidate {
     pub fn new(spec: Spec, readiness: Readiness) -> Self {
         let (queue_state, verdict) = (QueueState::Queued(readiness), Verdict::Unplanned);
-        Self { spec, queue_state, needs: None, bindings: Bindings::default(), verdict, in_doubt: false }
+        Self {
+            spec,
+            queue_state,
+            needs: None,
+            bindings: Bindings::default(),
+            verdict,
+            in_doubt: false,
+            copy_stage: CopyStage::NotBegun,
+            wasted_staging: false,
+        }
     }
 
     /// Whether its verdict can stand for as long as the node map and the [`Basis`](super::Basis) do.
@@ -146,6 +195,8 @@ pub enum ClaimKind {
     /// Within its nodes' share of their rabbits, so the scheduler's own accounting keeps it from overcommitting.
     Spare,
     Reserved,
+    /// Reserved before the scheduler has given the job its nodes, so that it can copy in meanwhile.
+    Ahead,
     /// For days perhaps, because its copy-out failed.
     Kept,
     /// Its Teardown is overdue on these rabbits.
@@ -192,8 +243,10 @@ pub enum Verdict {
     Wait(Wait),
     /// It may be given nodes.
     Go(Pick),
-    /// Its granted nodes are right, and this is now its to hold.
+    /// Its granted nodes are right, or it is to be staged ahead, and this is now its to hold.
     Admit(Claim, ClaimKind),
+    /// It was staged ahead on nodes that it can no longer have.
+    Unstage,
     /// It holds nodes, and waits for something that may never come.
     Stalled(Wait),
     /// It was granted nodes on which it cannot run.

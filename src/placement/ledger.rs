@@ -92,7 +92,7 @@ impl Ledger {
                     ledger.book(
                         &claim.allotments,
                         claim_kind,
-                        creates.is_none() && *claim_kind != ClaimKind::Kept,
+                        creates.is_none() && !matches!(claim_kind, ClaimKind::Kept | ClaimKind::Ahead),
                     );
                     let holder = creates.unwrap_or_else(|| Holder::Workflow(job.spec.workflow.clone()));
                     claimed.insert(holder, (claim, claim_kind));

@@ -7,6 +7,7 @@
 //! - Where: a job's `demand`, set against the `node_map`, gives its `requirements` and the `eligibility`
 //!   of each node. `pick` chooses among the nodes, with `selection`, or `shortfall` finds why it cannot.
 //!   `picker` does so for one job after another, and `grant` checks the nodes that the scheduler chose.
+//!   `staging` chooses them beforehand for a job that copies in without them.
 //! - Space: the `ledger` counts it, and `layout` shares it out.
 //! - Why: `reason` has every reason, and its wording.
 
@@ -29,11 +30,13 @@ mod requirements;
 mod selection;
 mod shortfall;
 mod snapshot;
+mod staging;
 mod view;
 mod volume_queue;
 
 pub use candidate::{
-    Bindings, Candidate, ClaimKind, Cutoff, Pick, Pin, QueueState, Readiness, Seniority, Spec, Verdict,
+    Bindings, Candidate, ClaimKind, CopyStage, Cutoff, Pick, Pin, QueueState, Readiness, Seniority, Spec,
+    Verdict,
 };
 pub use demand::estimate;
 pub use eligibility::Exclusion;

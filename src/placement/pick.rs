@@ -119,7 +119,7 @@ impl View<'_> {
     }
 
     /// Chooses idle nodes if there are enough, and keeps to the `previous` ones if they are as good.
-    fn pick_reserved(self, requirements: &Requirements, previous: &NodeSet) -> Result<Choice, Obstacle> {
+    pub fn pick_reserved(self, requirements: &Requirements, previous: &NodeSet) -> Result<Choice, Obstacle> {
         let none = NodeSet::default();
         let (eligible, busy) = (&requirements.eligibility.eligible, self.busy.unwrap_or(&none));
         let kept = previous & eligible;

@@ -86,6 +86,42 @@ impl<'a> Picker<'a> {
         choice
     }
 
+    /// Whether a job may have all these nodes now.
+    pub fn allows(&self, demand: Demand<'a>, nodes: &NodeSet) -> bool {
+        Requirements::new(self.view(), demand).is_ok_and(|it| nodes.is_subset(&it.eligibility.eligible))
+    }
+
+    /// The very nodes and space for a job, with none of the `avoided` nodes.
+    pub fn choose_exactly(&self, demand: &Demand<'a>, avoided: &NodeSet) -> Option<Choice> {
+        let mut requirements = Requirements::new(self.view(), demand.clone()).ok()?;
+        requirements.eligibility.eligible = &requirements.eligibility.eligible - avoided;
+        let is_open =
+            (&requirements.required & avoided).is_empty() && !requirements.eligibility.eligible.is_empty();
+        is_open.then(|| self.view().pick_reserved(&requirements, &NodeSet::default()).ok())?
+    }
+
+    /// Whether `choice` takes space that any of these demands lacks, or would then lack.
+    pub fn would_hinder(&self, choice: &Choice, demands: &[Demand<'a>]) -> bool {
+        let mut ledger = self.ledger.clone();
+        ledger.book(&choice.pick.reserved, &ClaimKind::Ahead, false);
+        let after = View { ledger: &ledger, ..self.view() };
+        let pick = |view: View, demand: &Demand<'a>| {
+            let choice =
+                Requirements::new(view, demand.clone()).and_then(|it| view.pick(&it, &NodeSet::default()));
+            choice.map(|choice| choice.pick.nodes)
+        };
+        let is_hindered = |demand| match pick(after, demand) {
+            Err(Obstacle::NoSpace(_)) => true,
+            later => later != pick(self.view(), demand),
+        };
+        !choice.pick.reserved.is_empty() && demands.iter().any(is_hindered)
+    }
+
+    pub fn expect_busy(&mut self, nodes: &NodeSet) {
+        self.choices.clear();
+        self.busy = &self.busy | nodes;
+    }
+
     pub fn commit(&mut self, choice @ Choice { pick, likely }: &Choice, seniority: Seniority) {
         if choice.is_free() {
             return;

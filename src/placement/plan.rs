@@ -9,6 +9,7 @@ use super::grant::Grant;
 use super::picker::Picker;
 use super::reason::{ExclusionReason, Refusal, Wait};
 use super::requirements::{node_count, quota};
+use super::staging::Staging;
 use super::view::View;
 use super::volume_queue::{Entry, VolumeQueue};
 use super::{
@@ -90,8 +91,13 @@ fn decide<'a>(
             None => Grant::new(inputs, job, nodes).verify(&mut queue, &ideal, &mut ledger),
         });
     }
-    let mut planner =
-        Queue { inputs, queue, picker: Picker::new(node_map, ideal, ledger, inputs.busy.clone()) };
+    let picker = Picker::new(node_map, ideal, ledger, inputs.busy.clone());
+    let mut planner = Queue { inputs, queue, picker, staging: Staging::default() };
+    for Entry { job, verdict, .. } in &mut entries {
+        if let Some(claim) = job.staged_claim() {
+            *verdict = Some(planner.staging.keep(&mut planner.picker, inputs.demand(job), claim));
+        }
+    }
     let conclude = |Entry { job, bindings, verdict, .. }| {
         let verdict = match job.queue_state {
             QueueState::Queued(readiness) => Some(planner.verdict(job, readiness, verdict)),
@@ -118,6 +124,7 @@ struct Queue<'a> {
     inputs: PlanInputs<'a>,
     queue: VolumeQueue<'a>,
     picker: Picker<'a>,
+    staging: Staging<'a>,
 }
 
 impl<'a> Queue<'a> {
@@ -126,7 +133,7 @@ impl<'a> Queue<'a> {
         if let Some(refusal @ Verdict::Never(_)) = by_name {
             return refusal;
         }
-        match (self.check_feasible(job), by_name, readiness) {
+        let verdict = match (self.check_feasible(job), by_name, readiness) {
             (Err(reason), ..) => Verdict::Never(reason),
             (Ok(()), Some(early), _) => early,
             (Ok(()), None, Readiness::Held | Readiness::Dependent | Readiness::Unsatisfiable) => {
@@ -134,7 +141,11 @@ impl<'a> Queue<'a> {
             }
             (Ok(()), None, Readiness::Stopped) if self.would_hold_anything(job) => Verdict::Ineligible,
             (Ok(()), None, Readiness::Eligible | Readiness::Stopped) => self.take_turn(job),
+        };
+        if readiness == Readiness::Eligible && matches!(verdict, Verdict::Early(_) | Verdict::Wait(_)) {
+            self.queue.expect_copies(job);
         }
+        verdict
     }
 
     /// Whether to let it go would cost other jobs a turn, space or nodes.
@@ -152,7 +163,11 @@ impl<'a> Queue<'a> {
         let PlanInputs { machine, node_map, policy, .. } = self.inputs;
         let demand = self.inputs.demand(job);
         policy.check(&job.spec, &machine.abilities, node_count(node_map, &demand))?;
-        if job.spec.destroys().is_some() { Ok(()) } else { Ok(self.picker.check_at_best(demand)?) }
+        if job.spec.destroys().is_some() || job.spec.id.is_internal() {
+            Ok(())
+        } else {
+            Ok(self.picker.check_at_best(demand)?)
+        }
     }
 
     fn take_turn(&mut self, job: &'a Candidate) -> Verdict {
@@ -172,7 +187,8 @@ impl<'a> Queue<'a> {
                 Verdict::Proposing
             }
             (Some(_), Some(name)) => self.destroy(job, name),
-            (Some(_), None) => self.pick(job),
+            (Some(_), None) if job.spec.id.is_internal() => self.visit(job),
+            (Some(_), None) => self.stage_ahead(job).unwrap_or_else(|| self.pick(job)),
         }
     }
 
@@ -185,6 +201,26 @@ impl<'a> Queue<'a> {
             Err(obstacle) if !job.spec.id.is_internal() => Verdict::Wait(Wait::Obstacle(obstacle)),
             _ => Verdict::Go(Pick::default()),
         }
+    }
+
+    /// `warren volume` needs its turn, and no nodes.
+    fn visit(&mut self, job: &'a Candidate) -> Verdict {
+        if let Err(obstacle) = self.picker.view().check_volume_rabbits(&self.inputs.demand(job)) {
+            return Verdict::Wait(Wait::Obstacle(obstacle));
+        }
+        self.queue.take(job);
+        Verdict::Go(Pick::default())
+    }
+
+    fn stage_ahead(&mut self, job: &'a Candidate) -> Option<Verdict> {
+        let demand = self.inputs.policy.stages_ahead.then(|| self.inputs.demand(job))?;
+        let may_stage = job.may_stage_ahead() && job.queue_state == QueueState::Queued(Readiness::Eligible);
+        let verdict = may_stage.then(|| self.staging.stage(&mut self.picker, job, &demand)).flatten();
+        match verdict {
+            Some(_) => self.queue.take(job),
+            None => self.staging.pass(demand),
+        }
+        verdict
     }
 
     fn pick(&mut self, job: &'a Candidate) -> Verdict {

@@ -1,13 +1,14 @@
 //! What the site and the back end allow, wherever the job would go.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::Spec;
 use super::reason::{Refusal, VolumeRefusal};
-use crate::directive::{Command, Crossing, Location};
-use crate::model::{Abilities, Bytes, FsType, Volume, VolumeName};
+use crate::directive::{Command, Crossing, Directive, Location};
+use crate::model::{Abilities, Bytes, FsType, Readers, Volume, VolumeName};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policy {
@@ -16,6 +17,11 @@ pub struct Policy {
     pub persistent_per_user: Option<Bytes>,
     /// If set, the one user besides root who may create persistent volumes.
     pub only_creator: Option<u32>,
+    #[serde(default)]
+    pub max_lifetime: Option<Duration>,
+    /// Whether jobs copy in before they have their nodes.
+    #[serde(default)]
+    pub stages_ahead: bool,
 }
 
 impl Policy {
@@ -33,6 +39,12 @@ impl Policy {
         if spec.creates().is_some() && self.only_creator.is_some_and(|creator| ![0, creator].contains(&uid)) {
             return Err(Refusal::CreationRestricted);
         }
+        if let Some((asked, most)) =
+            spec.directives.iter().find_map(Directive::lifetime).zip(self.max_lifetime)
+            && asked > most
+        {
+            return Err(Refusal::OverLifetime { asked, most });
+        }
         for (&kind, &most) in &self.maximums {
             let volumes = spec.commands().filter_map(Command::new_volume);
             let asked: Bytes = volumes.filter(|(asked, _)| *asked == kind).map(|(_, bytes)| bytes).sum();
@@ -42,6 +54,16 @@ impl Policy {
             }
         }
         Ok(())
+    }
+
+    /// Whether a volume may have `each` in each slice, and so `more` on top of what its owner has `held`.
+    pub fn check_growth(&self, kind: FsType, each: Bytes, held: Bytes, more: Bytes) -> Result<(), Refusal> {
+        match self.maximums.get(&kind) {
+            Some(&most) if kind.is_sliced() && each > most => {
+                Err(Refusal::OverMaximum { asked: each, kind, nodes: 1, most })
+            }
+            _ => self.check_quota(held, more),
+        }
     }
 
     pub(super) fn check_quota(&self, held: Bytes, asked: Bytes) -> Result<(), Refusal> {
@@ -58,10 +80,21 @@ pub(super) fn check_use(
     name: &VolumeName,
     kind: FsType,
     volumes: &BTreeMap<VolumeName, Volume>,
+    readers: Readers,
 ) -> Result<(), Refusal> {
     let kind_of =
         |volume: &VolumeName| if volume == name { Some(kind) } else { Some(volumes.get(volume)?.kind) };
     let is_within = |end: &Location| matches!(end, Location::Persistent { volume, .. } if volume == name);
+    let is_per_node = |directive: &Directive| directive.has_symbol('n') && directive.ends().any(is_within);
+    let refusal = match (kind, spec.only_reads(name)) {
+        (FsType::Raw, true) => Some(VolumeRefusal::RawReader),
+        (FsType::Xfs | FsType::Gfs2, true) if readers == Readers::TrustedOnLustre => {
+            Some(VolumeRefusal::SlicedReader)
+        }
+        (FsType::Lustre, _) if spec.directives.iter().any(is_per_node) => Some(VolumeRefusal::NoNodeIndex),
+        _ => None,
+    };
+    refusal.map_or(Ok(()), |why| Err(Refusal::Volume(name.clone(), why)))?;
     spec.commands().try_for_each(|command| match (command, kind) {
         (Command::CopyIn { source, destination } | Command::CopyOut { source, destination }, FsType::Raw)
             if is_within(source) || is_within(destination) =>

@@ -3,13 +3,16 @@
 //! A field named `job` is a job's label, and one named `hosts` is a host list.
 
 use std::fmt;
+use std::time::Duration;
 
 use derive_more::Display;
 use serde::{Deserialize, Serialize};
 use thiserror::Error;
 
 use crate::directive::Crossing;
-use crate::model::{Bytes, FsType, Health, NodeName, PoolName, RabbitName, VolumeName, counted};
+use crate::model::{
+    Bytes, FsType, Health, Moment, NodeName, PoolName, RabbitName, Span, VolumeName, counted,
+};
 
 /// Why a job can never run.
 #[derive(Clone, Debug, PartialEq, Eq, Error, Serialize, Deserialize)]
@@ -32,6 +35,12 @@ pub enum Refusal {
          (policy.persistent_per_user); destroy a volume first"
     )]
     OverQuota { held: Bytes, asked: Bytes, most: Bytes },
+    #[error("the job asks for a lifetime of {}; the limit is {} (policy.max_lifetime)", Span(*asked), Span(*most))]
+    OverLifetime { asked: Duration, most: Duration },
+    #[error(
+        "persistent volume {0} has expired; its owner can open it again with `warren volume restore {0}`"
+    )]
+    Expired(VolumeName),
     #[error("persistent volume {0} {1}")]
     Volume(VolumeName, VolumeRefusal),
     #[error("job {job} is already creating persistent volume {volume}; choose another name")]
@@ -67,8 +76,16 @@ pub enum VolumeRefusal {
     BeingDestroyed,
     #[display("is being destroyed by job {job}")]
     BeingDestroyedBy { job: String },
-    #[display("belongs to uid {owner}, and only its owner may {} it", if *destroy { "destroy" } else { "use" })]
+    #[display("belongs to uid {owner}, and only its owner may {}", if *destroy { "destroy it" } else { "use it or share it" })]
     NotOwner { owner: u32, destroy: bool },
+    #[display("is shared with you read-only; add access=ro to its persistentdw line")]
+    ReadOnly,
+    #[display("is raw, which cannot be mounted read-only; remove access=ro")]
+    RawReader,
+    #[display("is not lustre, the only type for which the dws back end can do access=ro; remove access=ro")]
+    SlicedReader,
+    #[display("is one file system for all nodes, so %n has no node to stand for; remove %n")]
+    NoNodeIndex,
     #[display("is raw, and has no file system to copy to or from")]
     RawCopy,
     #[display("cannot take part in that copy: {}", Crossing::Impossible)]
@@ -88,6 +105,8 @@ pub enum Wait {
     Volume(VolumeName, VolumeWait),
     #[display("waiting to destroy volume {_0} until its users are done: {_1}")]
     Users(VolumeName, Listed<VolumeUser>),
+    #[display("waiting for earlier jobs to start, so that its data can be copied in ahead of its own turn")]
+    Staging,
     #[display("waiting because {_0}")]
     Obstacle(Obstacle),
 }
@@ -322,6 +341,20 @@ pub enum Notice {
          as in sh -c './solver \"$DW_JOB_name\"'; a path passed from the script leads to the first node's slice"
     )]
     PathsDiffer,
+    #[display(
+        "this back end cannot stop the job from writing to volume {_0}, which it asked for with access=ro"
+    )]
+    TrustedReader(VolumeName),
+    #[display(
+        "volume {volume} expires at {at}; its owner can put that off with `warren volume extend {volume} DURATION`"
+    )]
+    Expiring { volume: VolumeName, at: Moment },
+    #[display(
+        "volume {_0} has expired, and will be destroyed unless its owner runs `warren volume restore {_0}`"
+    )]
+    Expired(VolumeName),
+    #[display("job {job} did not finish its copy into volume {volume}, so files may be missing or cut short")]
+    UnfinishedCopy { volume: VolumeName, job: String },
     #[display("{crossing} ({directive})")]
     Crossing { crossing: Crossing, directive: String },
 }

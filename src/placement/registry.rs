@@ -9,7 +9,10 @@ use super::candidate::Pin;
 use super::reason::{Refusal, VolumeRefusal, VolumeWait, Wait};
 use super::{Candidate, Policy, QueueState, Readiness, Seniority, Spec, policy};
 use crate::directive::Command;
-use crate::model::{Bytes, FsType, JobId, Volume, VolumeName, VolumeState, nearest};
+use crate::model::{
+    Access, Bytes, Expiry, ExpiryStage, FsType, JobId, Machine, Readers, Volume, VolumeName, VolumeState,
+    nearest,
+};
 
 /// The volumes that exist, and those that queued jobs will create or destroy.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,6 +22,8 @@ pub struct Registry {
     pub(super) destroyers: BTreeMap<VolumeName, Destroyer>,
     /// The names that a stopped job may or may not have created or destroyed, with that job's label.
     pub(super) in_doubt: BTreeMap<VolumeName, String>,
+    #[serde(default)]
+    readers: Readers,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,8 +57,8 @@ pub(super) struct Resolved {
 pub(super) type Failures<'a> = &'a dyn Fn(JobId) -> Option<String>;
 
 impl Registry {
-    pub(super) fn of(volumes: &Arc<BTreeMap<VolumeName, Volume>>) -> Self {
-        Self { volumes: volumes.clone(), ..Self::default() }
+    pub(super) fn of(machine: &Machine) -> Self {
+        Self { volumes: machine.volumes.clone(), readers: machine.abilities.readers, ..Self::default() }
     }
 
     /// May `spec` create `name`, on `nodes` nodes?
@@ -116,7 +121,7 @@ impl Registry {
             }
             _ => {}
         }
-        let (resolved, owner, shared, kind) = match (creator, volume) {
+        let (resolved, owner, access, kind) = match (creator, volume) {
             (Some(Creator { label, dependent: Some(creator), .. }), _)
                 if pin.is_none() && spec.seniority < *creator =>
             {
@@ -124,18 +129,26 @@ impl Registry {
             }
             (Some(creator), _) => {
                 let wait = Some(Wait::Creator { volume: name.clone(), job: creator.label.clone() });
-                (Resolved { pin: Pin::MadeBy(creator.id), wait }, creator.owner, false, creator.kind)
+                (Resolved { pin: Pin::MadeBy(creator.id), wait }, creator.owner, Access::None, creator.kind)
             }
             (None, Some(volume)) => {
-                (resolve_existing(name, volume, spec)?, volume.owner, volume.shared, volume.kind)
+                // Who is in a group is for the back end to find out, since that can take long.
+                let shared = Access::of(&volume.details.shares, spec.owner.uid, |_| true);
+                let access = if volume.shared { Access::Write } else { shared };
+                (resolve_existing(name, volume, spec, pin)?, volume.owner, access, volume.kind)
             }
             (None, None) => return Err(self.missing(name)),
         };
         let destroying = spec.destroys().is_some();
-        if owner != spec.owner.uid && (destroying || !shared) {
-            return refuse(VolumeRefusal::NotOwner { owner, destroy: destroying });
+        match access {
+            _ if owner == spec.owner.uid => {}
+            _ if destroying || access == Access::None => {
+                return refuse(VolumeRefusal::NotOwner { owner, destroy: destroying });
+            }
+            Access::Read if !spec.only_reads(name) => return refuse(VolumeRefusal::ReadOnly),
+            _ => {}
         }
-        policy::check_use(spec, name, kind, &self.volumes)?;
+        policy::check_use(spec, name, kind, &self.volumes, self.readers)?;
         match self.destroyers.get(name) {
             Some(destroyer)
                 if destroyer.id != spec.id && (destroying || spec.seniority > destroyer.closed_after) =>
@@ -159,7 +172,19 @@ impl Registry {
     }
 }
 
-fn resolve_existing(name: &VolumeName, volume: &Volume, spec: &Spec) -> Result<Resolved, Refusal> {
+fn resolve_existing(
+    name: &VolumeName,
+    volume: &Volume,
+    spec: &Spec,
+    pin: Option<&Pin>,
+) -> Result<Resolved, Refusal> {
+    if let Some(Expiry { stage: ExpiryStage::Closed(closed), .. }) = volume.details.expiry
+        && pin.is_none()
+        && spec.destroys().is_none()
+        && spec.seniority.0[0] >= closed.0 / 1000 * 1000
+    {
+        return Err(Refusal::Expired(name.clone()));
+    }
     let wait = match volume.state {
         VolumeState::Destroying => return Err(Refusal::Volume(name.clone(), VolumeRefusal::BeingDestroyed)),
         _ if spec.destroys().is_some() => None,

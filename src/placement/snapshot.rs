@@ -9,7 +9,7 @@ use super::requirements::node_count;
 use super::view::View;
 use super::{Ledger, NodeMap, Policy, Registry, Spec};
 use crate::directive::{Command, Location};
-use crate::model::{Abilities, JobId, Volume, VolumeName, VolumeState};
+use crate::model::{Abilities, Expiry, ExpiryStage, JobId, Readers, Volume, VolumeName, VolumeState};
 
 /// What was true at the last plan, less everything that can only say "not yet".
 #[derive(Clone, Debug)]
@@ -46,6 +46,21 @@ impl Snapshot {
         self.registry.changers(name)
     }
 
+    fn remarks(&self, spec: &Spec, name: &VolumeName, volume: &Volume) -> impl Iterator<Item = Notice> {
+        let is_trusted = spec.only_reads(name) && self.abilities.readers != Readers::Enforced;
+        let expiry = volume.details.expiry.and_then(|Expiry { at, stage }| match stage {
+            ExpiryStage::Distant => None,
+            ExpiryStage::Warned => Some(Notice::Expiring { volume: name.clone(), at }),
+            ExpiryStage::Closed(_) => Some(Notice::Expired(name.clone())),
+        });
+        let copy = volume
+            .details
+            .unfinished_copy
+            .clone()
+            .map(|job| Notice::UnfinishedCopy { volume: name.clone(), job });
+        [is_trusted.then(|| Notice::TrustedReader(name.clone())), expiry, copy].into_iter().flatten()
+    }
+
     /// What the owner of a job on so many `nodes` should be told, though it will run.
     pub fn notices(&self, spec: &Spec, nodes: u32) -> Vec<Notice> {
         let demand = Demand::of(spec, None, &self.registry.volumes, &self.abilities.pools);
@@ -71,6 +86,12 @@ impl Snapshot {
         let damaged = damaged.map(|&(name, _)| Notice::Damaged(name.clone()));
         let has_slices = demand.mounts_a_volume() && demand.needs_a_rabbit();
         let paths = (self.abilities.paths_differ && nodes > 1 && has_slices).then_some(Notice::PathsDiffer);
-        damaged.chain(paths).chain(demand.sliced_volumes().flat_map(notice)).chain(crossings).collect()
+        let remarks = demand.volumes.iter().flat_map(|(name, volume)| self.remarks(spec, name, volume));
+        damaged
+            .chain(remarks)
+            .chain(paths)
+            .chain(demand.sliced_volumes().flat_map(notice))
+            .chain(crossings)
+            .collect()
     }
 }

@@ -79,12 +79,21 @@ pub(super) struct Blocked {
     pub keeps_its_place: bool,
 }
 
+/// Of each kind of user, the last so far, unless an earlier one will not end by itself.
+#[derive(Default)]
+struct Ahead<'a> {
+    writer: Option<&'a Candidate>,
+    reader: Option<&'a Candidate>,
+    /// The oldest job that has yet to finish a copy into it.
+    filler: Option<&'a Candidate>,
+}
+
 pub(super) struct VolumeQueue<'a> {
     pub registry: Registry,
     /// For each volume, the users that a destroy of it waits for.
     users: HashMap<&'a VolumeName, Vec<&'a Candidate>>,
-    /// For each one-job-at-a-time volume, the last job so far that holds it or is ahead in the queue for it.
-    taken: HashMap<&'a VolumeName, &'a Candidate>,
+    /// Who holds each volume, or is ahead in the queue for it.
+    taken: HashMap<&'a VolumeName, Ahead<'a>>,
     /// The volumes whose destroy has begun, and can no longer wait for anyone.
     destroying: HashMap<&'a VolumeName, &'a Candidate>,
 }
@@ -99,7 +108,7 @@ impl<'a> VolumeQueue<'a> {
         node_count: impl Fn(&Spec) -> u32,
         failures: Failures,
     ) -> Self {
-        let registry = Registry::of(&machine.volumes);
+        let registry = Registry::of(machine);
         let mut queue =
             Self { registry, users: HashMap::new(), taken: HashMap::new(), destroying: HashMap::new() };
         let newest = entries.iter().rfind(|entry| entry.job.spec.volumes().next().is_some());
@@ -223,12 +232,22 @@ impl<'a> VolumeQueue<'a> {
         self.registry.destroyers.get(name).filter(|destroyer| job.spec.upstream.contains(&destroyer.id))
     }
 
-    /// Puts `job` ahead of all who ask after it, for all of its one-job-at-a-time volumes at once.
+    /// Puts `job` ahead of all who ask after it, for all of its volumes at once.
     pub fn take(&mut self, job: &'a Candidate) {
-        let is_sliced = |name: &&VolumeName| {
-            self.registry.volumes.get(*name).is_some_and(|volume| volume.kind.is_sliced())
-        };
-        self.taken.extend(job.spec.uses().filter(is_sliced).map(|name| (name, job)));
+        for name in job.spec.uses() {
+            let ahead = self.taken.entry(name).or_default();
+            let place = if job.spec.only_reads(name) { &mut ahead.reader } else { &mut ahead.writer };
+            *place = place.filter(|earlier| is_stalled(earlier)).or(Some(job));
+        }
+        self.expect_copies(job);
+    }
+
+    /// Keeps later users off the volumes that `job` has yet to fill, whatever it is waiting for.
+    pub fn expect_copies(&mut self, job: &'a Candidate) {
+        for (name, _) in job.spec.fills().filter(|(_, stage)| job.copy_stage <= *stage) {
+            let filler = &mut self.taken.entry(name).or_default().filler;
+            *filler = filler.filter(|other| other.spec.seniority < job.spec.seniority).or(Some(job));
+        }
     }
 
     pub fn blocked(&self, job: &Candidate) -> Option<Blocked> {
@@ -273,18 +292,28 @@ impl<'a> VolumeQueue<'a> {
         if let Some(destroyer) = self.follows_destroy(job, name) {
             return stalled(VolumeWait::DestroyFirst { job: destroyer.label.clone() });
         }
-        let volume = self.registry.volumes.get(name).filter(|volume| volume.kind.is_sliced())?;
-        if let Some(outsider) = volume.outside_users.first() {
+        let volume = self.registry.volumes.get(name)?;
+        if let Some(outsider) = volume.outside_users.first().filter(|_| volume.kind.is_sliced()) {
             return stalled(VolumeWait::UsedOutside { workflow: outsider.clone() });
         }
-        let ahead = self.taken.get(name)?;
+        let Ahead { writer, reader, filler } = self.taken.get(name)?;
+        let reads = job.spec.only_reads(name);
+        // Writers share one file system as they always have.
+        let rivals = [writer.filter(|_| reads || volume.kind.is_sliced()), reader.filter(|_| !reads)];
+        let filler = filler.filter(|filler| filler.spec.seniority < job.spec.seniority);
+        let ahead = rivals
+            .into_iter()
+            .chain([filler])
+            .flatten()
+            .max_by_key(|it| (is_stalled(it), it.spec.seniority))?;
         let job = ahead.spec.label.clone();
         match ahead.queue_state {
             QueueState::Holding(_, ClaimKind::Kept) => stalled(VolumeWait::Kept { job }),
             QueueState::Holding(_, ClaimKind::Stuck(_)) => stalled(VolumeWait::Stuck { job }),
             _ => Some(Blocked {
                 reason: Wait::Volume(name.clone(), VolumeWait::Behind { job }),
-                ends_by_itself: true,
+                // One that has no nodes yet may need those of the job that waits for it.
+                ends_by_itself: !matches!(ahead.queue_state, QueueState::Holding(_, ClaimKind::Ahead)),
                 keeps_its_place: true,
             }),
         }
@@ -294,4 +323,8 @@ impl<'a> VolumeQueue<'a> {
 /// One that is leaving does not count: the deletion of its workflow may hang for good.
 fn is_running(job: &Candidate) -> bool {
     matches!(job.queue_state, QueueState::Holding(_, ClaimKind::Spare | ClaimKind::Reserved))
+}
+
+fn is_stalled(job: &Candidate) -> bool {
+    matches!(job.queue_state, QueueState::Holding(_, ClaimKind::Kept | ClaimKind::Stuck(_)))
 }

@@ -1,22 +1,22 @@
 //! Requests to the back end. They may block, so each runs on a thread of its own and never in a turn.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::time::Duration;
-
-use nix::unistd::User;
+use std::process::{Command, Stdio};
 
 use super::response::Response;
 use crate::backend::{Backend, Fault, Order};
-use crate::engine::FollowUp;
+use crate::engine::{Announcement, FollowUp};
 use crate::lifecycle::{Action, Reply};
 use crate::model::Owner;
+use crate::sys::accounts::account;
 
 pub(super) fn apply(mut order: Order, backend: &dyn Backend) -> Result<Reply, Fault> {
-    if let Order::Workflow(_, Action::Create(proposal)) = &mut order
-        && proposal.owner.gid == Owner::PRIMARY_GROUP
-    {
-        proposal.owner.gid = primary_group(proposal.owner.uid)?;
+    if let Order::Workflow(_, Action::Create(proposal)) = &mut order {
+        if proposal.owner.gid == Owner::PRIMARY_GROUP {
+            (_, proposal.owner.gid) = account(proposal.owner.uid)?;
+        }
+        if let Some(symbols) = &mut proposal.symbols {
+            (symbols.user, _) = account(proposal.owner.uid)?;
+        }
     }
     backend.apply(&order)
 }
@@ -52,64 +52,30 @@ impl Addition {
     }
 }
 
-/// A user whom the password database does not know has a group of the same number.
-fn primary_group(uid: u32) -> Result<u32, Fault> {
-    static LOOKUPS: Lookups = Lookups(Mutex::new(BTreeMap::new()));
-    let look_up = move || Ok(User::from_uid(uid.into())?.map_or(uid, |user| user.gid.into()));
-    let group = LOOKUPS.run(uid, Duration::from_secs(5), look_up);
-    group
-        .map_err(|errno| Fault::Transient(format!("cannot look up the group of uid {uid}: {}", errno.desc())))
-}
-
-/// Lookups in the password database, which can hang on a directory server and cannot be interrupted.
-/// Callers share the one that is under way for a user, so a hang costs one thread for each user.
-struct Lookups(Mutex<BTreeMap<u32, Arc<Lookup>>>);
-
-#[derive(Default)]
-struct Lookup {
-    result: Mutex<Option<nix::Result<u32>>>,
-    done: Condvar,
-}
-
-impl Lookups {
-    fn run(
-        &'static self,
-        uid: u32,
-        limit: Duration,
-        look_up: impl FnOnce() -> nix::Result<u32> + Send + 'static,
-    ) -> nix::Result<u32> {
-        let start = || {
-            let lookup = Arc::<Lookup>::default();
-            let shared = lookup.clone();
-            std::thread::spawn(move || {
-                let result = look_up();
-                self.0.lock().unwrap_or_else(PoisonError::into_inner).remove(&uid);
-                *shared.result.lock().unwrap_or_else(PoisonError::into_inner) = Some(result);
-                shared.done.notify_all();
-            });
-            lookup
-        };
-        let lookup =
-            self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(uid).or_insert_with(start).clone();
-        let result = lookup.result.lock().unwrap_or_else(PoisonError::into_inner);
-        let waited = lookup.done.wait_timeout_while(result, limit, |result| result.is_none());
-        waited.unwrap_or_else(PoisonError::into_inner).0.unwrap_or(Err(nix::Error::ETIMEDOUT))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_lookup_that_hangs_times_out_is_not_started_twice_and_delays_no_other_user() {
-        static LOOKUPS: Lookups = Lookups(Mutex::new(BTreeMap::new()));
-        let (unblock, blocked) = std::sync::mpsc::channel::<()>();
-        let hang = move || blocked.recv().map_or(Ok(7), |()| Ok(7));
-        assert_eq!(LOOKUPS.run(1, Duration::ZERO, hang), Err(nix::Error::ETIMEDOUT));
-        assert_eq!(LOOKUPS.run(1, Duration::ZERO, || Ok(8)), Err(nix::Error::ETIMEDOUT));
-        assert_eq!(LOOKUPS.run(2, Duration::from_secs(300), || Ok(9)), Ok(9));
-        drop(unblock);
-        assert_eq!(LOOKUPS.run(1, Duration::from_secs(300), || Ok(7)), Ok(7));
+/// Runs the site's `policy.expiry_command`.
+pub(super) fn announce(command: &[String], Announcement { event, volume, owner, expires }: Announcement) {
+    tracing::info!("volume {volume} of uid {owner}, which expires at {expires}: {event}");
+    let [program, arguments @ ..] = command else { return };
+    let user = account(owner).map_or(owner.to_string(), |(name, _)| name);
+    let variables = [
+        ("EVENT", event.to_string()),
+        ("VOLUME", volume.to_string()),
+        ("OWNER", user),
+        ("EXPIRES", expires.to_string()),
+    ];
+    let variables = variables.map(|(name, value)| (format!("WARREN_{name}"), value));
+    match Command::new(program)
+        .args(arguments)
+        .envs(variables)
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .status()
+    {
+        Ok(status) if !status.success() => tracing::warn!("policy.expiry_command ended with {status}"),
+        // Flux's broker may collect a child before we can.
+        Err(error) if error.raw_os_error() != Some(libc::ECHILD) => {
+            tracing::warn!("cannot run policy.expiry_command: {error}")
+        }
+        _ => {}
     }
 }

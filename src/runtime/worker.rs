@@ -161,10 +161,17 @@ impl System {
         self.backend.iter().zip(&self.cluster).for_each(|(backend, cluster)| backend.set_cluster(cluster));
     }
 
-    fn carry_out(&mut self, effect: Effect) {
+    fn carry_out(&mut self, mut effect: Effect) {
         if let Effect::Notify(Notice::Cluster(cluster)) = &effect {
             self.cluster = Some(cluster.clone());
             self.share_cluster();
+        }
+        if let Effect::Notify(Notice::Turn(output, _)) = &mut effect
+            && let Some((command, announcements)) = output.announcements.take()
+        {
+            std::thread::spawn(move || {
+                guard(|| announcements.into_iter().for_each(|it| tasks::announce(&command, it)))
+            });
         }
         let (messages, notify, number) = (self.messages.clone(), self.notify.clone(), self.number);
         let wake = move |input| _ = messages.send(Message::Backend(number, input));

@@ -1,6 +1,7 @@
 //! The child that copies as the job's user, and the pipe to it.
 
 use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::IntoRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -11,24 +12,67 @@ use rustix::process::{Resource, Rlimit, getppid, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 use super::error::{StateError, in_directive};
-use crate::copy::{self, Meter, Task};
-use crate::lifecycle::Progress;
+use crate::copy::{self, End, Meter, Task};
+use crate::lifecycle::{Listing, Progress};
 use crate::model::{Owner, counted};
-use crate::sys::{credentials, daemon};
+use crate::sys::context::Context;
+use crate::sys::{credentials, daemon, mount_view};
 
 const REPORT_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CopyRequest {
     pub owner: Owner,
-    /// Each directive's position and its tasks.
-    pub directives: Vec<(usize, Vec<Task>)>,
+    /// Each with its position.
+    pub directives: Vec<(usize, Work)>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Work {
+    Copy(Vec<Task>),
+    List { slices: Vec<(String, End)>, is_deep: bool },
+}
+
+impl Work {
+    /// Gives `user` a way into each slice that is another's. It is a mount that only this process has.
+    fn open_shared(&mut self, user: Owner) -> io::Result<()> {
+        let ends: Vec<_> = match self {
+            Self::Copy(tasks) => {
+                tasks.iter_mut().flat_map(|task| [&mut task.source, &mut task.destination]).collect()
+            }
+            Self::List { slices, .. } => slices.iter_mut().map(|(_, end)| end).collect(),
+        };
+        for end in ends {
+            if let End::Volume { root, .. } = end
+                && root.owner.uid != user.uid
+            {
+                let tree =
+                    mount_view::detached(&root.path, false, root.owner, user).cannot("share", &root.path)?;
+                root.entrance = Some(format!("/proc/self/fd/{}", tree.into_raw_fd()).into());
+            }
+        }
+        Ok(())
+    }
+
+    fn run(self, meter: &Meter) -> Result<Option<Listing>, copy::Failure> {
+        match self {
+            Self::Copy(tasks) => copy::run(&tasks, meter).map(|()| None),
+            Self::List { slices, is_deep } => {
+                let mut listing = Listing::default();
+                for (slice, end) in &slices {
+                    listing.add(copy::list(slice, end, is_deep, meter)?);
+                }
+                Ok(Some(listing))
+            }
+        }
+    }
 }
 
 /// One line of the child's output.
 #[derive(Debug, Serialize, Deserialize)]
 enum Report {
     Progress(Progress),
+    Listed(Listing),
     Failed { directive: usize, message: String },
 }
 
@@ -36,7 +80,7 @@ enum Report {
 pub fn supervise(
     request: &CopyRequest,
     mut report: impl FnMut(Progress) -> io::Result<bool>,
-) -> Result<(), StateError> {
+) -> Result<Option<Listing>, StateError> {
     let (request_out, mut request_in) = io::pipe()?;
     let (reports_out, reports_in) = io::pipe()?;
     // This very program, even if an upgrade has replaced its file.
@@ -47,7 +91,7 @@ pub fn supervise(
         .stdout(reports_in)
         .stderr(Stdio::piped())
         .spawn()?;
-    let mut failures = Vec::new();
+    let (mut failures, mut listing) = (Vec::new(), None);
     let converse = || -> io::Result<()> {
         request_in.write_all(&serde_json::to_vec(request)?)?;
         drop(request_in);
@@ -55,6 +99,7 @@ pub fn supervise(
             match serde_json::from_str(&line?)? {
                 Report::Progress(progress) if report(progress)? => {}
                 Report::Progress(_) => return Err(io::Error::other("the copy is no longer wanted")),
+                Report::Listed(found) => listing = Some(found),
                 Report::Failed { directive, message } => {
                     failures.push((directive, message));
                 }
@@ -69,13 +114,16 @@ pub fn supervise(
     daemon::check_output(&child.wait_with_output()?)
         .map_err(|cause| io::Error::new(cause.kind(), format!("the copy was cut short: {cause}")))?;
     finished?;
-    let Some(((directive, message), others)) = failures.split_first() else { return Ok(()) };
+    let Some(((directive, message), others)) = failures.split_first() else { return Ok(listing) };
     let others = match others.len() {
         0 => String::new(),
         count => format!("; {} failed too", counted(count as u64, "more directive")),
     };
     // What a failed copy-in has copied is of no use to anyone.
-    let is_outward = request.directives.iter().flat_map(|(_, tasks)| tasks).any(|task| task.flush);
+    let is_outward = request
+        .directives
+        .iter()
+        .any(|(_, work)| matches!(work, Work::Copy(tasks) if tasks.iter().any(|task| task.flush)));
     let rest = if is_outward { "; everything else was copied" } else { "" };
     Err(in_directive(*directive)(io::Error::other(format!("{message}{others}{rest}"))))
 }
@@ -83,10 +131,11 @@ pub fn supervise(
 /// The body of `warren work copy`. A directive that fails does not keep the others from being copied.
 pub fn copy_as_user() -> io::Result<()> {
     let parent = getppid();
-    let CopyRequest { owner, directives } = serde_json::from_reader(io::stdin().lock())?;
+    let CopyRequest { owner, mut directives } = serde_json::from_reader(io::stdin().lock())?;
     // A walk holds two descriptors for each directory that it is in.
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+    directives.iter_mut().try_for_each(|(_, work)| work.open_shared(owner))?;
     credentials::assume(owner)?;
     daemon::die_with(parent)?;
     let send = |report: Report| writeln!(io::stdout(), "{}", serde_json::to_string(&report)?);
@@ -95,10 +144,12 @@ pub fn copy_as_user() -> io::Result<()> {
     thread::scope(|scope| {
         scope.spawn(|| {
             let failures = failures;
-            for (directive, tasks) in directives {
-                if let Err(failure) = copy::run(&tasks, &meter) {
-                    failures.send(Report::Failed { directive, message: failure.to_string() }).ok();
+            for (directive, work) in directives {
+                match work.run(&meter) {
+                    Ok(listing) => listing.map(Report::Listed),
+                    Err(failure) => Some(Report::Failed { directive, message: failure.to_string() }),
                 }
+                .map(|report| failures.send(report));
             }
         });
         loop {

@@ -16,6 +16,7 @@ use crate::sys::loop_device::Loop;
 
 const MIB: u64 = 1 << 20;
 const SMALLEST_XFS: Bytes = Bytes(300 * MIB);
+const XFS_LOG: Bytes = Bytes(64 * MIB);
 /// The log, the 32 MiB that XFS holds in reserve, and room for the first inodes.
 const XFS_OVERHEAD: Bytes = Bytes(104 * MIB);
 /// The most by which an image is larger than its slice.
@@ -23,6 +24,15 @@ pub const OVERHEAD: Bytes = SMALLEST_XFS;
 /// Without `-K`, mkfs gives a reserved image's space back. Each of the last three features would take a share
 /// of the volume, so that the overhead grew with its size.
 const MKFS_OPTIONS: [&str; 6] = ["-q", "-K", "-l", "size=64m", "-m", "reflink=0,rmapbt=0,finobt=0"];
+
+/// What a user's files take of the XFS that is mounted at `path`.
+pub(super) fn used(path: &Path) -> io::Result<Bytes> {
+    let found = rustix::fs::statvfs(path)?;
+    let [all, free] = [found.f_blocks, found.f_bfree].map(|blocks| Bytes(found.f_frsize) * blocks);
+    // XFS counts its reserve as used.
+    let reserve = Bytes((all + XFS_LOG).0 / 20).min(Bytes(32 * MIB));
+    Ok(all - free - reserve)
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Space {
@@ -38,12 +48,22 @@ impl Space {
         remove_entry(path)?;
         let file =
             File::options().write(true).create_new(true).mode(0o600).open(path).cannot("make", path)?;
+        // A failure may keep all the space that there was.
+        self.extend(&file, path, size).inspect_err(|_| _ = file.set_len(0))
+    }
+
+    /// Makes room for `capacity` in an image that has less.
+    pub(super) fn grow(self, path: &Path, capacity: Bytes, is_xfs: bool) -> io::Result<()> {
+        let file = File::options().write(true).open(path).cannot("open", path)?;
+        let size = if is_xfs { capacity + XFS_OVERHEAD } else { capacity };
+        if file.metadata()?.len() < size.0 { self.extend(&file, path, size) } else { Ok(()) }
+    }
+
+    fn extend(self, file: &File, path: &Path, size: Bytes) -> io::Result<()> {
         let whole = size.0.div_ceil(MIB).saturating_mul(MIB);
         match self {
             Self::Sparse => file.set_len(whole).cannot(&format!("make a sparse file of {size} at"), path),
-            Self::Reserved => fallocate(&file, FallocateFlags::empty(), 0, whole)
-                // A failure may keep all the space that there was.
-                .inspect_err(|_| _ = file.set_len(0))
+            Self::Reserved => fallocate(file, FallocateFlags::empty(), 0, whole)
                 .cannot(&format!("reserve {size} for"), path),
         }
     }

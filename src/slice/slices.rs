@@ -2,23 +2,27 @@
 //!
 //! A slice is *made* once, *staged* while any job uses its volume, and *published* to each node that mounts it.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, chown, symlink};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use rayon::prelude::*;
 use rustix::fs::{CWD, FileType, Mode, mknodat, syncfs};
 use rustix::mount::{MountFlags, mount, mount_bind};
 
 use super::directory::{make_directory, make_directory_for, remove_entry, remove_own_tree};
-use super::image::Space;
+use super::image::{self, Space};
 use super::volume::Volume;
-use crate::model::FsType;
+use crate::model::{Bytes, FsType, Owner};
 use crate::sys::context::{Context, done_if};
 use crate::sys::credentials::is_privileged;
+use crate::sys::daemon::run_tool;
 use crate::sys::loop_device::detach;
 use crate::sys::mount::{is_mounted, unmount};
+use crate::sys::mount_view;
 
 /// A raw slice's device node, in a small file system of its own.
 const DEVICE: &str = "device";
@@ -87,6 +91,16 @@ impl Slices {
         Staged(self.backing, points.filter(|point| is_mounted(point)).map(open).collect())
     }
 
+    /// How much each staged slice holds, where that can be told.
+    pub fn used(&self) -> BTreeMap<String, Bytes> {
+        let used = |slice: &String| {
+            let point = Some(self.staging.join(slice))
+                .filter(|point| self.backing == Backing::Xfs && is_mounted(point))?;
+            Some((slice.clone(), image::used(&point).ok()?))
+        };
+        self.volume.slices.iter().filter_map(used).collect()
+    }
+
     /// The file or directory that holds a slice's data.
     fn data(&self, slice: &str) -> PathBuf {
         match self.backing {
@@ -130,9 +144,11 @@ impl Locked {
         &self.slices.volume
     }
 
-    /// Each slice's name, and where it is staged.
-    pub fn staged(&self) -> impl Iterator<Item = (&str, PathBuf)> {
-        self.volume().slices.iter().map(|slice| (slice.as_str(), self.slices.staging.join(slice)))
+    /// The volume, with each slice's name and where it is staged.
+    pub fn staged(&self) -> (Volume, Vec<(String, PathBuf)>) {
+        let slices =
+            self.volume().slices.iter().map(|slice| (slice.clone(), self.slices.staging.join(slice)));
+        (self.volume().clone(), slices.collect())
     }
 
     pub fn make(&self) -> io::Result<()> {
@@ -165,7 +181,24 @@ impl Locked {
 
     pub fn stage(&self) -> io::Result<()> {
         make_directory_for(&self.slices.staging, self.volume().owner.uid)?;
-        self.for_each(|slice| self.stage_one(slice))
+        self.for_each(
+            |slice| if self.volume().has_grown { self.stage_grown(slice) } else { self.stage_one(slice) },
+        )
+    }
+
+    fn stage_grown(&self, slice: &str) -> io::Result<()> {
+        let (Slices { volume, backing, space, staging, .. }, data) = (&self.slices, self.slices.data(slice));
+        if *backing != Backing::Directory {
+            space.grow(&data, volume.bytes, *backing == Backing::Xfs)?;
+        }
+        self.stage_one(slice)?;
+        if *backing == Backing::Xfs {
+            // A device that was attached already learns its new size here.
+            space.device(&data)?;
+            run_tool(Command::new("xfs_growfs").arg(staging.join(slice)))
+                .cannot("run xfs_growfs on", &data)?;
+        }
+        Ok(())
     }
 
     fn stage_one(&self, slice: &str) -> io::Result<()> {
@@ -199,12 +232,15 @@ impl Locked {
         }
     }
 
-    /// Makes a staged slice appear at `view`.
-    pub fn publish(&self, slice: &str, view: &Path) -> io::Result<()> {
+    /// Makes a staged slice appear at `view`, as the files of `user`. Only root can make it read-only.
+    pub fn publish(&self, slice: &str, view: &Path, user: Owner, read_only: bool) -> io::Result<()> {
         let staged = self.slices.staging.join(slice);
         match self.slices.backing {
             _ if is_published(view) => Ok(()),
             Backing::Directory | Backing::File => symlink(staged, view),
+            Backing::Xfs if read_only || user.uid != self.volume().owner.uid => make_directory(view)
+                .and_then(|()| mount_view::detached(&staged, read_only, self.volume().owner, user))
+                .and_then(|tree| mount_view::attach(tree, view)),
             Backing::Xfs => make_directory(view).and_then(|()| Ok(mount_bind(staged, view)?)),
             Backing::Device => File::create(view).and_then(|_| Ok(mount_bind(staged.join(DEVICE), view)?)),
         }

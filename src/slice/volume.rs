@@ -17,6 +17,9 @@ pub struct Volume {
     pub owner: Owner,
     /// Of each slice.
     pub bytes: Bytes,
+    /// Whether its slices may be smaller than that, until they are next staged.
+    #[serde(default)]
+    pub has_grown: bool,
     #[serde(deserialize_with = "all_plain")]
     pub slices: Vec<String>,
 }

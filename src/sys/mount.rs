@@ -5,9 +5,9 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
+use rustix::fs::{AtFlags, CWD, StatVfsMountFlags, StatxAttributes, StatxFlags, statvfs, statx};
 use rustix::io::Errno;
-use rustix::mount::UnmountFlags;
+use rustix::mount::{MountFlags, UnmountFlags, mount_remount};
 
 use super::context::Context;
 
@@ -18,6 +18,16 @@ pub fn is_mounted(path: &Path) -> bool {
         // This is how an XFS that has shut down answers.
         Err(errno) => errno == Errno::IO,
     }
+}
+
+pub fn is_read_only(path: &Path) -> bool {
+    is_mounted(path) && statvfs(path).is_ok_and(|found| found.f_flag.contains(StatVfsMountFlags::RDONLY))
+}
+
+/// For this one mount of its file system. It is left nosuid and nodev.
+pub fn make_read_only(path: &Path) -> io::Result<()> {
+    let flags = MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV;
+    mount_remount(path, flags, "").cannot("make read-only", path)
 }
 
 /// Unmounts whatever is at `path`, if anything. `lazily`, it succeeds even while files there are open.

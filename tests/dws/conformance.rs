@@ -165,7 +165,8 @@ fn each_slice_is_copied_in_and_out() {
     ];
     assert_eq!(job.movements(State::DataIn), copied_in);
     assert_eq!(job.movements(State::DataOut)[2], "rabbit1/sliced-2-0 VOLUME-0/rabbit1-0/ @/out Success");
-    let progress = Progress { bytes: 3 * ONE_COPY, files: 300, percent: Some(100), unmeasured: false };
+    let progress =
+        Progress { bytes: 3 * ONE_COPY, files: 300, percent: Some(100), unmeasured: false, missing: 0 };
     assert_eq!(job.dws.workflows["sliced"].progress, Some(progress));
     job.check_landed(&["out/rabbit0-0/mesh", "out/rabbit0-1/mesh", "out/rabbit1-0/mesh"]);
     job.finish();
@@ -290,11 +291,12 @@ fn a_running_copy_shows_what_its_mover_prints() {
     job.set_mover(1, "rabbit0-0", Mover::Silent);
     job.enter(&["compute0"], State::DataIn);
     job.dws.until_workflow("watched", |it| {
-        it.progress == Some(Progress { bytes: 0, files: 0, percent: Some(0), unmeasured: true })
+        it.progress == Some(Progress { bytes: 0, files: 0, percent: Some(0), unmeasured: true, missing: 0 })
     });
     job.set_mover(1, "rabbit0-0", Mover::Stalls);
     job.dws.until_workflow("watched", |it| {
-        it.progress == Some(Progress { bytes: 40 << 20, files: 0, percent: Some(40), unmeasured: false })
+        it.progress
+            == Some(Progress { bytes: 40 << 20, files: 0, percent: Some(40), unmeasured: false, missing: 0 })
     });
     job.finish();
 }

@@ -7,11 +7,11 @@ use std::time::Duration;
 use rustix::io::Errno;
 use warren::internals::Finding;
 use warren::internals::config::ConfigError;
-use warren::internals::engine::{Awaited, QueryError, StoreError};
+use warren::internals::engine::{Awaited, QueryError, StoreError, VisitError, VolumeError};
 use warren::internals::flux::{self, AttributeError, ShellError};
 use warren::internals::launch::UnreadScript;
 use warren::internals::lifecycle::{CommandError, Reason};
-use warren::internals::model::{Bytes, Scheduler, TooDeep};
+use warren::internals::model::{Bytes, Moment, Party, Scheduler, TooDeep, VolumeName};
 use warren::internals::runtime::{OutageCause, guard};
 use warren::internals::slurm::{self, Remark, SubmitError};
 
@@ -23,6 +23,29 @@ fn job() -> String {
 
 fn unreadable(path: &str) -> Arc<ConfigError> {
     ConfigError::Unreadable { path: path.into(), cause: ErrorKind::PermissionDenied.into() }.into()
+}
+
+fn about_volumes() -> Vec<QueryError> {
+    let (name, size) = (|| VolumeName::from("data"), Bytes::gib(10));
+    let changes = [
+        VolumeError::NotOwner { name: name(), owner: 1001 },
+        VolumeError::Raw(name()),
+        VolumeError::NeverExpires(name()),
+        VolumeError::Shorter { name: name(), at: Moment(1_800_000_000_000) },
+        VolumeError::OverLifetime(Duration::from_secs(30 * 86_400)),
+        VolumeError::NotExpired(name()),
+        VolumeError::BeingDestroyed(name()),
+        VolumeError::NotShared { name: name(), party: Party::Group(100) },
+        VolumeError::NotLarger { name: name(), size },
+        VolumeError::NoSpace { place: "n0".into(), free: size, needed: size * 2 },
+    ];
+    let visits = [
+        VisitError::Unquotable("/home/'a\"".into()),
+        VisitError::SeveralKept("7, 8".into()),
+        VisitError::NotKept { job: job(), name: name() },
+        VisitError::NotInternal(job()),
+    ];
+    changes.map(QueryError::from).into_iter().chain(visits.map(QueryError::from)).collect()
 }
 
 fn refusals() -> Vec<QueryError> {
@@ -119,6 +142,8 @@ pub fn sections() -> Vec<Section> {
     let outages =
         [OutageCause::NoTable, OutageCause::Config(unreadable("/etc/warren.toml")), OutageCause::Bug(bug)];
     vec![
+        Section::new("`warren volume` refuses", about_volumes()),
+        Section::new("`warren volume` refuses", [VolumeError::NotOnDws("volume grow")]).with_rabbits(),
         Section::new("`warren plan` warns", findings),
         Section::new("A command is refused", refusals()),
         Section::new("Warren cannot go on", outages.map(|cause| Reason::NotReady(cause.to_string()))),

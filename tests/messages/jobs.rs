@@ -60,6 +60,8 @@ fn reasons() -> Vec<Reason> {
     let steps = [
         Step::Creating,
         Step::CopyingIn,
+        Step::Staged,
+        Step::Unstaging,
         Step::Mounting,
         Step::Ready,
         Step::Unmounting,
@@ -111,6 +113,8 @@ fn notes() -> Vec<Note> {
         Note::NotCreated("data".into(), NoEffect::JobFailed),
         Note::NotDestroyed("data".into(), NoEffect::CleanUpFailed),
         Note::Adopted,
+        Note::MissingSources { count: 3, is_outward: true },
+        Note::CopyingOut("7".into()),
     ]
 }
 

@@ -15,10 +15,11 @@ use std::path::{Path, PathBuf};
 use regex::Regex;
 
 /// The files whose `#[error]` and `#[display]` texts are for users, and not for administrators or logs.
-const SOURCES: [&str; 14] = [
+const SOURCES: [&str; 15] = [
     "cli/copy_paths.rs",
     "engine/query.rs",
     "engine/submission.rs",
+    "engine/volume_error.rs",
     "host/flux/attributes.rs",
     "host/flux/client.rs",
     "host/flux/shell.rs",

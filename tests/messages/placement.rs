@@ -1,10 +1,14 @@
 //! Why a job is refused, waits, or cannot have certain nodes.
 
+use std::time::Duration;
+
 use warren::internals::directive::Crossing;
-use warren::internals::model::{Bytes, FsType, Health, VolumeName};
+use warren::internals::model::{Bytes, FsType, Health, Moment, VolumeName};
 use warren::internals::placement::reason::*;
 
 use crate::Section;
+
+const DAY: Duration = Duration::from_secs(86_400);
 
 fn data() -> VolumeName {
     "data".into()
@@ -52,6 +56,9 @@ fn refusals() -> Vec<Refusal> {
         VolumeRefusal::NotOwner { owner: 1001, destroy: false },
         VolumeRefusal::NotOwner { owner: 1001, destroy: true },
         VolumeRefusal::RawCopy,
+        VolumeRefusal::ReadOnly,
+        VolumeRefusal::RawReader,
+        VolumeRefusal::NoNodeIndex,
         VolumeRefusal::ImpossibleCopy,
     ];
     let in_pool = SpaceNeeded::InPool { bytes: asked, pool: "ceph".into() }.into();
@@ -73,6 +80,8 @@ fn refusals() -> Vec<Refusal> {
         Refusal::OtherUser { only: 1000, uid: 1001 },
         Refusal::NoContainers,
         Refusal::CreationRestricted,
+        Refusal::OverLifetime { asked: 90 * DAY, most: 30 * DAY },
+        Refusal::Expired(data()),
         Refusal::OverMaximum { asked, kind: FsType::Xfs, nodes: 2, most },
         Refusal::OverQuota { held: Bytes::gib(512), asked, most },
         Refusal::AlreadyCreating { volume: data(), job: job() },
@@ -112,6 +121,7 @@ fn waits() -> Vec<Wait> {
     ];
     let users = [VolumeUser::Job(job()), VolumeUser::Held("8".into()), VolumeUser::Unsatisfiable("9".into())];
     let others = [
+        Wait::Staging,
         Wait::Creator { volume: data(), job: job() },
         Wait::InDoubt { volume: data(), job: job() },
         Wait::Users(data(), list(users)),
@@ -166,7 +176,8 @@ fn with_rabbits() -> Vec<String> {
     ];
     [
         &never.map(|it| it.to_string())[..],
-        &[Refusal::Volume(data(), VolumeRefusal::XfsInContainer).to_string()],
+        &[VolumeRefusal::XfsInContainer, VolumeRefusal::SlicedReader]
+            .map(|why| Refusal::Volume(data(), why).to_string()),
         &waits.map(|it| it.to_string()),
         &granted.map(|it| it.to_string()),
         &reasons.map(|it| excluded(it).to_string()),
@@ -200,6 +211,10 @@ pub fn sections() -> Vec<Section> {
         Notice::PartialView { volume: data(), nodes: 1, slices: 2 },
         Notice::Damaged(data()),
         Notice::PathsDiffer,
+        Notice::TrustedReader(data()),
+        Notice::Expiring { volume: data(), at: Moment(1_800_000_000_000) },
+        Notice::Expired(data()),
+        Notice::UnfinishedCopy { volume: data(), job: job() },
         Notice::Crossing { crossing: Crossing::SliceToSlice, directive },
     ];
     vec![

@@ -2,6 +2,7 @@
 //!
 //! The scheduler may hold, release or cancel any job, and may grant nodes whatever Warren has said. The last
 //! user is submitted after the destroy, and Warren hears of the jobs that follow the creator in any order.
+//! Each user writes, only reads, or fills the volume with a copy.
 
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
@@ -16,10 +17,9 @@ use warren::internals::lifecycle::{
 use warren::internals::model::{FsType, JobId, Machine, Moment, Request};
 use warren::internals::placement::{PlanInputs, QueueState, Readiness, Spec, Verdict, estimate, plan};
 
-use crate::script::{CREATE, DESTROY, USE};
+use crate::script::{CREATE, DESTROY, FILL, READ, USE};
 use crate::site::{Site, spec};
 
-const SCRIPTS: [&str; 5] = [CREATE, USE, USE, DESTROY, USE];
 const CREATOR: usize = 0;
 const DESTROYER: usize = 3;
 const USERS: [usize; 3] = [1, 2, 4];
@@ -38,6 +38,7 @@ const NO_LIMITS: Limits = Limits {
     teardown_after: None,
     epilog: None,
     keep: None,
+    copy_without_nodes: false,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -65,12 +66,15 @@ struct Snapshot {
     has_volume: bool,
     creator_failed: bool,
     destroy_jumped_the_line: bool,
+    /// A user was sent to the scheduler ahead of an earlier, eligible one that it may not run beside.
+    user_jumped_the_line: bool,
 }
 
 /// Notes, timings and the wording of reasons decide nothing, so they do not make a new state.
 impl Hash for Snapshot {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
-        (self.has_volume, self.creator_failed, self.destroy_jumped_the_line).hash(hasher);
+        (self.has_volume, self.creator_failed, self.destroy_jumped_the_line, self.user_jumped_the_line)
+            .hash(hasher);
         for (seat, job) in self.seats.iter().zip(0..) {
             discriminant(seat).hash(hasher);
             let Some(record) = self.job(job) else { continue };
@@ -136,13 +140,31 @@ struct Contest {
 }
 
 impl Contest {
-    fn new(kind: FsType) -> Self {
+    fn new(kind: FsType, [first, second, third]: [&str; 3]) -> Self {
         let mut sites = [Site::new(1, 1, 1000), Site::new(1, 1, 1000)];
         sites[1].volume("data", kind, &[(0, 1)]);
         let specs = (0..)
-            .zip(SCRIPTS)
+            .zip([CREATE, first, second, DESTROY, third])
             .map(|(id, script)| spec(id, Request::nodes(1), &script.replace("gfs2", kind.name())));
         Self { kind, sites, specs: specs.collect() }
+    }
+
+    fn may_run_together(&self, one: usize, other: usize) -> bool {
+        let [one, other] = [one, other].map(|job| self.specs[job].only_reads(&"data".into()));
+        (one && other) || (!one && !other && !self.kind.is_sliced())
+    }
+
+    fn pairs() -> impl Iterator<Item = (usize, usize)> {
+        USERS.into_iter().flat_map(|later| {
+            USERS.into_iter().filter(move |earlier| *earlier < later).map(move |earlier| (earlier, later))
+        })
+    }
+
+    fn has_jumped(&self, now: &Snapshot, (earlier, later): (usize, usize)) -> bool {
+        let goes = |job| now.job(job).is_some_and(|job| matches!(job.candidate.verdict, Verdict::Go(_)));
+        let is_ahead = !self.may_run_together(earlier, later) || self.specs[earlier].fills().next().is_some();
+        let is_eligible = |job| now.readiness(job) == Some(Readiness::Eligible);
+        is_ahead && is_eligible(earlier) && is_eligible(later) && goes(later)
     }
 
     fn machine(&self, now: &Snapshot) -> &Machine {
@@ -246,7 +268,13 @@ impl Model for Contest {
 
     fn init_states(&self) -> Vec<Snapshot> {
         let seats = std::array::from_fn(|_| Seat::Empty);
-        vec![Snapshot { seats, has_volume: false, creator_failed: false, destroy_jumped_the_line: false }]
+        vec![Snapshot {
+            seats,
+            has_volume: false,
+            creator_failed: false,
+            destroy_jumped_the_line: false,
+            user_jumped_the_line: false,
+        }]
     }
 
     fn actions(&self, now: &Snapshot, actions: &mut Vec<(usize, Event)>) {
@@ -270,6 +298,7 @@ impl Model for Contest {
         Arc::make_mut(job).update_stage(&stage, NOW);
         self.drive(&mut now, seat, event == Event::CleanUp);
         while self.plan(&mut now) {}
+        now.user_jumped_the_line |= Self::pairs().any(|pair| self.has_jumped(&now, pair));
         Some(now)
     }
 
@@ -281,11 +310,16 @@ impl Model for Contest {
             Property::always("no destroy begins ahead of an earlier user", |_, now: &Snapshot| {
                 !now.destroy_jumped_the_line
             }),
-            Property::always("a sliced volume never has two holders", |model: &Self, now: &Snapshot| {
-                now.holders() <= 1 || !model.kind.is_sliced()
+            Property::always("no user passes one that it must follow", |_, now: &Snapshot| {
+                !now.user_jumped_the_line
             }),
-            Property::sometimes("lustre has two holders", |model: &Self, now: &Snapshot| {
-                now.holders() == 2 || model.kind.is_sliced()
+            Property::always("no two hold it that may not", |model: &Self, now: &Snapshot| {
+                Self::pairs().all(|(one, other)| {
+                    model.may_run_together(one, other) || !(now.holds(one) && now.holds(other))
+                })
+            }),
+            Property::sometimes("two hold it that may", |model: &Self, now: &Snapshot| {
+                now.holders() == 2 || !Self::pairs().any(|(one, other)| model.may_run_together(one, other))
             }),
             Property::always("every job ends", |model: &Self, now: &Snapshot| {
                 let moves_on =
@@ -310,8 +344,10 @@ impl Model for Contest {
 
 #[test]
 fn no_order_of_events_destroys_a_volume_in_use_shares_it_or_strands_a_job() {
-    for kind in [FsType::Gfs2, FsType::Lustre] {
-        let checker = Contest::new(kind).checker().threads(2).spawn_bfs().join();
+    let contests =
+        [(FsType::Gfs2, [USE; 3]), (FsType::Gfs2, [READ, USE, READ]), (FsType::Lustre, [FILL, USE, READ])];
+    for (kind, users) in contests {
+        let checker = Contest::new(kind, users).checker().threads(2).spawn_bfs().join();
         checker.assert_properties();
         let (states, transitions) = (checker.unique_state_count(), checker.state_count());
         writeln!(std::io::stderr(), "{kind}: {states} states, {transitions} transitions").unwrap();

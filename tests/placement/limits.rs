@@ -76,7 +76,11 @@ fn a_site_can_keep_creation_to_its_administrators() {
 #[test]
 fn sharing_lets_others_use_a_volume_but_never_destroy_it() {
     for (shared, job, expected) in [
-        (false, USE, "never: persistent volume data belongs to uid 7, and only its owner may use it"),
+        (
+            false,
+            USE,
+            "never: persistent volume data belongs to uid 7, and only its owner may use it or share it",
+        ),
         (false, DESTROY, "never: … only its owner may destroy it"),
         (true, USE, "go n[0-3]"),
         (true, DESTROY, "never: … only its owner may destroy it"),

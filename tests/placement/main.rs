@@ -11,8 +11,10 @@ mod limits;
 mod one_job;
 mod queues;
 mod random;
+mod readers;
 mod script;
 #[path = "../support/site.rs"]
 mod site;
 mod space;
+mod staging;
 mod volume_queue;

@@ -8,6 +8,8 @@ use warren::internals::placement::{Candidate, ClaimKind, NodeMap, QueueState, Re
 use crate::site::Site;
 
 pub const USE: &str = "persistentdw name=data";
+pub const READ: &str = "persistentdw name=data access=ro";
+pub const FILL: &str = "persistentdw name=data; copy_in source=/lus/in destination=$DW_PERSISTENT_data";
 pub const CREATE: &str = "create_persistent type=gfs2 capacity=10GiB name=data";
 pub const DESTROY: &str = "destroy_persistent name=data";
 

@@ -81,7 +81,11 @@ fn the_users_guide_runs(setup: Setup) {
     ours.retain(|block| !block.starts_with(sandbox.either("# Slurm", "# Flux")));
     assert!(ours.len() > 3);
     sandbox.sh(&ours.concat());
+    sandbox.until("the volume has gone", || sandbox.volumes().is_empty());
     sandbox.drain();
+    assert_eq!(sandbox.sh("sort sweep/*/*/found"), "apple\npear");
+    assert_eq!(sandbox.sh("cat 'my checkpoints'/[01]/log"), ["step"; 4].join("\n"));
+    assert_eq!(sandbox.sh("cat pipeline/*/final"), "APPLE\nPEAR\nAPPLE\nPEAR");
     assert_eq!(sandbox.sh("cat results/*/sorted"), "apple\npear\napple\npear");
     assert_eq!(
         sandbox.json("jobs --all").as_array().unwrap().iter().filter(|job| job["state"] != "Done").count(),

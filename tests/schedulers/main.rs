@@ -38,6 +38,7 @@ mod affinity;
 mod busy_machine;
 mod commands;
 mod csi;
+mod data;
 mod faults;
 mod flux;
 mod flux_jobs;

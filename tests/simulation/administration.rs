@@ -109,7 +109,7 @@ fn each_query_is_answered_only_for_those_who_may_ask_it() {
             (administrators, Query::Disable { rabbit: rabbit(), reason: "no".into(), dry_run }),
             (administrators, Query::Enable { rabbit: rabbit(), dry_run }),
             (administrators, Query::Release { job: copying, dry_run }),
-            (administrators, Query::Destroy { volume: "data".into(), dry_run }),
+            (owner, Query::Destroy { volume: "data".into(), dry_run }),
         ];
         for (allowed, query) in queries {
             for caller in anyone {

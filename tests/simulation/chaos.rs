@@ -32,6 +32,8 @@ fn configurations() -> Vec<(Severity, Settings)> {
         (Severity::Severe, DEADLINES.into()),
         (Severity::Severe, format!("{DEADLINES}drain_compute_nodes = true\nepilog-timeout = 100")),
         (Severity::Severe, format!("{DEADLINES}teardown_after = 50")),
+        (Severity::Transient, "copy_without_nodes = true".into()),
+        (Severity::Severe, format!("{DEADLINES}copy_without_nodes = true")),
     ];
 
     let styles = [Scheduler::Flux, Scheduler::Slurm];

@@ -36,6 +36,7 @@ pub fn spec(id: u64, request: Request, directives: &str) -> Spec {
         directives: directives.split(';').map(|text| format!("#DW {text}").parse().unwrap()).collect(),
         request,
         upstream: BTreeSet::new(),
+        symbols: None,
     }
 }
 
@@ -94,6 +95,7 @@ impl Site {
             bytes: slices.iter().map(|&(_, count)| size(count)).sum(),
             outside_users: Vec::new(),
             places: Vec::new(),
+            details: Default::default(),
         };
         let volumes = Arc::make_mut(&mut self.machine.volumes);
         volumes.insert(name.into(), volume);

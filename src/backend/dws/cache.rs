@@ -19,7 +19,7 @@ use super::workflow::DwsWorkflow;
 use crate::backend::{NotReady, Observation, Opening};
 use crate::directive::{Command, Location};
 use crate::lifecycle::{State, Status, Trouble, Workflow};
-use crate::model::{Abilities, Bytes, Machine, Need};
+use crate::model::{Abilities, Bytes, Machine, Need, Readers};
 
 /// NNF cannot make a file system on less.
 const SMALLEST_ALLOCATION: Bytes = Bytes::gib(4);
@@ -82,6 +82,7 @@ impl Cache {
     pub fn new(opening: &Opening) -> Self {
         let abilities = Abilities {
             containers: true,
+            readers: Readers::TrustedOnLustre,
             copies_every_slice: true,
             smallest_allocation: SMALLEST_ALLOCATION,
             ..Abilities::default()

@@ -17,20 +17,28 @@ use super::objects::{
 use super::servers::Servers;
 use super::store::Wire;
 use super::workflow::{DwsWorkflow, WorkflowSpec};
-use crate::backend::Fault;
+use crate::backend::{Fault, check_symbols};
 use crate::lifecycle::{Proposal, State, Status};
 use crate::model::{Allotment, Claim, NodeName};
 
 impl Client<'_> {
     pub async fn create(&self, name: &str, proposal: &Proposal) -> Result<(), Fault> {
         let opening = &self.shared.opening;
+        check_symbols(proposal, &opening.config, true)?;
+        let expand = |path: &str| {
+            proposal.symbols.as_ref().map_or(path.into(), |symbols| symbols.expand(path).concat())
+        };
         let spec = WorkflowSpec {
             desired_state: Some(State::Proposal),
             wlm: opening.scheduler.name().into(),
             job: proposal.job.clone().into(),
             user: proposal.owner.uid,
             group: proposal.owner.gid,
-            directives: proposal.directives.iter().map(|directive| directive.text().into()).collect(),
+            directives: proposal
+                .directives
+                .iter()
+                .map(|directive| directive.for_dws(expand).into())
+                .collect(),
         };
         let labels = json!({ MANAGED_BY: "warren", SITE: site(opening) });
         let metadata = json!({ "name": name, "labels": labels });

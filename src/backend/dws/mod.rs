@@ -112,6 +112,7 @@ impl Backend for Dws {
                 Order::Workflow(name, action) => return act(&client, name, action).await,
                 Order::Disable(rabbit, reason) => client.disable(rabbit, reason.as_deref()).await?,
                 Order::MarkAbsent(nodes) => client.mark_absent(nodes).await?,
+                Order::Volume(..) => return Err(Fault::Refused("DWS cannot share or grow a volume".into())),
                 Order::GiveUp(_) => return Err(Fault::cannot_give_up()),
             }
             Ok(Reply::Done)
@@ -153,6 +154,7 @@ async fn act(client: &Client<'_>, name: &str, action: &Action) -> Result<Reply, 
         (Action::Advance(state), Some(workflow)) => client.advance(name, workflow, *state).await?,
         (Action::Force(nodes), Some(workflow)) => client.force(name, workflow, nodes).await?,
         (Action::Retry, Some(workflow)) => client.retry(name, workflow).await?,
+        (Action::RetryTo(_), _) => return Err(Fault::Refused("DWS cannot send a copy elsewhere".into())),
         (Action::Delete, Some(workflow)) => client.delete(name, workflow).await?,
         (Action::FindBlockers, Some(workflow)) => {
             return client.blockers(name, workflow).await.map(Reply::Blockers);

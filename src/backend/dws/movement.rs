@@ -97,6 +97,7 @@ impl Cached for DataMovement {
             percent: Some(if outcome == Outcome::Succeeded { 100 } else { command.progress.min(100) }),
             unmeasured: outcome == Outcome::Running
                 && (command.bytes_so_far().is_none() || command.progress >= 100),
+            missing: 0,
         };
         // A slice's movement is in the namespace of its rabbit, and its name ends in the slice's index.
         let index = metadata.name.rsplit('-').next().filter(|_| metadata.namespace != LUSTRE_NAMESPACE);

@@ -103,6 +103,7 @@ impl Instance {
             bytes: shares().map(|share| share.asked).sum(),
             outside_users: self.consumers.iter().filter(|name| !is_ours(name)).cloned().collect(),
             places: Vec::new(),
+            details: Default::default(),
         }
     }
 }

@@ -12,11 +12,11 @@ use super::lease::{self, Lease};
 use super::mapping_file::MappingFile;
 use super::views::Views;
 use crate::backend::records::{
-    Outcome, Records, Storage, StoreError, Stored, Tables, WorkflowRecord, locked, variables,
+    Outcome, Records, Storage, StoreError, Stored, Tables, VolumeRecord, WorkflowRecord, locked, variables,
 };
 use crate::backend::{Fault, NotReady, Opening};
 use crate::lifecycle::{Blockers, Variables};
-use crate::model::{Abilities, RabbitName, Topology, WorkflowName};
+use crate::model::{Abilities, NodeName, RabbitName, Readers, Topology, WorkflowName};
 use crate::sys::credentials::is_privileged;
 
 /// How long an order waits for the worker that it killed. After that, the watcher starts the next.
@@ -50,6 +50,7 @@ impl Storage for Controller {
         let only_user = (!is_privileged()).then(|| rustix::process::geteuid().as_raw());
         Abilities {
             only_user,
+            readers: if only_user.is_some() { Readers::Trusted } else { Readers::Enforced },
             paths_differ: matches!(self.layout.views, Views::ByJob(_)),
             ..Abilities::default()
         }
@@ -62,6 +63,10 @@ impl Storage for Controller {
 
     fn blockers(&self, tables: Tables<'_>, record: &WorkflowRecord) -> Stored<Blockers> {
         inspect::blockers(tables, &self.layout, record)
+    }
+
+    fn client(&self, _: &VolumeRecord) -> Option<NodeName> {
+        Some("here".into())
     }
 
     fn give_up(&self, _: &RabbitName) -> Result<(), Fault> {

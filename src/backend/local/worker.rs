@@ -13,8 +13,10 @@ use backon::{BackoffBuilder, BlockingRetryable, ExponentialBackoff, ExponentialB
 
 use super::layout::Layout;
 use super::lease::{self, Lease};
-use crate::backend::records::{Outcome, Store, Stored, Use, VolumeRecord, WorkflowRecord, transitions};
-use crate::lifecycle::State;
+use crate::backend::records::{
+    Outcome, Store, Stored, Use, VolumeRecord, WorkflowRecord, note_usage, transitions,
+};
+use crate::lifecycle::{Listing, State};
 use crate::model::hostlist;
 use crate::slice::{self, Locked, Staged, StateError, in_directive};
 use crate::sys::daemon;
@@ -145,7 +147,12 @@ impl Worker {
         let (WorkflowRecord { name, owner, nodes, .. }, views) = (&self.record, &self.layout.views);
         let locked = self.stage(volume)?;
         for (node, slice) in nodes.iter().filter_map(|node| Some((&node.name, volume.slice_for(node)?))) {
-            locked.publish(&slice, &views.prepare(name, *directive, node, owner.uid)?)?;
+            locked.publish(
+                &slice,
+                &views.prepare(name, *directive, node, owner.uid)?,
+                *owner,
+                self.record.only_reads(*directive),
+            )?;
         }
         nodes.first().map_or(Ok(()), |first| views.link_first(name, *directive, &first.name))
     }
@@ -172,8 +179,7 @@ impl Worker {
     fn copy(&mut self, uses: &[Use]) -> Result<(), StateError> {
         let stage = |directive| {
             let used = uses.iter().find(|used| used.directive == directive).ok_or(ErrorKind::NotFound)?;
-            let locked = self.stage(&used.volume)?;
-            Ok((used.volume.kind, locked.staged().map(|(slice, root)| (slice.into(), root)).collect()))
+            Ok(self.stage(&used.volume)?.staged())
         };
         let request =
             self.record.copies().prepare(self.record.owner, self.record.global_roots.as_deref(), stage)?;
@@ -185,13 +191,27 @@ impl Worker {
                 |progress| Ok(self.report(|record| record.progress = Some(progress))?),
             );
         self.flush(uses, staged)?;
-        copied.and(self.check_writes())
+        let listing = copied?;
+        self.measure(uses, listing)?;
+        self.check_writes()
     }
 
     fn finish_run(&mut self, uses: &[Use]) -> Result<(), StateError> {
         self.unmount()?;
         self.flush(uses, self.open_staged(uses))?;
+        self.measure(uses, None)?;
         self.check_writes()
+    }
+
+    fn measure(&mut self, uses: &[Use], listing: Option<Listing>) -> Stored<()> {
+        let sizes = Vec::from_iter(uses.iter().map(|used| self.layout.slices(&used.volume).used()));
+        let mut measured = WorkflowRecord { listing, ..self.record.clone() };
+        self.store.write(|tables| {
+            uses.iter()
+                .zip(&sizes)
+                .try_for_each(|(used, sizes)| note_usage(tables, &mut measured, used, sizes))
+        })?;
+        self.report(|record| *record = measured).map(drop)
     }
 
     fn check_writes(&self) -> Result<(), StateError> {

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::agent::protocol::Failure;
 use crate::backend::records::{Outcome, Unfinished};
-use crate::lifecycle::Progress;
-use crate::model::{NodeName, counted, hostlist};
+use crate::lifecycle::{Listing, Progress};
+use crate::model::{Bytes, NodeName, counted, hostlist};
 
 #[derive(Default)]
 pub struct Round {
@@ -15,6 +15,9 @@ pub struct Round {
     pub progress: BTreeMap<NodeName, Progress>,
     /// By volume id: a node that has lost data, and its error.
     pub lost_writes: BTreeMap<String, (NodeName, String)>,
+    /// As in a reply.
+    pub used: BTreeMap<usize, BTreeMap<String, Bytes>>,
+    pub listing: Option<Listing>,
 }
 
 #[derive(PartialEq, Eq)]
@@ -36,6 +39,7 @@ impl Round {
         let add = |all: Progress, one: Progress| Progress {
             bytes: all.bytes.saturating_add(one.bytes),
             files: all.files.saturating_add(one.files),
+            missing: all.missing.saturating_add(one.missing),
             ..all
         };
         self.progress.values().copied().reduce(add)

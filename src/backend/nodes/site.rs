@@ -14,13 +14,13 @@ use super::leftovers;
 use super::link::Resolve;
 use crate::agent;
 use crate::backend::records::{
-    FORMAT_1, Outcome, Records, Storage, Store, Stored, Tables, Unfinished, WorkflowRecord, data_location,
-    variables,
+    FORMAT_1, Outcome, Records, Storage, Store, Stored, Tables, Unfinished, VolumeRecord, WorkflowRecord,
+    data_location, variables,
 };
 use crate::backend::{Fault, NotReady, Opening};
 use crate::config::Config;
 use crate::lifecycle::{Blockers, Variables};
-use crate::model::{Abilities, RabbitName, Topology, WorkflowName, hostlist};
+use crate::model::{Abilities, NodeName, RabbitName, Topology, WorkflowName, hostlist};
 use crate::sys::context::Context;
 
 const FORMATS: &[M<'static>] = &[FORMAT_1, M::up(include_str!("format-2.sql"))];
@@ -103,6 +103,11 @@ impl Storage for Site {
                 Blockers { rabbits, data_location, ..Blockers::default() }
             }
         })
+    }
+
+    fn client(&self, volume: &VolumeRecord) -> Option<NodeName> {
+        let places = &volume.handle()?.topology;
+        self.fleet.with_drivers(volume.pool.as_ref()?, |drivers| drivers.controller(places, &[]).cloned())
     }
 
     fn give_up(&self, node: &RabbitName) -> Result<(), Fault> {

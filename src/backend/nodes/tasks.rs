@@ -32,7 +32,9 @@ impl Job<'_> {
 
     /// Each of the job's nodes copies its own slices, and the first that is not `absent` whatever involves none.
     pub fn copy(&self, absent: &BTreeSet<NodeName>) -> Tasks {
-        let Copies { is_outward, transfers } = self.record.copies();
+        let Copies { is_outward, transfers, ranks, is_only_slice } = self.record.copies();
+        let slices: BTreeMap<_, _> =
+            self.record.nodes.iter().map(|node| (&node.name, node.slice())).collect();
         let is_sliced = |place: &Place| {
             let within =
                 |used: &Use| matches!(place, Place::Volume { directive, .. } if *directive == used.directive);
@@ -44,7 +46,12 @@ impl Job<'_> {
             let is_its =
                 |it: &&Transfer| is_first(node) || is_sliced(&it.source) || is_sliced(&it.destination);
             let transfers = transfers.iter().filter(is_its).cloned().collect();
-            Step::Copy { copies: Copies { is_outward, transfers }, attempt: self.record.retries }
+            let own = slices.get(node).and_then(|slice| ranks.get_key_value(slice.as_ref()?));
+            let ranks = own.map(|(slice, rank)| (slice.clone(), *rank)).into_iter().collect();
+            Step::Copy {
+                copies: Copies { is_outward, transfers, ranks, is_only_slice },
+                attempt: self.record.retries,
+            }
         });
         tasks.retain(
             |_, task| !matches!(&task.step, Step::Copy { copies, .. } if copies.transfers.is_empty()),
@@ -62,9 +69,10 @@ impl Job<'_> {
     }
 
     fn used_parts(&self, nodes: &[JobNode]) -> impl Iterator<Item = (NodeName, Part)> {
-        nodes.iter().flat_map(|node| {
+        nodes.iter().flat_map(move |node| {
             let seen = move |Use { directive, volume }: &Use| {
-                Some(part(*directive, volume, vec![volume.slice_for(node)?]))
+                let read_only = self.record.only_reads(*directive);
+                Some(Part { read_only, ..part(*directive, volume, vec![volume.slice_for(node)?]) })
             };
             // A CSI volume that was never created is mounted nowhere.
             let exists = |used: &&Use| used.volume.kind.is_sliced() || used.volume.handle().is_some();
@@ -119,5 +127,6 @@ fn part(directive: usize, volume: &VolumeRecord, slices: Vec<String>) -> Part {
         pool: volume.pool.clone().unwrap_or_else(|| "".into()),
         volume: volume.part(slices),
         csi: volume.handle().cloned(),
+        read_only: false,
     }
 }

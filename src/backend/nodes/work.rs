@@ -19,7 +19,9 @@ use super::shared;
 use super::site::{Site, save_or_remove};
 use super::tasks::{Job, Tasks};
 use crate::agent::protocol::{Failure, FailureKind, Reply, Step, Task};
-use crate::backend::records::{Outcome, Stored, Tables, VolumeRecord, WorkflowRecord, locked, transitions};
+use crate::backend::records::{
+    Outcome, Stored, Tables, VolumeRecord, WorkflowRecord, locked, note_usage, transitions,
+};
 use crate::lifecycle::State;
 use crate::model::NodeName;
 
@@ -118,6 +120,11 @@ impl Work {
             .await;
         }
         self.report(|tables, record, round| {
+            for (used, sizes) in uses.iter().filter_map(|used| Some((used, round.used.get(&used.directive)?)))
+            {
+                note_usage(tables, record, used, sizes)?;
+            }
+            record.listing = round.listing.clone();
             record.outcome = match (record.write_error.clone(), round.outcome()) {
                 (Some(message), _) if record.state > State::PreRun => {
                     Outcome::Failed { directive: None, message }
@@ -152,6 +159,17 @@ impl Work {
 
     async fn clean_up(&self, job: &Job<'_>) -> Stored<()> {
         self.perform(job.unmount()).await;
+        // `warren volume cp` may be fetching what a failed copy-out has kept.
+        for volume in job.owned {
+            while !self
+                .site
+                .results
+                .read(|tables| tables.users(&volume.id, Some(&self.record.name)))?
+                .is_empty()
+            {
+                sleep(REPORT_EVERY).await;
+            }
+        }
         let missed = self.perform(job.release()).await;
         let mut orphans = Vec::new();
         for volume in job.owned.iter().filter(|volume| volume.csi.is_some()) {
@@ -185,7 +203,9 @@ impl Work {
     async fn perform_on(&self, node: NodeName, task: Task) -> Option<(NodeName, Task)> {
         let (mut task, mut starts) = (Arc::new(task), 0);
         for pause in PAUSES.build() {
-            let Some(Reply { failure, lost_writes, progress, .. }) = self.ask(&node, &task).await else {
+            let Some(Reply { failure, lost_writes, progress, used, listing, .. }) =
+                self.ask(&node, &task).await
+            else {
                 self.set(&node, None);
                 return Some((node, Arc::unwrap_or_clone(task)));
             };
@@ -193,6 +213,12 @@ impl Work {
                 .lost_writes
                 .extend(lost_writes.into_iter().map(|(id, error)| (id, (node.clone(), error))));
             locked(&self.round).progress.extend(progress.map(|progress| (node.clone(), progress)));
+            used.into_iter().for_each(|(directive, sizes)| {
+                locked(&self.round).used.entry(directive).or_default().extend(sizes)
+            });
+            listing
+                .into_iter()
+                .for_each(|listing| locked(&self.round).listing.get_or_insert_default().add(listing));
             starts +=
                 u32::from(failure.as_ref().is_some_and(|failure| failure.kind == FailureKind::Interrupted));
             let state = failure.map(|failure| match failure.kind {

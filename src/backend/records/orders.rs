@@ -6,12 +6,13 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::connections::Records;
-use super::record::{Outcome, WorkflowRecord};
+use super::record::{Outcome, VolumeRecord, WorkflowRecord};
 use super::store::{Stored, Tables};
-use super::transitions;
-use crate::backend::{Fault, NotReady, Opening, Order};
-use crate::lifecycle::{Action, Blockers, Reply, State, Variables};
-use crate::model::{Abilities, RabbitName, Topology, WorkflowName};
+use super::{transitions, volumes};
+use crate::backend::{Fault, NotReady, Opening, Order, check_symbols};
+use crate::directive::Directive;
+use crate::lifecycle::{Action, Blockers, LISTING_KEY, Reply, State, USAGE_KEY, Variables};
+use crate::model::{Abilities, NodeName, RabbitName, Topology, WorkflowName};
 
 /// What differs between the back ends that keep these records.
 pub trait Storage {
@@ -22,6 +23,8 @@ pub trait Storage {
     fn abilities(&self) -> Abilities;
     fn variables(&self, record: &WorkflowRecord) -> Variables;
     fn blockers(&self, tables: Tables<'_>, record: &WorkflowRecord) -> Stored<Blockers>;
+    /// A node that can reach a volume which has no slices.
+    fn client(&self, volume: &VolumeRecord) -> Option<NodeName>;
     fn give_up(&self, rabbit: &RabbitName) -> Result<(), Fault>;
 
     /// Edits a record, and sees to the work that then remains. Says whether there was such a record.
@@ -42,6 +45,9 @@ pub fn apply(storage: &impl Storage, order: &Order) -> Result<Reply, Fault> {
             .records()
             .write(|tables| nodes.iter().try_for_each(|(node, absent)| tables.set_absent(node, *absent)))?,
         Order::GiveUp(rabbit) => storage.give_up(rabbit)?,
+        Order::Volume(name, change) => storage
+            .records()
+            .write(|tables| volumes::change(tables, &storage.opening().config.namespace, name, change))?,
     }
     Ok(Reply::Done)
 }
@@ -49,22 +55,45 @@ pub fn apply(storage: &impl Storage, order: &Order) -> Result<Reply, Fault> {
 fn act(storage: &impl Storage, name: &WorkflowName, action: &Action) -> Result<Reply, Fault> {
     let records = storage.records();
     let stored = || records.read(|tables| tables.workflow(name));
+    let groups = |uid, directives: &[Directive]| {
+        volumes::groups_that_matter(records, &storage.opening().config.namespace, uid, directives)
+    };
     let found = match action {
-        Action::Create(proposal) => records
-            .write(|tables| {
-                transitions::create(tables, storage.opening(), &storage.abilities(), name, proposal)
-            })
-            .map(|()| true),
+        Action::Create(proposal) => {
+            check_symbols(proposal, &storage.opening().config, false)?;
+            let groups = groups(proposal.owner.uid, &proposal.directives)?;
+            records
+                .write(|tables| {
+                    transitions::create(
+                        tables,
+                        storage.opening(),
+                        &storage.abilities(),
+                        name,
+                        proposal,
+                        &groups,
+                    )
+                })
+                .map(|()| true)
+        }
         Action::SetUp(claim) => {
             let topology =
                 storage.topology().map_err(|error| Fault::Transient(format!("waiting for {error}")))?;
-            storage.change(name, |tables, record| transitions::set_up(tables, record, claim, &topology))
+            let groups =
+                stored()?.map_or(Ok(Vec::new()), |record| groups(record.owner.uid, &record.directives))?;
+            storage.change(name, |tables, record| {
+                transitions::set_up(tables, record, claim, &topology, &groups, |volume| {
+                    storage.client(volume)
+                })
+            })
         }
         Action::Advance(state) => {
             storage.change(name, |tables, record| transitions::advance(tables, record, *state))
         }
         Action::Force(nodes) => storage.change(name, |_, record| transitions::force(record, nodes)),
-        Action::Retry => storage.change(name, transitions::retry),
+        Action::Retry => storage.change(name, |tables, record| transitions::retry(tables, record, None)),
+        Action::RetryTo(directory) => {
+            storage.change(name, |tables, record| transitions::retry(tables, record, Some(directory)))
+        }
         Action::Delete => storage.change(name, transitions::delete),
         Action::FindBlockers => {
             let find = |tables: Tables<'_>| {
@@ -87,7 +116,7 @@ fn act(storage: &impl Storage, name: &WorkflowName, action: &Action) -> Result<R
     }
 }
 
-/// The workflow in the shape of DWS's, for the tools that read it from the job's records.
+/// The workflow in the shape of DWS's, for the tools that read it from the job's records, and what was found out.
 fn as_on_dws(record: &WorkflowRecord, variables: &Variables) -> BTreeMap<String, Value> {
     let workflow = json!({
         "kind": "Workflow",
@@ -102,5 +131,12 @@ fn as_on_dws(record: &WorkflowRecord, variables: &Variables) -> BTreeMap<String,
         },
         "status": { "state": record.state, "ready": record.outcome == Outcome::Ready, "env": variables },
     });
-    BTreeMap::from([("rabbit_workflow".into(), workflow)])
+    let usage = (!record.usage.is_empty()).then(|| (USAGE_KEY, json!(Vec::from_iter(record.usage.values()))));
+    let listing = record.listing.as_ref().map(|listing| (LISTING_KEY, json!(listing)));
+    [("rabbit_workflow", workflow)]
+        .into_iter()
+        .chain(usage)
+        .chain(listing)
+        .map(|(key, value)| (key.into(), value))
+        .collect()
 }

@@ -6,12 +6,13 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::csi::{Handle, Wanted};
-use crate::directive::{Command, Directive, Location};
-use crate::lifecycle::{Progress, State, Status, Trouble};
+use crate::directive::{Command, Directive, Symbols};
+use crate::lifecycle::{Listing, Progress, State, Status, Trouble, Usage};
 use crate::model::{
-    Bytes, FsType, NodeName, Owner, PoolName, RabbitName, Scheduler, VolumeName, VolumeState, WorkflowName,
+    Bytes, FsType, NodeName, Owner, PoolName, RabbitName, Scheduler, Share, VolumeName, VolumeState,
+    WorkflowName,
 };
-use crate::slice::{self, Copies, Place, Transfer};
+use crate::slice;
 
 /// The name of a lustre volume's only slice.
 const SHARED_SLICE: &str = "lustre";
@@ -48,6 +49,19 @@ pub struct WorkflowRecord {
     /// On the nodes back end: those that have failed this state, or have yet to finish it.
     #[serde(default)]
     pub unfinished: Unfinished,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub symbols: Option<Box<Symbols>>,
+    /// The directory that takes the place of each copy-out's global destination.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub redirect: Option<String>,
+    /// It was given no nodes and mounts nothing, so `nodes` only says where its copies are made.
+    #[serde(default)]
+    pub is_visit: bool,
+    /// By the position of each volume's directive.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub usage: BTreeMap<usize, Usage>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub listing: Option<Listing>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,32 +86,18 @@ impl WorkflowRecord {
         self.deleting || self.state == State::Teardown
     }
 
-    /// Those of the current state.
-    pub fn copies(&self) -> Copies {
-        let place = |location: &Location| match location {
-            Location::Global(path) => Place::Global(path.clone()),
-            Location::Job { path, .. } | Location::Persistent { path, .. } => {
-                let mounts_it = |(_, command): (usize, &Command)| match (command, location) {
-                    (Command::JobDw { name, .. }, Location::Job { volume, .. })
-                    | (Command::PersistentDw { name }, Location::Persistent { volume, .. }) => name == volume,
-                    _ => false,
-                };
-                // A position past the end is no volume's.
-                let directive = self.commands().position(mounts_it).unwrap_or(self.directives.len());
-                Place::Volume { directive, path: path.clone() }
-            }
-        };
-        let transfer = |(directive, command): (usize, &Command)| match (command, self.state) {
-            (Command::CopyIn { source, destination }, State::DataIn)
-            | (Command::CopyOut { source, destination }, State::DataOut) => {
-                Some(Transfer { directive, source: place(source), destination: place(destination) })
+    /// What the directive at a position calls the volume that it uses.
+    pub fn volume_name(&self, directive: usize) -> Option<&VolumeName> {
+        match self.directives.get(directive)?.command() {
+            Command::JobDw { name, .. } | Command::PersistentDw { name } | Command::Kept { name, .. } => {
+                Some(name)
             }
             _ => None,
-        };
-        Copies {
-            is_outward: self.state == State::DataOut,
-            transfers: self.commands().filter_map(transfer).collect(),
         }
+    }
+
+    pub fn only_reads(&self, directive: usize) -> bool {
+        self.directives.get(directive).is_some_and(Directive::is_read_only)
     }
 
     /// The position of the directive that makes `volume`.
@@ -116,6 +116,13 @@ pub struct JobNode {
     pub rabbit: Option<RabbitName>,
     /// The node's place among the job's nodes on that rabbit, in wiring order.
     pub index: u32,
+}
+
+impl JobNode {
+    /// The name of its slice, in any volume that has slices.
+    pub fn slice(&self) -> Option<String> {
+        Some(format!("{}-{}", self.rabbit.as_ref()?, self.index))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -163,6 +170,13 @@ pub struct VolumeRecord {
     /// Set before a CSI driver is first asked for it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub csi: Option<CsiVolume>,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub shares: BTreeSet<Share>,
+    #[serde(default)]
+    pub has_grown: bool,
+    /// How much each slice of a persistent volume held when it was last used.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub used: BTreeMap<String, Bytes>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -192,6 +206,7 @@ impl VolumeRecord {
             kind: self.kind,
             owner: self.owner,
             bytes,
+            has_grown: self.has_grown,
             slices,
         }
     }

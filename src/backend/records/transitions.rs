@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::record::{JobNode, Outcome, Unfinished, VolumeRecord, WorkflowRecord};
 use super::store::{Stored, Tables};
+use super::volumes;
 use crate::backend::{Fault, Opening};
 use crate::directive::Command;
 use crate::lifecycle::{Proposal, State};
@@ -23,8 +24,9 @@ pub fn create(
     abilities: &Abilities,
     name: &WorkflowName,
     proposal: &Proposal,
+    groups: &[u32],
 ) -> Result<(), Fault> {
-    let Proposal { job, owner, directives } = proposal.clone();
+    let Proposal { job, owner, directives, symbols } = proposal.clone();
     match tables.workflow(name)? {
         Some(old) if old.deleting => return Err(Fault::Transient(format!("{name} is still being deleted"))),
         Some(old) if (old.owner, &old.directives) == (owner, &directives) => return Ok(()),
@@ -56,6 +58,11 @@ pub fn create(
         retries: 0,
         dropped: Vec::new(),
         unfinished: Unfinished::default(),
+        symbols,
+        redirect: None,
+        is_visit: false,
+        usage: BTreeMap::new(),
+        listing: None,
     };
     for (position, command) in record.commands() {
         if let Some((kind, bytes)) = command.new_volume().filter(|_| !abilities.pools.is_empty())
@@ -74,13 +81,17 @@ pub fn create(
                 }
                 tables.save_volume(&new_volume(tables, &record, Some(name), *kind)?)?;
             }
-            Command::PersistentDw { name } => drop(existing_volume(tables, &record, name)?),
+            Command::PersistentDw { name } => drop(volumes::usable(tables, &record, position, name, groups)?),
             Command::DestroyPersistent { name } => drop(own_volume(tables, &record, name)?),
             Command::Container { .. } | Command::Site => {
                 let text = record.directives[position].text();
                 return refuse(format!("this site's storage cannot do `{text:.80}`; remove that line"));
             }
-            Command::JobDw { .. } | Command::CopyIn { .. } | Command::CopyOut { .. } => {}
+            Command::JobDw { .. }
+            | Command::CopyIn { .. }
+            | Command::CopyOut { .. }
+            | Command::Kept { .. }
+            | Command::List { .. } => {}
         }
     }
     Ok(tables.save_workflow(&record)?)
@@ -91,6 +102,8 @@ pub fn set_up(
     record: &mut WorkflowRecord,
     claim: &Claim,
     topology: &Topology,
+    groups: &[u32],
+    client: impl Fn(&VolumeRecord) -> Option<NodeName>,
 ) -> Result<(), Fault> {
     if record.state == State::Setup {
         return Ok(());
@@ -104,7 +117,7 @@ pub fn set_up(
         .map(|rabbit| &**rabbit)
         .chain(claim.nodes.iter().map(|node| &**node))
         .try_for_each(check_plain)?;
-    record.nodes = place_nodes(&claim.nodes, topology);
+    let (mut nodes, is_visit) = (place_nodes(&claim.nodes, topology), claim.nodes.is_empty());
     for (position, command) in record.commands() {
         let allot = |volume: VolumeRecord| {
             let found = claim.allotments.iter().find(|allotment| allotment.directive == position);
@@ -120,22 +133,32 @@ pub fn set_up(
         };
         let (name, volume) = match command {
             Command::JobDw { name, kind, .. } => (name, allot(new_volume(tables, record, None, *kind)?)?),
-            Command::PersistentDw { name } => match existing_volume(tables, record, name)? {
-                volume if volume.state == VolumeState::Active => (name, volume),
-                volume => {
-                    return refuse(format!("persistent volume {name} is {:?}, not Active", volume.state));
+            Command::PersistentDw { name } => {
+                match volumes::usable(tables, record, position, name, groups)? {
+                    volume if volume.state == VolumeState::Active => (name, volume),
+                    volume => {
+                        return refuse(format!("persistent volume {name} is {:?}, not Active", volume.state));
+                    }
                 }
-            },
+            }
             Command::CreatePersistent { name, .. } => {
-                allot(existing_volume(tables, record, name)?)?;
+                allot(volumes::usable(tables, record, position, name, &[])?)?;
                 continue;
+            }
+            Command::Kept { workflow, name } => {
+                let (volume, keepers) = volumes::kept(tables, record, workflow, name)?;
+                nodes = if volume.kind.is_sliced() { keepers } else { Vec::new() };
+                (name, volume)
             }
             _ => continue,
         };
-        check_reach(name, &volume, &record.nodes)?;
+        if nodes.is_empty() {
+            nodes = volumes::visitors(&volume, &client)?;
+        }
+        check_reach(name, &volume, &nodes)?;
         tables.begin_use(&record.name, position, &volume.id)?;
     }
-    record.state = State::Setup;
+    (record.state, record.nodes, record.is_visit) = (State::Setup, nodes, is_visit);
     begin(tables, record)
 }
 
@@ -170,17 +193,17 @@ pub fn force(record: &mut WorkflowRecord, nodes: &[NodeName]) -> Result<(), Faul
     Ok(())
 }
 
-pub fn retry(tables: Tables<'_>, record: &mut WorkflowRecord) -> Result<(), Fault> {
+pub fn retry(tables: Tables<'_>, record: &mut WorkflowRecord, to: Option<&String>) -> Result<(), Fault> {
     if !matches!(record.outcome, Outcome::Failed { .. }) {
         return Ok(());
     }
-    (record.write_error, record.retries) = (None, record.retries + 1);
+    (record.write_error, record.retries, record.redirect) = (None, record.retries + 1, to.cloned());
     begin(tables, record)
 }
 
 pub fn delete(tables: Tables<'_>, record: &mut WorkflowRecord) -> Result<(), Fault> {
     if record.deleting {
-        return retry(tables, record);
+        return retry(tables, record, None);
     }
     record.deleting = true;
     begin(tables, record)
@@ -203,7 +226,9 @@ fn begin(tables: Tables<'_>, record: &mut WorkflowRecord) -> Result<(), Fault> {
     let has_work = if record.is_ending() {
         mark_for_removal(tables, &record.name)?
     } else {
-        record.commands().any(|(_, command)| acts_in(command, record.state))
+        let is_about_mounts = matches!(record.state, State::PreRun | State::PostRun);
+        !(record.is_visit && is_about_mounts)
+            && record.commands().any(|(_, command)| acts_in(command, record.state))
     };
     record.outcome = if has_work { Outcome::Working(String::new()) } else { Outcome::Ready };
     Ok(())
@@ -215,7 +240,7 @@ fn acts_in(command: &Command, state: State) -> bool {
         (Command::JobDw { .. } | Command::CreatePersistent { .. }, State::Setup)
             | (Command::CopyIn { .. }, State::DataIn)
             | (Command::JobDw { .. } | Command::PersistentDw { .. }, State::PreRun | State::PostRun)
-            | (Command::CopyOut { .. }, State::DataOut)
+            | (Command::CopyOut { .. } | Command::List { .. }, State::DataOut)
     )
 }
 
@@ -339,6 +364,9 @@ fn new_volume(
         damaged: false,
         pool: None,
         csi: None,
+        shares: BTreeSet::new(),
+        has_grown: false,
+        used: BTreeMap::new(),
     })
 }
 
@@ -353,9 +381,4 @@ fn own_volume(
         }
         found => Ok(found),
     }
-}
-
-fn existing_volume(tables: Tables<'_>, record: &WorkflowRecord, name: &str) -> Result<VolumeRecord, Fault> {
-    let missing = || format!("there is no persistent volume {name} in namespace {}", record.namespace);
-    own_volume(tables, record, name)?.ok_or_else(|| Fault::Refused(missing()))
 }

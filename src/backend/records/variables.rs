@@ -36,11 +36,7 @@ pub fn variables(
 
 /// Where each of a job's volumes is staged.
 pub fn data_location(record: &WorkflowRecord, uses: &[Use], path: impl Fn(&Use) -> PathBuf) -> String {
-    let place = |used: &Use| match record.directives.get(used.directive)?.command() {
-        Command::JobDw { name, .. } | Command::PersistentDw { name } => {
-            Some(format!("{name} is in {}", path(used).display()))
-        }
-        _ => None,
-    };
+    let place =
+        |used: &Use| Some(format!("{} is in {}", record.volume_name(used.directive)?, path(used).display()));
     uses.iter().filter_map(place).collect::<Vec<_>>().join("; ")
 }

@@ -9,7 +9,8 @@ use super::store::{Revisions, Stored, TOMBSTONE_REVISIONS, Tables};
 use crate::backend::{NotReady, Observation};
 use crate::lifecycle::{State, Variables, Workflow};
 use crate::model::{
-    Allocation, Health, Holder, Machine, Pool, RabbitName, Topology, Volume, VolumeState, WorkflowName,
+    Allocation, Health, Holder, Machine, Pool, RabbitName, Topology, Volume, VolumeDetails, VolumeState,
+    WorkflowName,
 };
 use crate::placement::estimate;
 
@@ -134,6 +135,12 @@ fn volume(record: &VolumeRecord) -> Volume {
         bytes: record.total(),
         outside_users: Vec::new(),
         places: record.handle().map(|handle| handle.topology.clone()).unwrap_or_default(),
+        details: VolumeDetails {
+            shares: record.shares.clone(),
+            used: (!record.used.is_empty())
+                .then(|| record.slices().iter().filter_map(|slice| record.used.get(slice).copied()).sum()),
+            ..VolumeDetails::default()
+        },
     }
 }
 

@@ -20,6 +20,7 @@ use super::reactor::Reactor;
 use super::resources::Execution;
 use super::tracked::{Replay, Tracked};
 use crate::config::{Config, ConfigError};
+use crate::directive::Symbols;
 use crate::engine::Submission;
 use crate::model::Filter;
 use crate::placement::Seniority;
@@ -70,7 +71,14 @@ fn read_job(args: Args) -> Result<Option<Tracked>, AttributeError> {
             .unwrap_or_else(|_| json!({ "not": [{}] })),
     };
     let submitted = args.get(c"t_submit").read::<f64>().unwrap_or_default();
+    let symbols = Symbols {
+        job: job_label(id),
+        name: system(jobspec).get(c"job").get(c"name").read().unwrap_or_default(),
+        directory: system(jobspec).get(c"cwd").read().unwrap_or_default(),
+        ..Symbols::default()
+    };
     let submission = Submission {
+        symbols,
         id,
         label: job_label(id),
         seniority: Seniority([(submitted * 1e3) as u64, (submitted * 1e6) as u64, id.0]),
@@ -211,7 +219,10 @@ fn await_copy_outs(reactor: &Reactor, args: Args) -> Outcome {
     if ![STATE_NEW, STATE_DEPEND].contains(&state) {
         return Ok(());
     }
-    for parent in parents(args.get(c"jobspec"), "afterok") {
+    // With `copy_without_nodes`, it meets the other kinds before the copy-out too.
+    let is_early = reactor.tracker.borrow().config.as_ref().is_some_and(|config| config.copy_without_nodes);
+    let kinds = &["afterok", "afterany", "afternotok", "afterexcept"][..if is_early { 4 } else { 1 }];
+    for parent in BTreeSet::from_iter(kinds.iter().flat_map(|kind| parents(args.get(c"jobspec"), kind))) {
         let source =
             reactor.jobtap.look_up(parent, |args| attributes::source(args.get(c"jobspec")).ok().flatten());
         // A parent may have been purged since its child was submitted.

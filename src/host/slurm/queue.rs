@@ -6,6 +6,7 @@ use super::command::{CommandError, run, table};
 
 use super::marker::Marker;
 use super::wanted::Wanted;
+use crate::directive::Symbols;
 use crate::engine::{Submission, reachable};
 use crate::lifecycle::{Ending, Stage};
 use crate::model::{JobId, Moment, NodeName, hostlist};
@@ -59,6 +60,8 @@ pub(super) struct Row {
     /// Its ExcNodeList, as first read or last written. `None` while it is the owner's.
     pub excluded: Option<String>,
     nodes: String,
+    name: String,
+    directory: String,
     exit_code: String,
     staging: String,
     pub admin_comment: String,
@@ -67,7 +70,7 @@ pub(super) struct Row {
     pub marker: Option<Marker>,
 }
 
-const FIELDS: [&str; 32] = [
+const FIELDS: [&str; 34] = [
     "JobID",
     "ArrayJobID",
     "ArrayTaskID",
@@ -97,6 +100,8 @@ const FIELDS: [&str; 32] = [
     "NodeList",
     "exit_code",
     "BurstBufferState",
+    "Name",
+    "WorkDir",
     "admin_comment",
     "Comment",
     "BurstBuffer",
@@ -133,7 +138,7 @@ impl Row {
     fn parse([
         id, array, task, uid, gid, state, reason, priority, submitted, begins, dependency, least, most, required,
         partitions, reservations, features, cpus, total_cpus, memory, per_node, per_socket, per_task, gres_total,
-        batch, sharing, nodes, exit_code, staging, admin_comment, comment, burst_buffer,
+        batch, sharing, nodes, exit_code, staging, name, directory, admin_comment, comment, burst_buffer,
     ]: [String; FIELDS.len()], whole_nodes: &str) -> Self {
         let marker = Marker::find(&burst_buffer);
         let count = |text: &str| text.split('-').next()?.parse().ok().filter(|count| *count > 0);
@@ -159,6 +164,7 @@ impl Row {
         Self {
             id, array, task, uid, gid, state, is_held, is_throttled, limit, submitted, start, dependency, wanted,
             is_batch: batch != "0", excluded: None, nodes, exit_code, staging, admin_comment, comment, marker,
+            name, directory,
         }
     }
 
@@ -292,6 +298,13 @@ impl Row {
             request: self.wanted.request(),
             upstream,
             tolerance: 0,
+            symbols: Symbols {
+                job: self.id.to_string(),
+                task: self.task_number().map(|task| (self.array, task)),
+                name: self.name.clone(),
+                directory: self.directory.clone(),
+                user: String::new(),
+            },
         })
     }
 }

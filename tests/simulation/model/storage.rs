@@ -119,7 +119,7 @@ impl Storage {
                 self.absent.extend(nodes.keys().cloned());
                 self.absent.retain(|node| nodes.get(node) != Some(&false));
             }
-            Order::GiveUp(_) => return Err(Fault::cannot_give_up()),
+            Order::GiveUp(_) | Order::Volume(..) => return Err(Fault::cannot_give_up()),
             Order::Workflow(name, Action::Create(proposal)) => self.create(name, proposal, now)?,
             Order::Workflow(name, action) => {
                 let is_target = |flow: &Flow| target.is_some_and(|(uid, _)| uid == flow.uid);
@@ -157,6 +157,7 @@ impl Storage {
                 bytes: Bytes::ZERO,
                 outside_users: Vec::new(),
                 places: Vec::new(),
+                details: Default::default(),
             };
             let (consumers, held) = Default::default();
             let instance = Instance { volume, parent: Some(flow.uid), consumers, held };
@@ -385,6 +386,7 @@ fn act(flow: &mut Flow, action: &Action, current: bool, now: Moment) -> Result<R
         Action::Force(_) if current && state == State::PostRun && flow.mounted.is_empty() => {
             flow.shown.status = Status::Ready
         }
+        Action::RetryTo(_) => return Err(Fault::Refused("DWS cannot".into())),
         Action::Retry if matches!(flow.shown.status, Status::Failed(_)) => flow.enter(state, now),
         Action::Delete if !flow.shown.deleting => (flow.shown.deleting, flow.entered) = (true, now),
         Action::FindBlockers => return Ok(Reply::Blockers(survey(flow))),

@@ -13,10 +13,10 @@ use crate::model::{Bytes, Owner};
 use crate::sys::context::Context;
 use crate::sys::daemon::run_tool;
 use crate::sys::loop_device::Loop;
+use crate::sys::mount::xfs_reserved_blocks;
 
 const MIB: u64 = 1 << 20;
 const SMALLEST_XFS: Bytes = Bytes(300 * MIB);
-const XFS_LOG: Bytes = Bytes(64 * MIB);
 /// The log, the 32 MiB that XFS holds in reserve, and room for the first inodes.
 const XFS_OVERHEAD: Bytes = Bytes(104 * MIB);
 /// The most by which an image is larger than its slice.
@@ -28,10 +28,8 @@ const MKFS_OPTIONS: [&str; 6] = ["-q", "-K", "-l", "size=64m", "-m", "reflink=0,
 /// What a user's files take of the XFS that is mounted at `path`.
 pub(super) fn used(path: &Path) -> io::Result<Bytes> {
     let found = rustix::fs::statvfs(path)?;
-    let [all, free] = [found.f_blocks, found.f_bfree].map(|blocks| Bytes(found.f_frsize) * blocks);
-    // XFS counts its reserve as used.
-    let reserve = Bytes((all + XFS_LOG).0 / 20).min(Bytes(32 * MIB));
-    Ok(all - free - reserve)
+        // XFS counts its reserve as used.
+    Ok(Bytes(found.f_frsize) * found.f_blocks.saturating_sub(found.f_bfree + xfs_reserved_blocks(path)?))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,6 +7,7 @@ use std::{fs, io};
 
 use rustix::fs::{AtFlags, CWD, StatVfsMountFlags, StatxAttributes, StatxFlags, statvfs, statx};
 use rustix::io::Errno;
+use rustix::ioctl::{Getter, ioctl, opcode};
 use rustix::mount::{MountFlags, UnmountFlags, mount_remount};
 
 use super::context::Context;
@@ -28,6 +29,13 @@ pub fn is_read_only(path: &Path) -> bool {
 pub fn make_read_only(path: &Path) -> io::Result<()> {
     let flags = MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV;
     mount_remount(path, flags, "").cannot("make read-only", path)
+}
+
+/// What the XFS that is mounted at `path` keeps back for emergencies.
+pub fn xfs_reserved_blocks(path: &Path) -> io::Result<u64> {
+    // SAFETY: this is XFS_IOC_GET_RESBLKS, which fills in two 64-bit counts: the reserve, and what is left of it.
+    let [_, unspent] = unsafe { ioctl(fs::File::open(path)?, Getter::<{ opcode::read::<[u64; 2]>(b'X', 115) }, [u64; 2]>::new()) }?;
+    Ok(unspent)
 }
 
 /// Unmounts whatever is at `path`, if anything. `lazily`, it succeeds even while files there are open.

@@ -28,7 +28,7 @@ const MKFS_OPTIONS: [&str; 6] = ["-q", "-K", "-l", "size=64m", "-m", "reflink=0,
 /// What a user's files take of the XFS that is mounted at `path`.
 pub(super) fn used(path: &Path) -> io::Result<Bytes> {
     let found = rustix::fs::statvfs(path)?;
-        // XFS counts its reserve as used.
+    // XFS counts its reserve as used.
     Ok(Bytes(found.f_frsize) * found.f_blocks.saturating_sub(found.f_bfree + xfs_reserved_blocks(path)?))
 }
 

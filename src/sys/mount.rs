@@ -34,7 +34,9 @@ pub fn make_read_only(path: &Path) -> io::Result<()> {
 /// What the XFS that is mounted at `path` keeps back for emergencies.
 pub fn xfs_reserved_blocks(path: &Path) -> io::Result<u64> {
     // SAFETY: this is XFS_IOC_GET_RESBLKS, which fills in two 64-bit counts: the reserve, and what is left of it.
-    let [_, unspent] = unsafe { ioctl(fs::File::open(path)?, Getter::<{ opcode::read::<[u64; 2]>(b'X', 115) }, [u64; 2]>::new()) }?;
+    let [_, unspent] = unsafe {
+        ioctl(fs::File::open(path)?, Getter::<{ opcode::read::<[u64; 2]>(b'X', 115) }, [u64; 2]>::new())
+    }?;
     Ok(unspent)
 }
 

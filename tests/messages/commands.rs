@@ -94,6 +94,7 @@ fn under_slurm() -> Vec<String> {
         Remark::JobsStorage(job()),
         Remark::Script(script),
         Remark::CopyingOut(job()),
+        Remark::Uncopied(job()),
         Remark::NoAnswer(job()),
     ];
     let client = [

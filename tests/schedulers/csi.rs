@@ -14,6 +14,7 @@ on!([flux_nodes, slurm_nodes]:
     ten_jobs_start_on_one_node_with_one_cephfs_volume,
     cephfs_jobs_outlive_their_agents_drivers_and_runtime,
     jobs_follow_the_host_path_drivers_topology,
+    a_cephfs_volume_is_filled_from_the_login_node_and_mounted_read_only,
 );
 
 const NODES: [&str; 2] = ["compute0", "compute1"];
@@ -239,6 +240,20 @@ fn cephfs_jobs_outlive_their_agents_drivers_and_runtime(setup: Setup) {
     doomed.cancel();
     sandbox.until("the volume is deleted without the dead node", || site.access.subvolumes() == 0);
     sandbox.power("--boot", "compute1");
+    site.finish();
+}
+
+fn a_cephfs_volume_is_filled_from_the_login_node_and_mounted_read_only(setup: Setup) {
+    let Some(site) = Site::start(setup, Real::CephFs) else { return };
+    let sandbox = &site.sandbox;
+    sandbox.job("create_persistent type=shared capacity=1GiB name=data").submit().succeeds();
+    sandbox.sh("echo words >note && warren volume cp note data:");
+    assert!(sandbox.sh("warren volume du data").contains("note"));
+    let script = r#"cat "${DW_PERSISTENT_data:?}/note"; touch "$DW_PERSISTENT_data/new" 2>&1 || true"#;
+    let output = sandbox.job(&format!("{USE} access=ro")).script(script).submit().succeeds().output();
+    assert!(output.starts_with("words\n") && output.contains("Read-only file system"), "{output}");
+    assert!(sandbox.refusal("warren volume share data --user user2").contains("CSI pool"));
+    sandbox.job("destroy_persistent name=data").submit().succeeds();
     site.finish();
 }
 

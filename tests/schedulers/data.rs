@@ -10,6 +10,8 @@ on!([fluxion] + [slurm, flux_nodes, slurm_nodes]: kept_results_can_be_fetched_or
 on!([fluxion] + [slurm, flux_nodes, slurm_nodes, fluxion_on_dws, slurm_on_dws]: copies_hold_no_nodes);
 on!([] + [fluxion, slurm, fluxion_on_dws]: an_expired_volume_is_announced_and_destroyed);
 on!([] + [slurm]: an_array_is_summed_up_by_its_worst_task);
+on!([] + [slurm, fluxion]: who_waits_for_a_job_hears_that_its_results_are_not_back);
+on!([] + [slurm_nodes, flux_nodes]: each_node_gets_its_own_checkpoint_back);
 on!([] + [fluxion, slurm]: a_crowd_uses_one_volume);
 on!([] + [fluxion_on_dws, slurm_on_dws]: dws_is_sent_none_of_warrens_own_words);
 
@@ -127,6 +129,37 @@ fn copies_hold_no_nodes(setup: Setup) {
         assert_eq!(sandbox.sh("cat end/*/*/file"), "words");
         assert!(!sandbox.path("never").exists());
     }
+    sandbox.finish();
+}
+
+fn who_waits_for_a_job_hears_that_its_results_are_not_back(setup: Setup) {
+    let Some(sandbox) = setup.keys("copy_without_nodes = true").start() else { return };
+    sandbox.sh("touch out-lost lost");
+    let submit = sandbox.job_with_results("lost").option("", "--wait").command();
+    let heard =
+        sandbox.sh(&sandbox.either(format!("flux job attach $({submit}) 2>&1"), format!("{submit} 2>&1")));
+    assert!(heard.contains("warren why --watch"), "{heard}");
+    let job = sandbox.known_job(sandbox.json("jobs")[0]["id"].as_str().unwrap());
+    sandbox.sh(&format!("warren copy-out abandon {}", job.reaches("Kept").id));
+    sandbox.finish();
+}
+
+fn each_node_gets_its_own_checkpoint_back(setup: Setup) {
+    let Some(sandbox) = setup.start() else { return };
+    let copies = "copy_in source=%d/%u/%n/ destination=$DW_JOB_work missing=ok; copy_out source=$DW_JOB_work/ destination=%d/%u/%n";
+    let write = format!(
+        r#"sh -c 'echo ${} >>"${{DW_JOB_work:?}}/log"'"#,
+        sandbox.either("FLUX_TASK_RANK", "SLURM_PROCID")
+    );
+    let step = sandbox.job(&format!("jobdw type=xfs capacity=1GiB name=work; {copies}")).nodes(2);
+    let step = step.script(&sandbox.either(write.clone(), format!("srun {write}")));
+    assert!(
+        step.submit().succeeds().why()["notes"]
+            .to_string()
+            .contains("2 sources of the copy-in did not exist")
+    );
+    step.submit().succeeds();
+    assert_eq!(sandbox.sh("cat user1/0/log user1/1/log"), "0\n0\n1\n1");
     sandbox.finish();
 }
 

@@ -8,7 +8,7 @@ use std::{env, thread};
 use super::client;
 use crate::directive::{Directive, printable};
 use crate::engine::Query;
-use crate::engine::report::JobDetail;
+use crate::engine::report::{JobDetail, JobSummary};
 use crate::host::launch::UnreadScript;
 use crate::lifecycle::State;
 use crate::model::Scheduler;
@@ -17,6 +17,7 @@ use crate::model::Scheduler;
 const UNREMARKED: Duration = Duration::from_secs(5);
 /// A job that still runs after this long has not been ended by its command.
 const LONGEST_ENDING: Duration = Duration::from_secs(90);
+const MOST_MENTIONED: usize = 5;
 
 #[derive(Debug, derive_more::Display)]
 pub enum Remark {
@@ -32,6 +33,10 @@ pub enum Remark {
         "waiting for the copy-out of job {_0}; after Ctrl-C it goes on, and `warren why {_0}` shows it"
     )]
     CopyingOut(String),
+    #[display(
+        "job {_0} has ended, but its results have not been copied out yet; `warren why --watch {_0}` follows that"
+    )]
+    Uncopied(String),
     #[display("Warren does not answer; later, `warren why {_0}` will say what became of the job's storage")]
     NoAnswer(String),
 }
@@ -73,6 +78,11 @@ impl Invocation {
         }
     }
 
+    pub fn is_sbatch_wait(&self) -> bool {
+        let is_sbatch = self.options.first().is_some_and(|program| program.ends_with("sbatch"));
+        is_sbatch && (self.has_option(&["--wait", "-W"]) || env::var_os("SBATCH_WAIT").is_some())
+    }
+
     /// As it exits: the job with directives that it has made and ended.
     pub fn ended_job(&self) -> Option<String> {
         let own = env::var("SLURM_JOB_ID").ok().filter(|job| Some(job) != self.enclosing.as_ref());
@@ -84,10 +94,32 @@ pub(super) fn say(text: impl ToString) {
     let _ = writeln!(io::stderr(), "warren: {}", printable(&text.to_string()));
 }
 
+/// `sbatch --wait` returns before its job's copy-out, and tells no plugin which job that is. So this speaks of
+/// each of the user's jobs that has just ended.
+pub(super) fn mention_uncopied() -> anyhow::Result<()> {
+    let jobs: Vec<JobSummary> = client::ask(&Query::Jobs { finished: false })?.read()?;
+    let has_just_ended = |job: &JobSummary| {
+        let is_recent = job.seconds_in_state < LONGEST_ENDING.as_secs_f64();
+        job.uid == rustix::process::getuid().as_raw()
+            && is_recent
+            && ["PostRun", "DataOut", "Kept"].contains(&&*job.state)
+    };
+    for job in jobs.into_iter().filter(has_just_ended).take(MOST_MENTIONED) {
+        let detail: JobDetail = client::ask(&Query::Why { job: job.id.clone() })?.read()?;
+        if copies_out(&detail) {
+            say(Remark::Uncopied(job.id));
+        }
+    }
+    Ok(())
+}
+
+fn copies_out(job: &JobDetail) -> bool {
+    job.directives.iter().any(|text| text.parse::<Directive>().is_ok_and(|it| it.copies_out()))
+}
+
 /// Slurm has no way to reach a terminal once its job has ended, so the command stays to see how the copy-out goes.
 pub(super) fn await_copy_out(job: &str) {
     let (began, mut has_spoken) = (Instant::now(), false);
-    let copies_out = |text: &String| text.parse::<Directive>().is_ok_and(|it| it.copies_out());
     let ask = || -> anyhow::Result<JobDetail> { client::ask(&Query::Why { job: job.into() })?.read() };
     loop {
         // In an outage, the answer knows nothing of the job.
@@ -96,9 +128,7 @@ pub(super) fn await_copy_out(job: &str) {
         };
         let has_finished =
             |state: State| detail.timings.iter().any(|timing| timing.state == state.to_string());
-        let is_owed = detail.directives.iter().any(copies_out)
-            && has_finished(State::PreRun)
-            && !has_finished(State::DataOut);
+        let is_owed = copies_out(&detail) && has_finished(State::PreRun) && !has_finished(State::DataOut);
         if !is_owed || (detail.summary.state == "Running" && began.elapsed() > LONGEST_ENDING) {
             return;
         }

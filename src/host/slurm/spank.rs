@@ -153,7 +153,11 @@ fn look_at_command_line(is_srun: bool) {
 
 extern "C" fn after_the_job() {
     let _ = guard(|| {
-        let job = INVOCATION.get().filter(|(id, _)| *id == process::id())?.1.ended_job()?;
+        let (_, invocation) = INVOCATION.get().filter(|(id, _)| *id == process::id())?;
+        if invocation.is_sbatch_wait() {
+            return interactive::mention_uncopied().ok();
+        }
+        let job = invocation.ended_job()?;
         for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP] {
             // SAFETY: this installs no handler, and Slurm has finished with its own.
             unsafe { nix::sys::signal::signal(signal, SigHandler::SigDfl) }.ok()?;

@@ -104,7 +104,7 @@ pub struct Reply {
     #[serde(default)]
     pub used: Vec<(usize, BTreeMap<String, Bytes>)>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub listing: Option<Listing>,
+    pub listing: Option<Box<Listing>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

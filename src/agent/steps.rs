@@ -104,7 +104,7 @@ impl Node {
         let used =
             measured.filter_map(|part| Some((part.directive, work.slices(part).ok()?.used()))).collect();
         let (listing, failure) =
-            result.map_or_else(|error| (None, Some(error.into())), |listing| (listing, None));
+            result.map_or_else(|error| (None, Some(error.into())), |listing| (listing.map(Box::new), None));
         Reply { failure, lost_writes, progress, created: None, used, listing }
     }
 }

@@ -85,7 +85,7 @@ fn speed(copy: &FinishedCopy) -> String {
     let direction = if copy.state == State::DataIn { "in" } else { "out" };
     let (files, rate) =
         (counted(copy.files, "file"), Bytes((copy.bytes.0 as f64 / copy.seconds.max(0.001)) as u64));
-    format!("{} in {files} copied {direction} in {}, at {rate}/s", copy.bytes, seconds(copy.seconds))
+    format!("{direction}: {} in {files} took {}, at {rate}/s", copy.bytes, seconds(copy.seconds))
 }
 
 fn describe(job: &JobDetail) -> String {

@@ -94,6 +94,9 @@ fn kept_results_can_be_fetched_or_sent_elsewhere(setup: Setup) {
 }
 
 fn copies_hold_no_nodes(setup: Setup) {
+    if setup.dws && !crate::cluster::has_a_mover() {
+        return;
+    }
     let Some(sandbox) = setup.keys("copy_without_nodes = true").start() else { return };
     let has_data = !sandbox.setup.dws;
     let stage = |from: &str, to: &str| {

@@ -218,7 +218,7 @@ impl Work {
             });
             listing
                 .into_iter()
-                .for_each(|listing| locked(&self.round).listing.get_or_insert_default().add(listing));
+                .for_each(|listing| locked(&self.round).listing.get_or_insert_default().add(*listing));
             starts +=
                 u32::from(failure.as_ref().is_some_and(|failure| failure.kind == FailureKind::Interrupted));
             let state = failure.map(|failure| match failure.kind {

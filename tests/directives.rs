@@ -382,6 +382,7 @@ fn a_variable_that_no_directive_sets_earns_a_warning_with_the_right_name() {
     ] {
         assert_eq!(cautions(header, body, false), "", "{body}");
     }
+    assert!(cautions("", "cd $DW_JOB_STRIPED", false).ends_with("write $DW_JOB_outer"));
     assert_eq!(cautions("", "cd $DW_HOME $DW_JOB_outer", false), "");
     assert!(cautions("", "cd $DW_PERSISTENT_ref", false).contains("add #DW persistentdw name=ref"));
 }

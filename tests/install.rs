@@ -18,7 +18,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 const SAMPLE: &str = include_str!("../etc/warren.toml");
 
 /// What a site's own files name, so none of it may move.
-const PROMISED: [&str; 24] = [
+const PROMISED: [&str; 25] = [
     "bin/flux-getrabbit",
     "bin/flux-rabbitmapping",
     "bin/warren",
@@ -33,6 +33,7 @@ const PROMISED: [&str; 24] = [
     "lib/systemd/system/warren.service",
     "share/bash-completion/completions/warren.bash",
     "share/warren/burst_buffer.lua",
+    "share/warren/flux/cli/warren.py",
     "share/warren/flux/epilog.d/zz-warren",
     "share/warren/flux/profile.sh",
     "share/warren/flux/prolog.d/zz-warren",

@@ -63,6 +63,7 @@ fn examine(directives: &[Directive], persistent: &BTreeMap<VolumeName, Bytes>, t
             Command::CopyIn { source: Location::Global(path), destination, .. } if !path.contains('%') => {
                 match access(path, Access::READ_OK).map_err(io::Error::from) {
                     Ok(()) => inputs.entry(capacity(destination)).or_default().push(path.into()),
+                    Err(error) if error.kind() == io::ErrorKind::NotFound && directive.may_be_missing() => {}
                     Err(error) => tell(Finding::Unreadable(path.into(), error)),
                 }
             }
@@ -84,11 +85,19 @@ fn examine(directives: &[Directive], persistent: &BTreeMap<VolumeName, Bytes>, t
 
 /// A copy makes the directories that are missing, so the nearest one that exists decides.
 fn check_destination(source: &Location, destination: &str) -> Result<(), Finding> {
-    let (Location::Job { path, .. } | Location::Persistent { path, .. } | Location::Global(path)) = source;
+    let path = source.path();
     let may_replace_a_file = !destination.ends_with('/') && !path.is_empty() && !path.ends_with('/');
     let destination = Path::new(destination).components().as_path();
     let mut places = destination.ancestors().skip(usize::from(may_replace_a_file && destination.is_file()));
     let Some(place) = places.find(|place| place.exists()) else { return Ok(()) };
+    // What a placeholder stands for may be there already, as in /home/%u.
+    if destination
+        .iter()
+        .nth(place.iter().count())
+        .is_some_and(|next| next.as_encoded_bytes().contains(&b'%'))
+    {
+        return Ok(());
+    }
     let allowed = access(place.join("."), Access::WRITE_OK | Access::EXEC_OK);
     allowed.map_err(|errno| Finding::Unwritable(place.into(), errno.into()))
 }

@@ -1,11 +1,12 @@
 //! The two ends of a copy: where each is, and what it may not leave.
 
 use std::ffi::{OsStr, OsString};
-use std::io::{self, ErrorKind};
+use std::fs::File;
+use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Mode, OFlags, ResolveFlags, mkdirat, openat2};
+use rustix::fs::{Mode, OFlags, ResolveFlags, mkdirat, openat, openat2};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
@@ -36,6 +37,21 @@ impl End {
     pub(super) fn name(&self) -> Option<&OsStr> {
         let (Self::Volume { path, .. } | Self::Global { path, .. }) = self;
         path.rsplit('/').next().filter(|name| !["", ".", ".."].contains(name)).map(OsStr::new)
+    }
+
+    /// Adds to a file. One that it makes is private, since its owner's umask is not known here.
+    pub fn append(&self, text: &str, may_create: bool) -> io::Result<()> {
+        let mut place = self.locate()?;
+        let name = place.pop().ok_or(ErrorKind::IsADirectory)?;
+        let mut flags = OFlags::WRONLY
+            | OFlags::APPEND
+            | OFlags::NOFOLLOW
+            | OFlags::NONBLOCK
+            | OFlags::NOCTTY
+            | OFlags::CLOEXEC;
+        flags.set(OFlags::CREATE, may_create);
+        let file = openat(place.open(DIRECTORY)?, name, flags, Mode::RUSR | Mode::WUSR)?;
+        File::from(file).write_all(text.as_bytes())
     }
 
     pub(super) fn locate(&self) -> io::Result<Place> {

@@ -4,8 +4,9 @@ use std::collections::HashSet;
 
 use super::diagnostic::{Diagnostic, Report, Severity};
 use super::header::LineKind;
-use super::meaning::{Command, Directive, JOB_VARIABLE, PERSISTENT_VARIABLE, variable};
-use super::text::{Line, Word, clipped, listed, quoted};
+use super::meaning::{Command, Directive, JOB_VARIABLE, Location, PERSISTENT_VARIABLE, variable};
+use super::symbols::has_symbol;
+use super::text::{Line, Word, clipped, listed, quoted, words};
 use super::{advice, datawarp};
 use crate::model::nearest;
 
@@ -80,6 +81,14 @@ impl Accepted<'_> {
             _ => None,
         });
         let modern = datawarp::Scratch::among(scratch).variable(wrong).unwrap_or(wrong.into());
+        // Without the directives, there is no telling which volume has which of DataWarp's modes.
+        let own = Vec::from_iter(
+            names().filter(|name| name.starts_with(JOB_VARIABLE)).map(|name| format!("${name}")),
+        );
+        if self.directives.is_empty() && modern != wrong && wrong.starts_with(JOB_VARIABLE) && !own.is_empty()
+        {
+            return format!("write {}", listed(own, "or"));
+        }
         let own_name = |variable: &str| {
             [JOB_VARIABLE, PERSISTENT_VARIABLE]
                 .iter()
@@ -154,12 +163,12 @@ fn defined(line: Line<'_>) -> Vec<String> {
 }
 
 fn shared_destination(directive: &Directive) -> Option<Diagnostic> {
-    let Command::CopyOut { .. } = directive.command() else { return None };
-    let destination = directive.text().split(' ').find_map(|word| word.strip_prefix("destination="))?;
-    let symbols = destination.replace("%%", "");
-    if ["%a", "%j"].iter().any(|own| symbols.contains(own)) || destination.starts_with("$DW_JOB_") {
+    let Command::CopyOut { destination: end, .. } = directive.command() else { return None };
+    if matches!(end, Location::Job { .. }) || ['a', 'j'].into_iter().any(|own| has_symbol(end.path(), own)) {
         return None;
     }
+    let destination = words(directive.text()).find_map(|word| word.strip_prefix("destination="))?;
+    let (start, quote) = destination.split_at(destination.trim_end_matches(['"', '\'']).len());
     Some(Diagnostic::new(
         Severity::Warning,
         &format!(
@@ -167,8 +176,8 @@ fn shared_destination(directive: &Directive) -> Option<Diagnostic> {
             quoted(destination)
         ),
         &format!(
-            "write destination={}/%j/; %j is each task's own job id, and %a its index",
-            destination.trim_end_matches('/')
+            "write destination={}/%j/{quote}; %j is each task's own job id, and under Slurm %a is its index",
+            start.trim_end_matches('/')
         ),
     ))
 }

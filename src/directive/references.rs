@@ -239,7 +239,13 @@ impl Job<'_> {
     fn warn_of_expansion(&self, end: Word<'_>, path: &str, report: &mut Report) {
         if let Some(sign) = path.matches(['$', '*']).find(|_| !self.reaches_a_shell) {
             let message = format!("`{sign}` in {} is taken literally", quoted(end.text));
-            report.warn(end, message, "write the path in full; variables and wildcards are not expanded");
+            let help = match sign {
+                "*" => "copy the directory that holds the files; wildcards are not expanded",
+                _ => {
+                    "write the path in full, or %u for the user and %j for the job; variables are not expanded"
+                }
+            };
+            report.warn(end, message, help);
         }
     }
 

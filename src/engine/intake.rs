@@ -74,6 +74,10 @@ impl Engine {
         let spec = submission.spec(self.settings.scheduler, directives);
         let mut job = Job::new(spec, submission.tolerance, now);
         job.notices = warnings;
+        job.output = submission
+            .output
+            .clone()
+            .filter(|_| job.spec().directives.iter().any(|it| it.ends().next().is_some()));
         if let Err(refusal) = validated {
             job.fail(Failure::new(Cause::Refused, refusal));
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::config::ConfigError;
 use crate::directive::{Directive, Source, Symbols};
 use crate::lifecycle::Stage;
-use crate::model::{JobId, Owner, Request, Scheduler};
+use crate::model::{JobId, OutputFile, Owner, Request, Scheduler};
 use crate::placement::{Candidate, QueueState, Seniority, Spec, Verdict};
 
 /// A job with directives, as a host reads it from its scheduler.
@@ -26,6 +26,7 @@ pub struct Submission {
     pub upstream: BTreeSet<JobId>,
     pub tolerance: u32,
     pub symbols: Symbols,
+    pub output: Option<Box<OutputFile>>,
 }
 
 impl Submission {
@@ -43,6 +44,7 @@ impl Submission {
             upstream,
             tolerance: 0,
             symbols: Symbols::default(),
+            output: None,
         }
     }
 

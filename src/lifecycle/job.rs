@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::reason::Detail;
 use super::{Activity, Blockers, Cause, CommandError, Failure, Note, Progress, State, Variables};
 use crate::directive::{Command, Location};
-use crate::model::{Claim, Moment, NodeName, hostlist};
+use crate::model::{Claim, Moment, NodeName, OutputFile, hostlist};
 use crate::placement::{Candidate, ClaimKind, CopyStage, QueueState, Readiness, Spec, Update, Verdict};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,6 +40,8 @@ pub struct Job {
     pub notes: Vec<Note>,
     /// For the job's standard error.
     pub notices: Vec<String>,
+    /// Where to say that a copy has failed.
+    pub output: Option<Box<OutputFile>>,
     /// How long each finished state took.
     pub timings: BTreeMap<State, Duration>,
     /// How much each finished copy state moved.
@@ -159,6 +161,7 @@ impl Job {
             failure: None,
             notes: Vec::new(),
             notices: Vec::new(),
+            output: None,
             timings: BTreeMap::new(),
             variables: Variables::new(),
             lost: BTreeSet::new(),

@@ -13,7 +13,9 @@ use serde_json::Value;
 use super::job::{Conditions, Pending};
 use super::{Activity, Blockers, Ending, Failure, Job, Note, Phase, Progress, State, Variables, format_1};
 use crate::directive::{Directive, Symbols};
-use crate::model::{JobId, Moment, Need, NodeName, Owner, RabbitName, Request, VolumeName, WorkflowName};
+use crate::model::{
+    JobId, Moment, Need, NodeName, OutputFile, Owner, RabbitName, Request, VolumeName, WorkflowName,
+};
 use crate::placement::{Bindings, Candidate, CopyStage, Cutoff, Pin, QueueState, Seniority, Spec, Verdict};
 
 const FORMAT: u32 = 2;
@@ -94,6 +96,8 @@ record! {
         failure: Option<Failure>,
         notes: Vec<Note>,
         notices: Vec<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        output: Option<Box<OutputFile>>,
         timings: BTreeMap<State, Duration>,
         variables: Variables,
         lost: BTreeSet<NodeName>,
@@ -125,7 +129,7 @@ record! {
             activity, progress, troubled, failed, missing, not_ready, stalled, deleted, repeated,
         },
         tolerance, phase, submitted, since, claimed, nodes, ran, ended, next_run, may_be_requeued, released, failure,
-        notes, notices, timings, variables, lost, undrained, artifacts, pending, freed_early, copied, redirect,
+        notes, notices, output, timings, variables, lost, undrained, artifacts, pending, freed_early, copied, redirect,
     }
 }
 

@@ -68,6 +68,7 @@ impl Job {
                 Some(Action::Create(Proposal {
                     job: spec.label.clone(),
                     owner: spec.owner,
+                    output: self.output.clone(),
                     directives: spec.directives.clone(),
                     symbols: spec.symbols.clone(),
                 }))

@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::directive::{Directive, Symbols};
-use crate::model::{Claim, Need, NodeName, Owner, RabbitName};
+use crate::model::{Claim, Need, NodeName, OutputFile, Owner, RabbitName};
 
 /// DWS's seven states, in order. The job runs between `PreRun` and `PostRun`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -123,6 +123,8 @@ pub struct Proposal {
     pub directives: Vec<Directive>,
     /// Without them, a `%` in a path is only itself.
     pub symbols: Option<Box<Symbols>>,
+    /// Where to say that a copy has failed, if the back end can write as the owner.
+    pub output: Option<Box<OutputFile>>,
 }
 
 /// Something to do to one workflow. Each may be repeated, by any process, with no further effect.

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::error::{StateError, in_directive};
 use crate::copy::{self, End, Meter, Task};
+use crate::directive::printable;
 use crate::lifecycle::{Listing, Progress};
 use crate::model::{Owner, counted};
 use crate::sys::context::Context;
@@ -25,6 +26,32 @@ pub struct CopyRequest {
     pub owner: Owner,
     /// Each with its position.
     pub directives: Vec<(usize, Work)>,
+    pub log: Option<FailureLog>,
+}
+
+/// The job's output file, which only a process of its owner's may write.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FailureLog {
+    pub job: String,
+    pub is_outward: bool,
+    /// The first that exists, or else the first.
+    pub files: Vec<End>,
+}
+
+impl FailureLog {
+    /// The scheduler and `warren why` have the failure too, so nothing is lost if this cannot be written.
+    fn tell(&self, failure: &copy::Failure) {
+        let (job, cause) = (&self.job, printable(&failure.to_string()));
+        let what = if self.is_outward {
+            "a copy_out failed, and the data is kept"
+        } else {
+            "a copy_in failed, so it did not run"
+        };
+        let line = format!("warren: job {job}: {what}: {cause}; `warren why {job}` says what to do\n");
+        let _ = [false, true]
+            .into_iter()
+            .any(|may_create| self.files.iter().any(|file| file.append(&line, may_create).is_ok()));
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -131,7 +158,7 @@ pub fn supervise(
 /// The body of `warren work copy`. A directive that fails does not keep the others from being copied.
 pub fn copy_as_user() -> io::Result<()> {
     let parent = getppid();
-    let CopyRequest { owner, mut directives } = serde_json::from_reader(io::stdin().lock())?;
+    let CopyRequest { owner, mut directives, log } = serde_json::from_reader(io::stdin().lock())?;
     // A walk holds two descriptors for each directory that it is in.
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
@@ -145,7 +172,7 @@ pub fn copy_as_user() -> io::Result<()> {
         scope.spawn(|| {
             let failures = failures;
             for (directive, work) in directives {
-                match work.run(&meter) {
+                match work.run(&meter).inspect_err(|failure| log.iter().for_each(|log| log.tell(failure))) {
                     Ok(listing) => listing.map(Report::Listed),
                     Err(failure) => Some(Report::Failed { directive, message: failure.to_string() }),
                 }

@@ -6,11 +6,11 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::copier::{CopyRequest, Work};
+use super::copier::{CopyRequest, FailureLog, Work};
 use super::error::{StateError, in_directive};
 use super::volume::Volume;
 use crate::copy::{End, Root, Task};
-use crate::model::{FsType, Owner};
+use crate::model::{FsType, OutputFile, Owner};
 
 /// All of a job's copies in one direction.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,6 +22,8 @@ pub struct Copies {
     pub ranks: BTreeMap<String, usize>,
     /// Whether a slice's files go straight into the destination, with no directory of their own.
     pub is_only_slice: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output: Option<Box<OutputFile>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -103,8 +105,14 @@ impl Copies {
         let numbered = |transfer: &Transfer| {
             Ok((transfer.directive, work(transfer).map_err(in_directive(transfer.directive))?))
         };
+        let log = self.output.as_deref().map(|OutputFile { job, paths }| FailureLog {
+            job: job.clone(),
+            is_outward: self.is_outward,
+            files: paths.iter().cloned().map(global).collect(),
+        });
         Ok(CopyRequest {
             owner,
+            log,
             directives: self.transfers.iter().map(numbered).collect::<Result<_, StateError>>()?,
         })
     }

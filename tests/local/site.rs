@@ -266,7 +266,10 @@ impl Host {
     pub fn propose_as(&self, owner: Owner, job: &str, directives: &str) -> Result<Reply, Fault> {
         let directives = directives.replace('~', self.home.to_str().unwrap());
         let directives = directives.split(';').map(|text| format!("#DW {text}").parse().unwrap()).collect();
-        self.act(job, Action::Create(Proposal { job: job.into(), owner, directives, symbols: None }))
+        self.act(
+            job,
+            Action::Create(Proposal { job: job.into(), owner, directives, symbols: None, output: None }),
+        )
     }
 
     pub fn propose(&self, job: &str, directives: &str) -> Result<Reply, Fault> {

@@ -7,6 +7,7 @@ use crate::sandbox::{Sandbox, Setup};
 on!([fluxion] + [slurm]: plan_looks_at_the_script_and_its_paths);
 on!([fluxion, slurm]: the_submitter_hears_what_check_warns_of);
 on!([] + [slurm]: slurm_refuses_what_it_would_get_wrong, a_dependency_that_cannot_be_met_is_named);
+on!([] + [fluxion, slurm, flux_nodes, slurm_nodes]: a_batch_user_finds_a_failed_copy_in_the_output_file);
 on!([] + [fluxion, slurm]:
     a_datawarp_script_does_the_same_once_the_advice_is_followed,
     a_job_copies_only_its_own_slices_and_is_told_what_abandoning_does,
@@ -71,6 +72,7 @@ fn plan_looks_at_the_script_and_its_paths(setup: Setup) {
         &script("3MiB", "none", "file/out"),
         &["with warnings", "cannot read", "/none", "cannot write in", "/file"],
     );
+    assert!(script("3MiB", "none missing=ok", "%u/out").starts_with("run: "));
     assert_says(&sandbox.sh(&format!("warren plan --dw '{WORK}'")), &["this is for 1 node"]);
 }
 
@@ -171,5 +173,30 @@ fn a_dependency_that_cannot_be_met_is_named(setup: Setup) {
     destroy.waits_for(&format!("job {} (whose dependency can never be met; cancel it)", child.id));
     child.cancel();
     destroy.succeeds();
+    sandbox.finish();
+}
+
+fn a_batch_user_finds_a_failed_copy_in_the_output_file(setup: Setup) {
+    let Some(sandbox) = setup.start() else { return };
+    let job = |copy| sandbox.job(&format!("{}; {copy}", &WORK[4..])).script("echo ran");
+    let (inward, outward) = (
+        "copy_in source=/no/such destination=$DW_JOB_work",
+        "copy_out source=$DW_JOB_work/none destination=/x",
+    );
+    let (early, late) = (job(inward).submit(), job(outward).submit());
+    assert_says(
+        &early.reaches("Failed").output(),
+        &["did not run: cannot open /no/such", &format!("warren why {}", early.id)],
+    );
+    assert_says(&late.reaches("Kept").output(), &["ran\nwarren: job", "the data is kept", "/none"]);
+    sandbox.sh(&format!("warren copy-out abandon {}", late.id));
+    if !sandbox.setup.flux {
+        let array =
+            sandbox.sh(&format!("sbatch --parsable --array=1,3 --bb='{WORK} #DW {inward}' --wrap true"));
+        for task in [1, 3].map(|index| format!("{array}_{index}")) {
+            sandbox.known_job(&task).reaches("Failed");
+            assert_says(&sandbox.read(&format!("slurm-{task}.out")), &[&format!("warren why {task}")]);
+        }
+    }
     sandbox.finish();
 }

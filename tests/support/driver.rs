@@ -19,7 +19,7 @@ pub fn opening(config: Config) -> Opening {
 
 pub fn proposal(owner: Owner, directives: &[&str]) -> Proposal {
     let directives = directives.iter().map(|text| format!("#DW {text}").parse().unwrap()).collect();
-    Proposal { job: "f1".into(), owner, directives, symbols: None }
+    Proposal { job: "f1".into(), owner, directives, symbols: None, output: None }
 }
 
 pub struct Driver<B: ?Sized> {

@@ -67,7 +67,7 @@ impl Round {
         };
         let others = match self.unfinished.values().filter(|other| *other != state).count() {
             0 => String::new(),
-            count => format!(" (and {} with another error)", counted(count as u64, "node")),
+            count => format!("; {} failed too", counted(count as u64, "more node")),
         };
         Outcome::Failed {
             directive: *directive,

@@ -32,7 +32,7 @@ impl Job<'_> {
 
     /// Each of the job's nodes copies its own slices, and the first that is not `absent` whatever involves none.
     pub fn copy(&self, absent: &BTreeSet<NodeName>) -> Tasks {
-        let Copies { is_outward, transfers, ranks, is_only_slice } = self.record.copies();
+        let Copies { is_outward, transfers, ranks, is_only_slice, output } = self.record.copies();
         let slices: BTreeMap<_, _> =
             self.record.nodes.iter().map(|node| (&node.name, node.slice())).collect();
         let is_sliced = |place: &Place| {
@@ -49,7 +49,7 @@ impl Job<'_> {
             let own = slices.get(node).and_then(|slice| ranks.get_key_value(slice.as_ref()?));
             let ranks = own.map(|(slice, rank)| (slice.clone(), *rank)).into_iter().collect();
             Step::Copy {
-                copies: Copies { is_outward, transfers, ranks, is_only_slice },
+                copies: Copies { is_outward, transfers, ranks, is_only_slice, output: output.clone() },
                 attempt: self.record.retries,
             }
         });

@@ -16,6 +16,7 @@ impl WorkflowRecord {
         Copies {
             is_outward: self.state == State::DataOut,
             transfers,
+            output: self.output.clone(),
             ranks: ranked.iter().zip(0..).filter_map(|(node, rank)| Some((node.slice()?, rank))).collect(),
             is_only_slice: self.is_visit && self.nodes.len() == 1,
         }

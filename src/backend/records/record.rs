@@ -9,8 +9,8 @@ use crate::csi::{Handle, Wanted};
 use crate::directive::{Command, Directive, Symbols};
 use crate::lifecycle::{Listing, Progress, State, Status, Trouble, Usage};
 use crate::model::{
-    Bytes, FsType, NodeName, Owner, PoolName, RabbitName, Scheduler, Share, VolumeName, VolumeState,
-    WorkflowName,
+    Bytes, FsType, NodeName, OutputFile, Owner, PoolName, RabbitName, Scheduler, Share, VolumeName,
+    VolumeState, WorkflowName,
 };
 use crate::slice;
 
@@ -51,6 +51,8 @@ pub struct WorkflowRecord {
     pub unfinished: Unfinished,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub symbols: Option<Box<Symbols>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output: Option<Box<OutputFile>>,
     /// The directory that takes the place of each copy-out's global destination.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub redirect: Option<String>,

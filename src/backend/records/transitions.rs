@@ -26,7 +26,7 @@ pub fn create(
     proposal: &Proposal,
     groups: &[u32],
 ) -> Result<(), Fault> {
-    let Proposal { job, owner, directives, symbols } = proposal.clone();
+    let Proposal { job, owner, directives, symbols, output } = proposal.clone();
     match tables.workflow(name)? {
         Some(old) if old.deleting => return Err(Fault::Transient(format!("{name} is still being deleted"))),
         Some(old) if (old.owner, &old.directives) == (owner, &directives) => return Ok(()),
@@ -59,6 +59,7 @@ pub fn create(
         dropped: Vec::new(),
         unfinished: Unfinished::default(),
         symbols,
+        output,
         redirect: None,
         is_visit: false,
         usage: BTreeMap::new(),

@@ -1,15 +1,16 @@
 //! Reads the jobspecs and events that Flux owns, one key at a time, so that what cannot be read spoils nothing else.
 
 use std::borrow::Cow;
+use std::path::PathBuf;
 
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::ffi::{Json, parse_job_id};
+use super::ffi::{Json, job_label, parse_job_id};
 use super::history::Event;
 use super::jobspec::{is_within, saturated};
 use crate::directive::Source;
-use crate::model::{JobId, TooDeep};
+use crate::model::{JobId, OutputFile, TooDeep};
 
 #[derive(Debug, thiserror::Error)]
 pub enum AttributeError {
@@ -37,6 +38,29 @@ pub(super) fn source(jobspec: Json) -> Result<Option<Source>, AttributeError> {
     let listed = || dw.parse::<Option<Vec<String>>>().map_err(|_| AttributeError::Directives);
     let attribute = dw.text().map_or_else(listed, |text| Ok(Some(vec![text.into()])))?;
     Ok(Source::of_job(script(jobspec).as_deref(), &attribute.unwrap_or_default()))
+}
+
+/// `None` if it has none, or if only its shell can work out the name.
+pub(super) fn output(jobspec: Json, id: JobId) -> Option<OutputFile> {
+    let streams = system(jobspec).get(c"shell").get(c"options").get(c"output");
+    let template: String =
+        [c"stderr", c"stdout"].into_iter().find_map(|it| streams.get(it).get(c"path").read())?;
+    let name: Option<String> = system(jobspec).get(c"job").get(c"name").read();
+    let (directory, job): (PathBuf, _) = (system(jobspec).get(c"cwd").read()?, job_label(id));
+    let path = |f58: &str| {
+        let values = [
+            ("id", f58),
+            ("jobid", f58),
+            ("id.f58", f58),
+            ("id.f58plain", &job),
+            ("id.dec", &id.to_string()),
+        ];
+        let tags = values.into_iter().chain(name.as_deref().map(|name| ("name", name)));
+        let path =
+            tags.fold(template.clone(), |path, (tag, value)| path.replace(&format!("{{{{{tag}}}}}"), value));
+        (!path.contains("{{")).then(|| directory.join(path).display().to_string())
+    };
+    Some(OutputFile { paths: vec![path(&job)?, path(&job.replacen('f', "ƒ", 1))?], job })
 }
 
 pub(super) fn tolerance(jobspec: Json) -> Result<u32, AttributeError> {

@@ -79,6 +79,7 @@ fn read_job(args: Args) -> Result<Option<Tracked>, AttributeError> {
     };
     let submission = Submission {
         symbols,
+        output: attributes::output(jobspec, id).map(Box::new),
         id,
         label: job_label(id),
         seniority: Seniority([(submitted * 1e3) as u64, (submitted * 1e6) as u64, id.0]),

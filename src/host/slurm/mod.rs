@@ -21,6 +21,7 @@ mod job;
 mod lease;
 mod marker;
 mod nodes;
+mod output;
 mod pipes;
 mod polling;
 mod protocol;

@@ -5,11 +5,12 @@ use std::collections::{BTreeSet, HashMap};
 use super::command::{CommandError, run, table};
 
 use super::marker::Marker;
+use super::output;
 use super::wanted::Wanted;
 use crate::directive::Symbols;
 use crate::engine::{Submission, reachable};
 use crate::lifecycle::{Ending, Stage};
-use crate::model::{JobId, Moment, NodeName, hostlist};
+use crate::model::{JobId, Moment, NodeName, OutputFile, hostlist};
 use crate::placement::{Readiness, Seniority};
 use crate::runtime::now;
 
@@ -62,6 +63,9 @@ pub(super) struct Row {
     nodes: String,
     name: String,
     directory: String,
+    user: String,
+    /// The pattern for its standard error.
+    output: String,
     exit_code: String,
     staging: String,
     pub admin_comment: String,
@@ -70,7 +74,7 @@ pub(super) struct Row {
     pub marker: Option<Marker>,
 }
 
-const FIELDS: [&str; 34] = [
+const FIELDS: [&str; 37] = [
     "JobID",
     "ArrayJobID",
     "ArrayTaskID",
@@ -102,6 +106,9 @@ const FIELDS: [&str; 34] = [
     "BurstBufferState",
     "Name",
     "WorkDir",
+    "UserName",
+    "StdOut",
+    "StdErr",
     "admin_comment",
     "Comment",
     "BurstBuffer",
@@ -138,7 +145,8 @@ impl Row {
     fn parse([
         id, array, task, uid, gid, state, reason, priority, submitted, begins, dependency, least, most, required,
         partitions, reservations, features, cpus, total_cpus, memory, per_node, per_socket, per_task, gres_total,
-        batch, sharing, nodes, exit_code, staging, name, directory, admin_comment, comment, burst_buffer,
+        batch, sharing, nodes, exit_code, staging, name, directory, user, stdout, stderr,
+        admin_comment, comment, burst_buffer,
     ]: [String; FIELDS.len()], whole_nodes: &str) -> Self {
         let marker = Marker::find(&burst_buffer);
         let count = |text: &str| text.split('-').next()?.parse().ok().filter(|count| *count > 0);
@@ -164,7 +172,7 @@ impl Row {
         Self {
             id, array, task, uid, gid, state, is_held, is_throttled, limit, submitted, start, dependency, wanted,
             is_batch: batch != "0", excluded: None, nodes, exit_code, staging, admin_comment, comment, marker,
-            name, directory,
+            name, directory, user, output: if stderr.is_empty() { stdout } else { stderr },
         }
     }
 
@@ -286,6 +294,25 @@ impl Row {
         self.dependency.split(':').skip(1).filter_map(leading_number).map(JobId)
     }
 
+    fn symbols(&self, task: Option<u64>) -> Symbols {
+        Symbols {
+            job: self.id.to_string(),
+            task: task.map(|task| (self.array, task)),
+            name: self.name.clone(),
+            directory: self.directory.clone(),
+            user: String::new(),
+        }
+    }
+
+    /// The tasks that are yet to be split off leave their id to the last of them, as in `1-9:2%4`.
+    fn output_file(&self) -> Option<OutputFile> {
+        let last = self.task.split('%').next()?.rsplit([',', '-']).next()?.split(':').next()?;
+        let task = if self.task.is_empty() { None } else { Some(last.parse().ok()?) };
+        let path = output::path(&self.output, &Symbols { user: self.user.clone(), ..self.symbols(task) });
+        let job = task.map_or(self.id.to_string(), |task| format!("{}_{task}", self.array));
+        Some(OutputFile { job, paths: vec![path.filter(|_| self.is_batch)?] })
+    }
+
     pub fn submission(&self, upstream: BTreeSet<JobId>) -> Option<Submission> {
         let JobId(array) = self.array().unwrap_or(self.job());
         Some(Submission {
@@ -298,13 +325,8 @@ impl Row {
             request: self.wanted.request(),
             upstream,
             tolerance: 0,
-            symbols: Symbols {
-                job: self.id.to_string(),
-                task: self.task_number().map(|task| (self.array, task)),
-                name: self.name.clone(),
-                directory: self.directory.clone(),
-                user: String::new(),
-            },
+            symbols: self.symbols(self.task_number()),
+            output: self.output_file().map(Box::new),
         })
     }
 }

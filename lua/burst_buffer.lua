@@ -31,6 +31,8 @@ slurm_bb_real_size = nothing_to_do
 slurm_bb_data_in = nothing_to_do
 slurm_bb_test_data_in = nothing_to_do
 slurm_bb_test_data_out = nothing_to_do
+-- data_out follows at once, and waits for this too.
+slurm_bb_post_run = nothing_to_do
 
 ---@param job_id string
 function slurm_bb_setup(job_id)
@@ -47,11 +49,6 @@ end
 ---@param job_id string
 function slurm_bb_pre_run(job_id)
     return call("pre_run", job_id)
-end
-
----@param job_id string
-function slurm_bb_post_run(job_id)
-    return call("post_run", job_id)
 end
 
 ---@param job_id string

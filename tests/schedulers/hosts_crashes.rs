@@ -69,6 +69,8 @@ impl Sandbox {
         self.power("--crash", MANAGEMENT);
         self.power("--boot", MANAGEMENT);
         self.until("Warren is back", || self.json("rabbits").is_array());
+        // Slurm may have saved it before it was cancelled.
+        self.until("no mark is queued", || self.try_as(None, self.either("true", "scancel --name=mark")).ok);
     }
 
     /// After a crash, Slurm may show a job as staging out for this long.
@@ -82,7 +84,7 @@ impl Sandbox {
             return drop(self.admin("flux kvs put --sync saved=1"));
         }
         let name = format!("mark{}", fastrand::u32(..));
-        self.job("").held().option("", &format!("--job-name={name}")).submit().cancel();
+        self.job("").held().option("", &format!("--job-name=mark --comment={name}")).submit().cancel();
         self.until("the queue is saved", || {
             self.try_as(None, &format!("grep -q {name} \"$(sed -n s/^StateSaveLocation=//p \"${{SLURM_CONF:-/etc/slurm/slurm.conf}}\")/job_state\"")).ok
         });

@@ -29,7 +29,10 @@ fn a_crowd_survives_reloads_restarts_and_cancels(setup: Setup) {
             (false, 3) if round == 3 || crowd() > 100 => {
                 controller = Some(restart_slurmctld(&sandbox, controller.take()))
             }
-            (false, _) => drop(sandbox.admin("scontrol reconfigure")),
+            // From 23.11 it times out if it has to wait for a late hook.
+            (false, _) => {
+                sandbox.until("Slurm has reconfigured", || sandbox.try_as(None, "scontrol reconfigure").ok)
+            }
         }
     }
     if !sandbox.setup.flux {

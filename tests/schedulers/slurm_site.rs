@@ -12,6 +12,7 @@ use crate::sandbox::{Sandbox, Setup, is_root};
 on!([slurm]: dependents_wait_for_a_copy_out);
 on!([] + [slurm]: dependents_wait_for_every_task_of_an_array_and_for_any_of_a_list);
 on!([] + [slurm]: waiting_jobs_outlast_the_removal_of_nodes, a_lost_launch_is_noticed);
+on!([] + [slurm]: a_late_hook_does_not_wait_for_ever_for_slurmctld);
 on!([] + [slurm]: a_pick_follows_the_sites_settings, a_job_that_meets_a_limit_after_its_stage_in_gives_up_its_turn_and_comes_back);
 
 const SCRATCH: &str = "jobdw type=xfs capacity=1GiB name=work";
@@ -200,6 +201,21 @@ fn a_lost_launch_is_noticed(setup: Setup) {
     assert_eq!(job.succeeds().output(), "ran\n");
     sandbox.sh("warren doctor");
     drop(controller);
+}
+
+/// Slurm starts such a hook only in a race, so the test starts one while slurmctld is frozen.
+fn a_late_hook_does_not_wait_for_ever_for_slurmctld(setup: Setup) {
+    let Some(sandbox) = setup.start() else { return };
+    let job = sandbox.job(SCRATCH).held().submit();
+    sandbox.until("the service has read it", || job.is_in("Waiting"));
+    let hook = r#"assert(package.loadlib(os.getenv("WARREN_LIBRARY"), "luaopen_warren"))().call("slurm.setup", "1")"#;
+    sandbox.admin(&format!(
+        r#"pid=$(cat "$(dirname "$SLURM_CONF")/slurmctld.pid"); kill -STOP $pid; trap "kill -CONT $pid" EXIT
+           timeout 200 lua5.1 -e '{hook}'"#
+    ));
+    job.hold(false);
+    job.succeeds();
+    sandbox.finish();
 }
 
 fn a_pick_follows_the_sites_settings(setup: Setup) {

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::mem;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,10 +22,13 @@ use crate::directive::{Rules, printable};
 use crate::engine::Input;
 use crate::lifecycle::{Decision, Desired, Ending, Stage};
 use crate::model::{Cluster, JobId, Moment, NodeSet};
+use crate::placement::Readiness;
 use crate::runtime::{JobProgress, Outage};
 
 /// So that a hook's read never waits for more than so many changes.
 const MOST_CHANGES: usize = 100;
+/// How long slurmctld has been silent when its latest hooks are let go.
+const SILENCE: Range<Duration> = Duration::from_secs(40)..Duration::from_secs(100);
 const POLLING: ExponentialBuilder = ExponentialBuilder::new()
     .with_factor(1.5)
     .with_min_delay(Duration::from_millis(20))
@@ -93,9 +97,13 @@ impl Adapter {
 
     pub fn hook_called(&mut self, ticket: u64, hook: Hook, id: JobId, now: Moment) {
         let waiter = Waiter { ticket, hook, since: now };
-        // A job cannot run again without the hooks that begin a run, so one that has ended needs no reading.
-        let has_ended = self.jobs.get(&id).is_some_and(|job| matches!(job.stage, Some(Stage::Ended(_))));
-        if has_ended && hook.follows_the_run() {
+        // A job cannot run, or run again, without the hooks that begin a run. So these two need no reading.
+        let is_current = self.jobs.get(&id).is_some_and(|job| match job.stage {
+            Some(Stage::Ended(_)) => hook.follows_the_run(),
+            Some(Stage::Queued(Readiness::Eligible)) => hook == Hook::Setup,
+            _ => false,
+        });
+        if is_current {
             self.waiters.entry(id).or_default().push(waiter);
             self.dirty.insert(id);
         } else {
@@ -125,6 +133,21 @@ impl Adapter {
         for (id, stale) in mem::take(&mut self.being_read) {
             self.mark_stale(id, now).waiters.extend(stale.waiters);
         }
+    }
+
+    /// When slurmctld stops or reconfigures, it falls silent, kills its hooks and waits for them. A hook that begins
+    /// just too late to be killed would be waited for for ever, since it waits for slurmctld.
+    pub fn release_late_hooks(&mut self, last_answer: Moment, now: Moment) {
+        if !SILENCE.contains(&now.since(last_answer)) {
+            return;
+        }
+        let unread =
+            self.stale.values_mut().chain(self.being_read.values_mut()).map(|stale| &mut stale.waiters);
+        for waiters in unread.chain(self.waiters.values_mut()) {
+            let late = waiters.extract_if(.., |waiter| waiter.since >= last_answer);
+            self.outcomes.extend(late.map(|waiter| (waiter.ticket, waiter.hook.without_slurm())));
+        }
+        self.waiters.retain(|_, waiters| !waiters.is_empty());
     }
 
     /// Gives how many jobs are new.
@@ -466,6 +489,17 @@ mod tests {
             adapter.updated(changes.into_iter().map(|(id, _, change)| (id, change, is_held)).collect(), NOW);
             assert_eq!(mem::take(&mut adapter.outcomes), [(1, outcome)]);
         }
+    }
+
+    #[test]
+    fn only_a_hook_that_began_after_slurmctld_fell_silent_is_let_go() {
+        let (mut adapter, second) = (Adapter::default(), Duration::from_secs(1));
+        adapter.hook_called(1, Hook::DataOut, JOB, NOW);
+        adapter.hook_called(2, Hook::Teardown, JOB, NOW + second * 2);
+        adapter.release_late_hooks(NOW + second, NOW + second * 10);
+        assert_eq!(adapter.outcomes, []);
+        adapter.release_late_hooks(NOW + second, NOW + second * 50);
+        assert_eq!(adapter.outcomes, [(2, Outcome::Success)]);
     }
 
     #[test]

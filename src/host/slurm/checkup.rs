@@ -45,12 +45,12 @@ pub(super) fn problems(conf: &SlurmConf, config: &Config) -> Vec<Problem<'static
         (theirs <= ours).then_some(Problem::ShortTimeout { key, theirs, ours })
     };
     let starting = [config.setup_timeout, config.prolog_timeout, config.prerun_timeout];
-    let other = [&starting[..], &[config.postrun_timeout], &[config.teardown_timeout]];
+    let other = [&starting[..], &[config.teardown_timeout]];
     let problems = [
         lacks("JobSubmitPlugins", "lua").then_some(Problem::NoJobSubmit),
         lacks("Flags", "TeardownFailure").then_some(Problem::NoTeardownFailure),
         other.into_iter().find_map(|limits| short("OtherTimeout", limits)),
-        short("StageOutTimeout", &[config.copy_timeout, config.teardown_timeout]),
+        short("StageOutTimeout", &[config.postrun_timeout, config.copy_timeout, config.teardown_timeout]),
     ];
     problems.into_iter().flatten().collect()
 }

@@ -16,6 +16,7 @@ pub(super) enum Hook {
     Setup,
     /// Nodes are first known here, so it lasts from Setup to PreRun. An error makes Slurm requeue the job.
     PreRun,
+    /// Only the first release's script calls it.
     PostRun,
     /// An error becomes the job's reason in `squeue`.
     DataOut,
@@ -63,6 +64,14 @@ impl Hook {
             (_, Stage::Ended(_), _) => None,
             // The job has been queued again, and its next run waits for this one's clean-up.
             (_, Stage::Queued(_) | Stage::Granted(_), _) => Some(Outcome::Success),
+        }
+    }
+
+    /// For a hook that slurmctld may be waiting for in order to stop. `pre_run` makes up for a job that is not parked.
+    pub fn without_slurm(self) -> Outcome {
+        match self {
+            Self::PreRun => Outcome::failure("slurmctld does not answer Warren"),
+            _ => Outcome::Success,
         }
     }
 

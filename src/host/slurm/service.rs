@@ -116,8 +116,10 @@ struct Service {
     /// Whether the last work was an update, since reads and updates take turns.
     has_updated: bool,
     slurm_error: Option<CommandError>,
+    /// When the last read that slurmctld answered was asked for, and when the one under way was.
+    answered: Moment,
+    asked: Moment,
     polling: Polling,
-
     conf: watch::Sender<Option<Arc<SlurmConf>>>,
     wake_at: Moment,
 }
@@ -144,8 +146,9 @@ impl Service {
             is_working: false,
             has_updated: false,
             slurm_error: None,
+            answered: Moment(0),
+            asked: Moment(0),
             polling: Polling::default(),
-
             conf: watch::Sender::new(None),
             wake_at: Moment(0),
         })
@@ -165,6 +168,7 @@ impl Service {
         self.wake_at = limit;
         if let Some(work) = self.next_work(now()) {
             (self.is_working, self.has_updated) = (true, matches!(work, Work::Update(_)));
+            self.asked = now();
             let _ = self.controller.send(work);
         }
         for (ticket, outcome) in mem::take(&mut self.adapter.outcomes) {
@@ -191,6 +195,9 @@ impl Service {
         self.follow_configuration();
         self.polling.overdue(now()).for_each(|question| self.worker.send(Request::Ask(question)));
         self.adapter.recheck_hooks();
+        if self.slurm_error.is_some() {
+            self.adapter.release_late_hooks(self.answered, now());
+        }
     }
 
     fn report(&mut self) {
@@ -288,7 +295,10 @@ impl Service {
                 return self.adapter.read_failed(now);
             }
         };
-        self.slurm_error = None;
+        // An update that fails is a result too.
+        if !matches!(done, Done::Updated(_)) {
+            (self.slurm_error, self.answered) = (None, self.asked);
+        }
         match done {
             Done::Queue { rows, nodes, began } => {
                 nodes.into_iter().for_each(|(cluster, busy)| self.adapter.nodes_read(cluster, busy));

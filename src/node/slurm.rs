@@ -1,5 +1,5 @@
 //! A Slurm node's part. Slurm starts the node's Prolog only once `pre_run` has seen the mounts, and
-//! its Epilog as `post_run` begins, so a timer heals and the Prolog only confirms.
+//! its Epilog as the stage-out begins, so a timer heals and the Prolog only confirms.
 
 use super::program::{run, try_run};
 use super::{log_line, mounts};
@@ -65,7 +65,8 @@ impl Node {
 
     /// An earlier reason stands.
     fn drain(&self, fault: &anyhow::Error) {
-        let states = run("sinfo", &["--noheader", "--format=%T", &format!("--nodes={}", self.name)]);
+        let states =
+            run("sinfo", &["--noheader", "--local", "--format=%T", &format!("--nodes={}", self.name)]);
         if !states.is_ok_and(|states| states.starts_with("drain")) {
             let (node, reason) = (format!("NodeName={}", self.name), format!("Reason=warren: {fault:#}"));
             try_run("scontrol", &["update", &node, "State=DRAIN", &reason]);
@@ -81,7 +82,8 @@ fn holds_storage(job: &str) -> anyhow::Result<bool> {
 /// The ids of the jobs that match `filter`, have storage, and hold their nodes.
 fn jobs_with_storage(filter: &str) -> anyhow::Result<Vec<String>> {
     let format = "--Format=JobID:|,BurstBuffer:";
-    let listing = run("squeue", &["--noheader", "--all", "--states=CONFIGURING,RUNNING", format, filter])?;
+    let listing =
+        run("squeue", &["--noheader", "--all", "--local", "--states=CONFIGURING,RUNNING", format, filter])?;
     let jobs = listing.lines().filter_map(|line| line.split_once('|'));
     Ok(jobs.filter(|(_, buffer)| buffer.contains(MARKER)).map(|(id, _)| id.trim().to_owned()).collect())
 }

@@ -506,7 +506,7 @@ mod tests {
     fn a_failed_read_ends_no_job_and_answers_no_hook() {
         let mut adapter = Adapter::default();
         read(&mut adapter, "RUNNING");
-        adapter.hook_called(1, Hook::PostRun, JOB, NOW);
+        adapter.hook_called(1, Hook::DataOut, JOB, NOW);
         adapter.begin_read(None);
         adapter.read_failed(NOW);
         adapter.reconcile(true, NOW);

@@ -16,9 +16,7 @@ pub(super) enum Hook {
     Setup,
     /// Nodes are first known here, so it lasts from Setup to PreRun. An error makes Slurm requeue the job.
     PreRun,
-    /// Only the first release's script calls it.
-    PostRun,
-    /// An error becomes the job's reason in `squeue`.
+    /// Lasts from PostRun to the end of the copy-out. An error becomes the job's reason in `squeue`.
     DataOut,
     /// Slurm also hurries a teardown after a restart or a failed hook, so a hurried one abandons nothing.
     Teardown,
@@ -41,7 +39,7 @@ impl Outcome {
 
 impl Hook {
     pub fn follows_the_run(self) -> bool {
-        matches!(self, Self::PostRun | Self::DataOut | Self::Teardown)
+        matches!(self, Self::DataOut | Self::Teardown)
     }
 
     /// `None` while the hook must go on waiting. Whatever the decision changes in the job comes first.
@@ -60,7 +58,6 @@ impl Hook {
             }
             (Self::DataOut, Stage::Ended(_), Desired::Release(_)) => failure().or(Some(Outcome::Success)),
             (Self::Setup, ..) | (.., Desired::Release(_)) => Some(Outcome::Success),
-            (Self::PostRun, ..) if !decision.has_mounts => Some(Outcome::Success),
             (_, Stage::Ended(_), _) => None,
             // The job has been queued again, and its next run waits for this one's clean-up.
             (_, Stage::Queued(_) | Stage::Granted(_), _) => Some(Outcome::Success),

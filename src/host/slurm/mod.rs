@@ -70,7 +70,8 @@ pub(super) fn perform(operation: &str, arguments: &[&str]) -> Option<anyhow::Res
         ("paths", &[_, script, path_file]) => hooks::paths(job()?, script.as_ref(), path_file.as_ref()),
         ("setup", [_]) => hooks::wait(Hook::Setup, job()?),
         ("pre_run", [_]) => hooks::wait(Hook::PreRun, job()?),
-        ("post_run", [_]) => hooks::wait(Hook::PostRun, job()?),
+        // The first release's script calls it.
+        ("post_run", [_]) => Ok(()),
         ("data_out", [_]) => hooks::wait(Hook::DataOut, job()?),
         ("teardown", [_]) => hooks::wait(Hook::Teardown, job()?),
         _ => return None,

@@ -15,6 +15,7 @@ use crate::placement::Readiness;
 const OURS: &str = "warren: ";
 const WAITING: &str = "warren: waiting";
 const MAY_RUN: &str = "warren: may run";
+const REQUEUED: &str = "waiting to be requeued";
 const LONGEST_COMMENT: usize = 1000;
 
 /// For `job_submit`, which sees a job's comment but not its start time.
@@ -50,7 +51,10 @@ impl Change {
             (Stage::Queued(_), _, Desired::Hold) if !row.is_unsplit() => {
                 let could_start = row.is_staged_in() || leaving_setup;
                 if decision.waiting.is_none() && !could_start && !row.is_parked() {
-                    return Self::default().with_nodes(row, cluster, None);
+                    // Only Slurm keeps it waiting now. Why it was requeued is still worth showing.
+                    let is_over = shows_waiting(&row.admin_comment) && !row.admin_comment.contains(REQUEUED);
+                    let comment = if is_over { String::new() } else { row.admin_comment.clone() };
+                    return Self::default().with_exact_comment(row, comment).with_nodes(row, cluster, None);
                 }
                 let awaited = match stage {
                     Stage::Queued(Readiness::Held) => "waiting to be released",
@@ -83,9 +87,7 @@ impl Change {
                 saying(&waiting.unwrap_or_default())
             }
             // The new comment also has its node list written again once it is back in the queue.
-            (Stage::Granted(_), None, Desired::Misplaced(reason)) => {
-                saying(&format!("waiting to be requeued: {reason}"))
-            }
+            (Stage::Granted(_), None, Desired::Misplaced(reason)) => saying(&format!("{REQUEUED}: {reason}")),
             (Stage::Granted(_), None, Desired::Run(_)) if shows_waiting(&row.admin_comment) => {
                 Self::default().with_exact_comment(row, String::new())
             }

@@ -41,7 +41,8 @@ pub fn mistakes() -> Vec<Mistake> {
 
 /// How tasks get their variables. Only a node need have the TaskProlog's file.
 fn variables(conf: &Shown, is_node: bool) -> Option<Mistake> {
-    let own = crate::host::slurm::local_file().unwrap_or_else(|| conf.get("SLURM_CONF").into());
+    // A login node of a configless cluster has no files to look at.
+    let own = crate::host::slurm::local_file()?;
     let stack = own.with_file_name("").join(conf.all("PlugStackConfig").next().unwrap_or("plugstack.conf"));
     match (spank_library(&stack, 0), conf.get("TaskProlog")) {
         (Some(library), _) => (library.is_absolute() && !library.exists())

@@ -42,7 +42,7 @@ impl Sandbox {
     }
 
     /// The nodes that are down or drained.
-    fn unavailable(&self) -> String {
+    pub fn unavailable(&self) -> String {
         let listing = self
             .either("flux resource list -s down -no {nodelist}", "sinfo -h -t down,drain,no_respond -o %N");
         self.try_as(None, listing).text

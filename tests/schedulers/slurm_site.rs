@@ -144,6 +144,12 @@ fn waiting_jobs_outlast_the_removal_of_nodes(setup: Setup) {
     sandbox.admin(r#"sed -i '/^NodeName=compute7/d' "$SLURM_CONF""#);
     let mut controller = restart_slurmctld(&sandbox, None);
 
+    // Slurm delays a job that was staged in by a minute.
+    sandbox.until("it is staged in again", || {
+        sandbox.try_as(None, &format!("scontrol update JobId={} StartTime=now", first.id));
+        field(&sandbox, &first, "BurstBufferState") == "staged-in" && excluded() == "compute[4-6]"
+    });
+
     // This one goes with no warning.
     sandbox.admin(r#"cp "$SLURM_CONF" saved; sed -i '/^NodeName=compute6/d; s/compute\[0-6]/compute[0-5]/' "$SLURM_CONF""#);
     controller = restart_slurmctld(&sandbox, Some(controller));
@@ -156,6 +162,10 @@ fn waiting_jobs_outlast_the_removal_of_nodes(setup: Setup) {
     }
     sandbox.until("no list names it", || !excluded().contains('6'));
     sandbox.open("gate");
+    sandbox.until("the first has ended", || {
+        sandbox.try_as(None, &format!("scontrol update JobId={} StartTime=now", first.id));
+        first.is_in("Done")
+    });
     hurry_slurm_through_its_queue(&sandbox);
     assert_eq!([first, parked].map(|job| per_rabbit(&job.succeeds().nodes())), [[1, 0]; 2]);
     sandbox.admin("warren doctor; warren destroy data");

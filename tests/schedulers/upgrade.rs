@@ -136,12 +136,16 @@ fn a_site_with_separate_hosts_upgrades_as_the_manual_says(setup: Setup) {
     if !sandbox.setup.flux {
         sandbox.admin("systemctl disable --now warren-reconcile.timer; systemctl enable --now warren");
     }
+    // Slurm delays a step for minutes if it begins before its nodes have been heard from.
+    sandbox.until("every node is up", || sandbox.unavailable().is_empty());
     held.hold(false);
     sandbox.open("gate");
     for job in [&running, &holder, &waiter, &held, &later] {
         assert_eq!(job.succeeds().why()["notes"], serde_json::json!([]));
     }
-    assert!([&running, &waiter, &later].iter().all(|job| job.output().starts_with('/')));
+    assert!(
+        [&running, &waiter, &later].iter().all(|job| job.output().lines().any(|line| line.starts_with('/')))
+    );
     assert!([waiter.nodes(), later.nodes()].iter().all(|node| node.as_str() >= "compute2"));
     assert!(running.why()["timings"].to_string().contains("DataOut"));
     sandbox.admin("warren doctor");

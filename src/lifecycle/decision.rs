@@ -14,8 +14,6 @@ pub struct Decision {
     pub desired: Desired,
     /// As `warren jobs` shows it, for a job that is on record and not over.
     pub state: Option<String>,
-    /// Whether its nodes have yet to unmount its storage after its run.
-    pub has_mounts: bool,
     /// Why it waits, when that is worth showing in the scheduler's listing.
     pub waiting: Option<Reason>,
     /// The job must be ended with this.
@@ -78,7 +76,6 @@ impl From<Desired> for Decision {
             copy_out: if matches!(desired, Desired::Release(_)) { CopyOut::Done } else { CopyOut::Pending },
             desired,
             state: None,
-            has_mounts: false,
             waiting: None,
             failure: None,
             notes: Vec::new(),
@@ -136,7 +133,6 @@ impl Job {
         Decision {
             desired,
             state: (!self.is_over()).then(|| self.state()),
-            has_mounts: matches!(self.phase, Phase::Running | Phase::Entering(State::PostRun)),
             waiting: waits.then(|| self.reason()),
             failure: self.failure.clone(),
             notes: self.notes.clone(),

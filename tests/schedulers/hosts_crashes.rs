@@ -188,7 +188,7 @@ fn results_on_a_dead_nodes_disk_are_kept_until_it_is_back(setup: Setup) {
 fn await_rest(sandbox: &Sandbox, job: &Job) {
     let id = &job.id;
     let hurry = format!(
-        "squeue -ho '%r %k' -j {id} | grep -E 'BeginTime warren: (may|storage|.*requeued)' && scontrol update JobId={id} StartTime=now"
+        "squeue -ho '%r %S' -j {id} | grep 'BeginTime [0-9]' && scontrol update JobId={id} StartTime=now"
     );
     sandbox.until(&format!("job {id} is at rest"), || {
         sandbox.try_as(None, sandbox.either("true", &hurry));

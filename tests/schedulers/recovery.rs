@@ -62,11 +62,12 @@ fn a_crowd_survives_reloads_restarts_and_cancels(setup: Setup) {
 /// Cuts short the waits that Slurm itself imposes after a restart, as an administrator would.
 pub fn hurry_slurm_through_its_queue(sandbox: &Sandbox) {
     sandbox.until("the queue is empty", || {
-        let queue = sandbox.try_as(None, "squeue -ho '%i %T %r %M %k'").text;
+        let queue = sandbox.try_as(None, "squeue -ho '%i %T %r %M %S'").text;
         for job in queue.lines() {
             let remedy = match job.split(' ').collect::<Vec<_>>()[..] {
-                // A job that was staged in is delayed by a minute, and one that was requeued by two.
-                [id, "PENDING", "BeginTime", _, "warren:", "may" | "storage", ..] => {
+                // A job that was staged in is delayed by a minute, and one that was requeued by two. Warren's
+                // parked jobs have no start time.
+                [id, "PENDING", "BeginTime", _, start] if start != "Unknown" => {
                     format!("scontrol update JobId={id} StartTime=now")
                 }
                 // Slurm finds a launch that it lost only when the node registers, 20 seconds on or later.

@@ -15,6 +15,7 @@
 local library = os.getenv("WARREN_LIBRARY") or "/usr/lib/warren/libwarren.so"
 ---@type { call: fun(operation: string, ...: any): boolean, string }?
 local loaded
+local unpack = table.unpack or unpack -- luacheck: ignore 113 143
 
 -- Slurm lets a job in when this script raises an error, so none may escape. If the library itself
 -- fails, only a job that looks as if it wants storage is refused.
@@ -111,12 +112,16 @@ local warren = {}
 ---@param job table
 ---@return integer status
 function warren.submit(job)
+    -- After an upgrade, slurmctld has this script at once and the old library until it restarts. The first
+    -- release has no slurm.dependency, and takes no list of tasks.
+    local tasks = job.array_inx and call(function() return true end, "slurm.dependency", "", "", "")
+        and { job.array_inx } or {}
     ---@param ended string
     local function admit(ended)
         return call(
             function() return job.burst_buffer ~= nil or (job.script or ""):find("#DW", 1, true) ~= nil end,
             "slurm.submit", job.script, job.burst_buffer, job.user_id, job.het_job_offset, job.min_nodes,
-            job.max_nodes, job.req_nodes, job.exc_nodes, job.partition, job.features, ended, job.array_inx)
+            job.max_nodes, job.req_nodes, job.exc_nodes, job.partition, job.features, ended, unpack(tasks))
     end
     local ok, reply = admit("")
     if not ok then

@@ -125,6 +125,10 @@ fn a_site_with_separate_hosts_upgrades_as_the_manual_says(setup: Setup) {
     let held = sandbox.job("jobdw type=xfs capacity=1GiB name=work").held().submit();
 
     sandbox.install_everywhere(WARREN.as_ref(), &library(), env!("CARGO_MANIFEST_DIR").as_ref());
+    // Slurm has the new script by now, and still the old library.
+    for options in ["", "--array=1-2"] {
+        sandbox.job("").held().option("", options).submit().cancel();
+    }
     match sandbox.setup.flux {
         true => sandbox.load_from("new"),
         false => drop(sandbox.admin("systemctl restart slurmctld")),

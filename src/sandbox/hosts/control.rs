@@ -52,6 +52,10 @@ impl Host {
     /// Give it a program to run among the host's processes.
     fn nsenter(&self) -> anyhow::Result<Command> {
         let (boot, mut nsenter) = (self.running()?, Command::new("nsenter"));
+        // The first process in its namespace is its init, and the host would end with that one.
+        let has_init =
+            fs::read_to_string(format!("/proc/{boot}/task/{boot}/children")).is_ok_and(|it| !it.is_empty());
+        ensure!(has_init, "{} is still starting", self.name);
         nsenter.args([format!("--target={boot}"), format!("--pid=/proc/{boot}/ns/pid_for_children")]);
         nsenter.args(["--mount", "--net", "--uts", "--ipc", "--"]);
         Ok(nsenter)

@@ -51,7 +51,8 @@ impl Site {
             }
             let command = self.driver.command(node, Path::new(SOCKET), Path::new("/var/lib/csi")).join(" ");
             let unit = format!(
-                "[Service]\nExecStart={command}\nKillMode=process\n[Install]\nWantedBy=multi-user.target"
+                "[Unit]\nStartLimitIntervalSec=0\n[Service]\nExecStart={command}\nKillMode=process\nRestart=always\n\
+                 [Install]\nWantedBy=multi-user.target"
             );
             sandbox.admin_on(node, &format!(
                 "install -m 600 csi.json {SECRETS}; echo '{unit}' >/etc/systemd/system/csi.service; systemctl enable --now csi"
@@ -192,13 +193,9 @@ fn cephfs_jobs_outlive_their_agents_drivers_and_runtime(setup: Setup) {
         0 => NODES.iter().for_each(|node| {
             _ = sandbox.try_on(node, None, "systemctl kill --kill-who=main -s KILL warren-agent")
         }),
-        1 => NODES.iter().for_each(|node| {
-            _ = sandbox.try_on(
-                node,
-                None,
-                "systemctl kill --kill-who=main -s KILL csi; systemctl restart csi",
-            )
-        }),
+        1 => NODES
+            .iter()
+            .for_each(|node| _ = sandbox.try_on(node, None, "systemctl kill --kill-who=main -s KILL csi")),
         _ => drop(sandbox.try_on(
             MANAGEMENT,
             None,

@@ -52,7 +52,7 @@ impl Place {
     pub fn save(&self, holding: &Holding) -> io::Result<()> {
         let (path, unfinished) = (self.0.join(RECORD), self.0.join(UNFINISHED));
         let write = || {
-            fs::create_dir_all(self.staging())?;
+            fs::create_dir_all(&self.0)?;
             let mut file = File::create(&unfinished)?;
             file.write_all(&serde_json::to_vec(holding)?)?;
             file.sync_all()?;

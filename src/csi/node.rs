@@ -112,7 +112,7 @@ impl Node<'_> {
             return Ok(());
         }
         let (secrets, staging) = (&self.driver.secrets, place.staging());
-        // A driver may have removed it while it unstaged the volume.
+        // It is not examined, since it may be a dead FUSE mount, which the driver is about to replace.
         done_if(ErrorKind::AlreadyExists, fs::create_dir(&staging)).cannot("make", &staging)?;
         let request = csi::NodeStageVolume {
             volume_id: holding.volume.id.clone(),

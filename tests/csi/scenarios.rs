@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{fs, thread};
 
+use rustix::process::{Pid, Signal, kill_process};
 use tonic::Code;
 
 use warren::internals::csi::{Error, Handle, Pool};
@@ -29,6 +30,7 @@ on!(Site::start, [ours, host_path, cephfs]:
     what_a_reboot_left_is_mounted_again_or_undone,
     a_busy_mount_is_kept_unless_it_is_unmounted_lazily,
 );
+on!(Site::start, [cephfs]: a_volume_whose_fuse_process_has_died_is_staged_again);
 
 fn a_new_volume_is_its_owners_alone_and_keeps_its_data(site: Site) {
     let (volume, other) = (site.create("v"), Owner { uid: 65533, gid: OWNER.gid });
@@ -244,5 +246,23 @@ fn a_busy_mount_is_kept_unless_it_is_unmounted_lazily(site: Site) {
     assert!(mount_options(&target).is_some());
     site.pool.unmount(&volume.name, &target, true).unwrap();
     user.wait().unwrap();
+    site.finish(&[&volume]);
+}
+
+fn a_volume_whose_fuse_process_has_died_is_staged_again(site: Site) {
+    let volume = site.create("v");
+    let first = site.mount(&volume, 1);
+    sh(OWNER, "echo kept > $1/file; sync $1/file", &first).unwrap();
+    let staging = site.path(&format!("pool/{}/staging", volume.name));
+    let serves = |process: &fs::DirEntry| {
+        fs::read_to_string(process.path().join("cmdline"))
+            .is_ok_and(|words| words.contains(staging.to_str().unwrap()))
+    };
+    let fuse = fs::read_dir("/proc").unwrap().flatten().find(serves).unwrap().file_name();
+    kill_process(Pid::from_raw(fuse.to_str().unwrap().parse().unwrap()).unwrap(), Signal::KILL).unwrap();
+    eventually("the mount is dead", || first.metadata().is_err());
+
+    assert_eq!(sh(OWNER, "cat $1/file", &site.mount(&volume, 2)).unwrap(), "kept");
+    (1..=2).for_each(|job| site.unmount(&volume, job));
     site.finish(&[&volume]);
 }

@@ -249,6 +249,7 @@ fn a_busy_mount_is_kept_unless_it_is_unmounted_lazily(site: Site) {
     site.finish(&[&volume]);
 }
 
+/// It takes a minute, which is how long Ceph waits for the dead client.
 fn a_volume_whose_fuse_process_has_died_is_staged_again(site: Site) {
     let volume = site.create("v");
     let first = site.mount(&volume, 1);

@@ -174,20 +174,20 @@ fn cephfs_jobs_outlive_their_agents_drivers_and_runtime(setup: Setup) {
     let home = sandbox.path("").display().to_string();
     sandbox.sh("echo in >in");
     let job = |name: &str| {
-        let append = r#"sh -c 'hostname >>"${DW_JOB_work:?}/in"'"#;
-        let append = sandbox.either(append.into(), format!("srun {append}"));
+        let work = r#"sh -c 'cd "${DW_JOB_work:?}" && cp in "$(hostname)"'"#;
+        let work = sandbox.either(work.into(), format!("srun {work}"));
         sandbox
             .job(&format!(
                 "jobdw type=shared capacity=1GiB name=work; copy_in source={home}/in destination=$DW_JOB_work/; \
                  copy_out source=$DW_JOB_work/ destination={home}/out-{name}"
             ))
             .nodes(2)
-            .script(&format!("touch begun-{name}; until [ -e {name} ]; do sleep 0.2; done; {append}"))
+            .script(&format!("touch begun-{name}; until [ -e {name} ]; do sleep 0.2; done; {work}"))
             .submit()
     };
     let succeeds = |job: &Job, name: &str| {
         job.succeeds();
-        assert_eq!(sandbox.sh(&format!("sort out-{name}/in")), "compute0\ncompute1\nin");
+        assert_eq!(sandbox.sh(&format!("cat out-{name}/compute0 out-{name}/compute1")), "in\nin");
     };
     let kill = |victim: usize| match victim % 3 {
         0 => NODES.iter().for_each(|node| {

@@ -43,7 +43,7 @@ class Hosts:
         self.run("management", f"date +%s.%N >submitted; {command}", "user1")
 
     def drain(self) -> None:
-        listing = "flux job list -A" if self.scheduler == "flux" else "squeue --noheader"
+        listing = "flux jobs -A --no-header" if self.scheduler == "flux" else "squeue --noheader"
         wait_until("the jobs to end", lambda: self.run("management", f"{listing}; warren jobs --json") == "[]\n", 0.5)
 
     def to_start(self, dw: str, nodes: int) -> float:

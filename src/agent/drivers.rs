@@ -28,7 +28,7 @@ pub fn describe(pool: Pool) -> Result<Plugin, String> {
 
 pub fn control(pool: &Pool, control: &Control) -> Reply {
     let outcome = match control {
-        Control::Create(wanted) => pool.create(wanted).map(Some),
+        Control::Create(wanted) => pool.create(wanted).map(|volume| Some(volume.into())),
         Control::Discard(wanted) => pool.discard(wanted).map(|()| None),
         Control::Delete(volume) => pool.delete(volume).map(|()| None),
         Control::Detach { volume, node_id } => pool.detach(volume, node_id).map(|()| None),

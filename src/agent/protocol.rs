@@ -99,7 +99,7 @@ pub struct Reply {
     /// How much was copied.
     pub progress: Option<Progress>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub created: Option<Handle>,
+    pub created: Option<Box<Handle>>,
     /// How much each slice holds, by the position of its volume's directive.
     #[serde(default)]
     pub used: Vec<(usize, BTreeMap<String, Bytes>)>,

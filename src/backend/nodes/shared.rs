@@ -55,8 +55,8 @@ pub async fn create(
                 let task =
                     task(format!("csi-{}", volume.id), volume.owner, pool, Control::Create(wanted.clone()));
                 match ask(site, creator, task, || may_exist = true).await {
-                    Ok(Reply { created: handle @ Some(_), .. }) => {
-                        let csi = Some(CsiVolume { handle, ..csi.clone() });
+                    Ok(Reply { created: Some(handle), .. }) => {
+                        let csi = Some(CsiVolume { handle: Some(*handle), ..csi.clone() });
                         return site.results.write(|tables| save(tables, &volume.id, csi)).map(Ok);
                     }
                     Ok(_) => busy(format!("{creator} did not say which volume it created")),

@@ -200,8 +200,10 @@ fn an_array_is_summed_up_by_its_worst_task(setup: Setup) {
 fn a_crowd_uses_one_volume(setup: Setup) {
     let Some(sandbox) = setup.start() else { return };
     let count = crate::sandbox::crowd();
-    sandbox.create("data", "xfs", "compute0");
+    // Slurm would put a task that is not kept to its nodes on the first ones, and it would be requeued.
+    sandbox.create("data", "xfs", "compute7");
     let readers = sandbox.job("persistentdw name=data access=ro").sharing();
+    let readers = readers.script("echo ${SLURM_RESTART_COUNT:-0} >>requeues");
     let array = readers.option(&format!("--cc=1-{count}"), &format!("--array=1-{count}")).submit();
     let link =
         sandbox.job("persistentdw name=data").sharing().script(r#"echo >>"${DW_PERSISTENT_data:?}/log""#);
@@ -214,6 +216,7 @@ fn a_crowd_uses_one_volume(setup: Setup) {
     if !sandbox.setup.flux {
         sandbox.sh(&format!("warren why --watch {} 2>/dev/null", array.id));
         assert_eq!(array.why()["tasks"][0]["count"], count);
+        assert_eq!(Vec::from_iter(sandbox.read("requeues").lines()), vec!["0"; count]);
     }
     sandbox.finish();
 }

@@ -129,6 +129,12 @@ impl Adapter {
             self.stale.extract_if(.., |id, _| only.is_none_or(|only| only.contains(id))).collect();
     }
 
+    /// The known tasks of arrays, and the jobs that are being read, of which a hook may have given only the id.
+    pub fn possible_tasks(&self) -> BTreeSet<JobId> {
+        let tasks = self.jobs.iter().filter(|(_, job)| job.row.array().is_some()).map(|(id, _)| id);
+        tasks.chain(self.being_read.keys()).copied().collect()
+    }
+
     pub fn read_failed(&mut self, now: Moment) {
         for (id, stale) in mem::take(&mut self.being_read) {
             self.mark_stale(id, now).waiters.extend(stale.waiters);

@@ -15,7 +15,8 @@ use crate::runtime::now;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Work {
-    ReadQueue,
+    /// With the jobs that must not be missed if they are pending tasks of an array.
+    ReadQueue(BTreeSet<JobId>),
     ReadJobs(Vec<JobId>),
     /// Carries the orders out first.
     ReadNodes {
@@ -54,8 +55,13 @@ impl Controller {
     pub fn carry_out(&mut self, work: Work) -> Result<Done, CommandError> {
         let began = now();
         Ok(match work {
-            Work::ReadQueue => {
+            Work::ReadQueue(mut expected) => {
                 let mut rows = queue::read(None, self.release)?;
+                // A task is made known by its `setup` hook, which an earlier service may have answered.
+                if !self.has_read_queue {
+                    expected.extend(queue::split_tasks(&rows)?);
+                }
+                queue::read_folded(&mut rows, expected, self.release)?;
                 if !self.has_read_queue && rows.iter().any(|row| row.marker.is_some()) {
                     queue::read_excluded(&mut rows)?;
                 }

@@ -137,7 +137,7 @@ impl Polling {
         } else if is_due(if is_wanted { soonest } else { routine(self.queue, 5) }) {
             self.under_way = self.wanted.take();
             adapter.begin_read(None);
-            Ok(Work::ReadQueue)
+            Ok(Work::ReadQueue(adapter.possible_tasks()))
         } else if singly {
             adapter.begin_read(Some(&known));
             Ok(Work::ReadJobs(known))
@@ -173,7 +173,7 @@ mod tests {
         assert!(polling.delay(question(), &adapter, now).is_none());
         for (new_jobs, answered) in [(0, 0), (1, 1)] {
             now = now + SECOND / 10;
-            assert_eq!(polling.next(&mut adapter, now), Ok(Work::ReadQueue));
+            assert_eq!(polling.next(&mut adapter, now), Ok(Work::ReadQueue([].into())));
             assert_eq!(polling.queue_read(1, new_jobs, now, now).len(), answered);
         }
         assert_eq!(polling.next(&mut adapter, now + SECOND), Err(now + QUIET));

@@ -118,21 +118,75 @@ const FIELDS: [&str; 37] = [
 const LIMITS: [&str; 9] =
     ["Account", "Assoc", "BadConstraints", "Invalid", "Licenses", "Max", "Partition", "QOS", "Reservation"];
 
-/// One job, or all that Slurm remembers.
+/// So that a list of ids fits in one argument.
+const MOST_IDS: usize = 5000;
+
+/// One job, or all that Slurm remembers but for the tasks that [`read_folded`] adds.
 pub(super) fn read(only: Option<JobId>, release: (u32, u32)) -> Result<Vec<Row>, CommandError> {
-    let jobs = only.map(|job| format!("--jobs={job}"));
-    let options: Vec<_> = ["--states=all"].into_iter().chain(jobs.as_deref()).collect();
+    let mut rows = read_rows(only.map(|job| format!("--jobs={job}")).as_deref(), release)?;
+    rows.retain(|row| only.is_none_or(|job| job.0 == row.id));
+    Ok(rows)
+}
+
+/// Adds those of `expected` that `squeue` has left out. It folds an array's pending tasks into the row of its
+/// unsplit ones, unless it is asked for them alone. `--array` would print a row for every unsplit task too.
+pub(super) fn read_folded(
+    rows: &mut Vec<Row>,
+    mut expected: BTreeSet<JobId>,
+    release: (u32, u32),
+) -> Result<(), CommandError> {
+    if unsplit_arrays(rows).next().is_none() {
+        return Ok(());
+    }
+    for row in rows.iter() {
+        expected.remove(&row.job());
+    }
+    for jobs in selections(expected.iter().copied()) {
+        rows.extend(read_rows(Some(&jobs), release)?.into_iter().filter(|row| expected.remove(&row.job())));
+    }
+    Ok(())
+}
+
+/// The ids of the tasks that may be folded. This costs a short line for each unsplit task.
+pub(super) fn split_tasks(rows: &[Row]) -> Result<BTreeSet<JobId>, CommandError> {
+    let mut tasks = BTreeSet::new();
+    for arrays in selections(unsplit_arrays(rows)) {
+        let listing = list(&["--array", "--states=all", "--format=%A", &arrays])?;
+        tasks.extend(listing.lines().filter_map(|id| id.trim().parse().ok()).map(JobId));
+    }
+    Ok(tasks)
+}
+
+fn unsplit_arrays(rows: &[Row]) -> impl Iterator<Item = JobId> {
+    rows.iter().filter(|row| row.is_waiting() && row.is_unsplit()).map(Row::job)
+}
+
+/// Options that select these jobs. Each repeats an id, since `squeue` fails on a lone one that Slurm has forgotten.
+fn selections(jobs: impl Iterator<Item = JobId>) -> Vec<String> {
+    let ids: Vec<_> = jobs.map(|job| job.to_string()).collect();
+    ids.chunks(MOST_IDS).map(|ids| format!("--jobs={},{}", ids[0], ids.join(","))).collect()
+}
+
+fn list(options: &[&str]) -> Result<String, CommandError> {
+    run("squeue", &[&["--all", "--local", "--noheader"], options].concat())
+}
+
+fn read_rows(jobs: Option<&str>, release: (u32, u32)) -> Result<Vec<Row>, CommandError> {
+    let options: Vec<_> = ["--states=all"].into_iter().chain(jobs).collect();
     // From 26.05, OverSubscribe=NO no longer means that the job has whole nodes.
     let (sharing, whole_nodes) =
         if release < (26, 5) { ("OverSubscribe", "NO") } else { ("Exclusive", "NODE") };
     let fields = FIELDS.map(|field| if field == "OverSubscribe" { sharing } else { field });
-    let rows = table("squeue", &options, fields)?.into_iter().map(|cells| Row::parse(cells, whole_nodes));
-    Ok(rows.filter(|row| only.is_none_or(|job| job.0 == row.id)).collect())
+    Ok(table("squeue", &options, fields)?.into_iter().map(|cells| Row::parse(cells, whole_nodes)).collect())
 }
 
 /// Adds each job's ExcNodeList, for which `--Format` has no field before 24.05.
 pub(super) fn read_excluded(rows: &mut [Row]) -> Result<(), CommandError> {
-    let listing = run("squeue", &["--all", "--local", "--noheader", "--format=%A %x"])?;
+    let mut listing = list(&["--format=%A %x"])?;
+    let may_be_folded = |row: &&Row| row.is_waiting() && row.array().is_some_and(|array| array != row.job());
+    for tasks in selections(rows.iter().filter(may_be_folded).map(Row::job)) {
+        listing += &list(&["--format=%A %x", &tasks])?;
+    }
     let lists: HashMap<_, _> = listing.lines().filter_map(|line| line.split_once(' ')).collect();
     for row in rows {
         row.excluded = lists.get(row.id.to_string().as_str()).map(|list| list.trim().into());

@@ -3,29 +3,32 @@
 import ctypes
 import os
 import struct
+import subprocess
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from bench import Bench, scratch, wait_until
-from pools import hosts
-from table import Figure, at_most_times
+from local import sandbox
+from pools import Hosts, hosts
+from table import Figure, NotRun, at_most_times
 
 SPAN = 10
 SCRIPT = """#DW jobdw type=xfs capacity=1GiB name=work
 #DW copy_in source=%d/slow/in destination=$DW_JOB_work/
-#DW copy_out source=$DW_JOB_work/in destination=%d/slow/out-%j-%n"""
+#DW copy_out source=$DW_JOB_work/in destination=%d/slow/out-%j"""
 # From linux/fanotify.h.
 CLOEXEC, CLASS_CONTENT, MARK_ADD, OPEN_PERM, EVENT_ON_CHILD, ALLOW = 1, 4, 1, 0x10000, 0x8000000, 1
 
 
-def delay_opens(directory: Path) -> None:
+def delay_opens(directories: list[Path]) -> None:
     """Each file there takes SPAN to open, so that a copy takes that long and uses neither the cores nor the disk."""
     libc = ctypes.CDLL(None, use_errno=True)
     group = libc.fanotify_init(CLOEXEC | CLASS_CONTENT, os.O_RDONLY | os.O_CLOEXEC)
     mask = ctypes.c_uint64(OPEN_PERM | EVENT_ON_CHILD)
-    if group < 0 or libc.fanotify_mark(group, MARK_ADD, mask, -1, bytes(directory)) < 0:
+    if group < 0 or any(libc.fanotify_mark(group, MARK_ADD, mask, -1, bytes(it)) < 0 for it in directories):
         raise OSError(ctypes.get_errno(), "fanotify")
 
     def allow(file: int) -> None:
@@ -40,38 +43,57 @@ def delay_opens(directory: Path) -> None:
     threading.Thread(target=serve, daemon=True).start()
 
 
-def in_a_row(bench: Bench, scheduler: str, backend: str, count: int, without_nodes: bool) -> tuple[float, float]:
+class OneHost(Hosts):
+    """For HPE's controllers, whose mock hardware mounts nothing that the node hooks could find."""
+
+    def run(self, host: str, script: str, user: str = "root") -> str:
+        return subprocess.check_output(["sh", "-ec", script], env=self.environment, cwd=self.home, text=True)
+
+
+@contextmanager
+def one_node(bench: Bench, scheduler: str, backend: str, without_nodes: bool) -> Iterator[Hosts]:
+    with scratch() as home:
+        config = home / "warren.toml"
+        keys = f"[rabbit]\nbackend = '{backend}'\ncopy_without_nodes = {str(without_nodes).lower()}\n"
+        options = "--rabbits=1", "--nodes-per-rabbit=1", f"--config={config}"
+        if backend != "dws":
+            config.write_text(keys)
+            with hosts(bench, scheduler, *options) as site:
+                yield site
+        elif "DWS_MOVER" in os.environ:
+            config.write_text(f"{keys}kubeconfig = '{os.environ['DWS_KUBECONFIG']}'\n")
+            with sandbox(bench, scheduler, *options) as environment:
+                yield OneHost(scheduler, environment, home)
+        else:
+            raise NotRun("it needs HPE's controllers, and scripts/with-nnf-dm")
+
+
+def in_a_row(site: Hosts, count: int) -> tuple[float, float]:
     """Seconds until the last result is back, and for which the node stands idle between two jobs."""
-    with scratch() as directory:
-        config = directory / "warren.toml"
-        config.write_text(f"[rabbit]\nbackend = '{backend}'\ncopy_without_nodes = {str(without_nodes).lower()}\n")
-        with hosts(bench, scheduler, "--rabbits=1", "--nodes-per-rabbit=1", f"--config={config}") as site:
-            site.run("management", "mkdir slow && echo data >slow/in", "user1")
-            delay_opens(site.home / "slow")
-            began = time.time()
-            for _ in range(count):
-                site.submit(SCRIPT, 1, f"date +%s.%N >>stamps; sleep {SPAN}")
-            wait_until("the results", lambda: sum(out.stat().st_size > 0 for out in site.home.glob("slow/out-*")) == count, 0.1)
-            took = time.time() - began
-            site.drain()
-            starts = [float(stamp) for stamp in (site.home / "stamps").read_text().split()]
-            return took, (starts[-1] - starts[0]) / (count - 1) - SPAN
+    site.run("management", "mkdir -p slow/compute0-0 slow/rabbit0-0 && echo data >slow/in", "user1")
+    delay_opens([site.home / "slow", *site.home.glob("slow/*-0")])
+    began = time.time()
+    for _ in range(count):
+        site.submit(SCRIPT, 1, f"date +%s.%N >>stamps; sleep {SPAN}")
+    wait_until("the results", lambda: sum(out.stat().st_size > 0 for out in site.home.glob("slow/*/out-*")) == count, 0.1)
+    took = time.time() - began
+    site.drain()
+    starts = [float(stamp) for stamp in (site.home / "stamps").read_text().split()]
+    return took, (starts[-1] - starts[0]) / (count - 1) - SPAN
 
 
-def measure(bench: Bench, scheduler: str) -> Iterator[Figure]:
-    for backend in "nodes", "local":
-        took, idle = in_a_row(bench, scheduler, backend, 10, without_nodes=True)
+def row(scheduler: str, backend: str) -> Callable[[Bench], Iterator[Figure]]:
+    def measure(bench: Bench) -> Iterator[Figure]:
+        with one_node(bench, scheduler, backend, without_nodes=True) as site:
+            took, idle = in_a_row(site, 10)
         what = f"Ten jobs that copy without nodes, {scheduler.title()}, {backend}"
         yield Figure(what, "s", [took], at_most_times(1.3), ("their runs", [10 * SPAN]))
-        _, usual = in_a_row(bench, scheduler, backend, 3, without_nodes=False)
+        with one_node(bench, scheduler, backend, without_nodes=False) as site:
+            _, usual = in_a_row(site, 2)
         yield Figure("The same: node-seconds held for storage, a job", "s", [idle], None, ("with their nodes", [usual]))
 
-
-def flux(bench: Bench) -> Iterator[Figure]:
-    """ten jobs in a row with copy_without_nodes, under Flux"""
-    return measure(bench, "flux")
+    measure.__doc__ = f"ten jobs in a row with copy_without_nodes, under {scheduler.title()} on {backend}"
+    return measure
 
 
-def slurm(bench: Bench) -> Iterator[Figure]:
-    """the same under Slurm"""
-    return measure(bench, "slurm")
+ROWS = {f"{wlm}-staging-{backend}": row(wlm, backend) for wlm in ("flux", "slurm") for backend in ("nodes", "local", "dws")}

@@ -16,7 +16,9 @@ mod secrets;
 mod volume;
 mod work;
 
-pub use error::{Error, Refusal};
+pub use error::Error;
+#[cfg(feature = "internals")]
+pub use error::Refusal;
 pub use pool::Pool;
 pub use volume::{Handle, Name, Plugin, Wanted};
 pub use work::work;

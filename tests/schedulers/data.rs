@@ -203,7 +203,6 @@ fn a_crowd_uses_one_volume(setup: Setup) {
     // Slurm would put a task that is not kept to its nodes on the first ones, and it would be requeued.
     sandbox.create("data", "xfs", "compute7");
     let readers = sandbox.job("persistentdw name=data access=ro").sharing();
-    let readers = readers.script("echo ${SLURM_RESTART_COUNT:-0} >>requeues");
     let array = readers.option(&format!("--cc=1-{count}"), &format!("--array=1-{count}")).submit();
     let link =
         sandbox.job("persistentdw name=data").sharing().script(r#"echo >>"${DW_PERSISTENT_data:?}/log""#);
@@ -216,7 +215,10 @@ fn a_crowd_uses_one_volume(setup: Setup) {
     if !sandbox.setup.flux {
         sandbox.sh(&format!("warren why --watch {} 2>/dev/null", array.id));
         assert_eq!(array.why()["tasks"][0]["count"], count);
-        assert_eq!(Vec::from_iter(sandbox.read("requeues").lines()), vec!["0"; count]);
+        // Slurm does not count a requeue after a failed `pre_run` as a restart, so only its log shows one.
+        let log = r#""$(dirname "${SLURM_CONF:?}")/slurmctld.log""#;
+        let starts = sandbox.admin(&format!("grep -E '(Started|Allocate) JobId={}_' {log}", array.id));
+        assert_eq!(starts.lines().count(), count, "{starts}");
     }
     sandbox.finish();
 }

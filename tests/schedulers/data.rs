@@ -237,6 +237,9 @@ fn dws_is_sent_none_of_warrens_own_words(setup: Setup) {
     sandbox.job("create_persistent type=xfs capacity=1GiB name=data lifetime=30d").submit().succeeds();
     assert!(sandbox.json("volumes")[0]["expires"].is_string());
     assert!(sandbox.job("persistentdw name=data access=ro").failure_summary().contains("access=ro"));
+    if crate::cluster::has_a_mover() {
+        sandbox.sh("echo words >note && warren volume cp note data: && warren volume cp data:note back/");
+    }
     for command in ["ls data", "grow data 2GiB", "share data --user 0"] {
         assert!(sandbox.refusal(&format!("warren volume {command}")).contains("the dws back end cannot"));
     }

@@ -8,7 +8,7 @@ use crate::placement::Refusal;
 /// Why a volume cannot be changed so.
 #[derive(Debug, thiserror::Error)]
 pub enum VolumeError {
-    #[error("volume {name} belongs to uid {owner}; only its owner or an administrator may do that")]
+    #[error("volume {name} belongs to uid {owner}; only an administrator or its owner may do that")]
     NotOwner { name: VolumeName, owner: u32 },
     #[error("the dws back end cannot do `warren {0}`")]
     NotOnDws(&'static str),

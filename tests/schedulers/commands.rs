@@ -7,9 +7,10 @@ use serde_json::{Value, json};
 use crate::manual::examples;
 use crate::sandbox::Setup;
 
-on!([fluxion, slurm]: the_commands_explain_the_machine, the_users_guide_runs);
+on!([fluxion, slurm]: the_commands_explain_the_machine);
+on!([slurm] + [fluxion]: the_users_guide_runs);
 // tests/install.rs runs it on Flux.
-on!([slurm]: the_demo_runs);
+on!([] + [slurm]: the_demo_runs);
 
 fn the_commands_explain_the_machine(setup: Setup) {
     let Some(sandbox) = setup.start() else { return };

@@ -6,7 +6,7 @@ use crate::cluster::{EVERY, Fault};
 use crate::job::per_rabbit;
 use crate::sandbox::{Sandbox, Setup};
 
-on!([fluxion_on_dws, slurm_on_dws]: faults_are_ridden_out_or_reported);
+on!([fluxion_on_dws] + [slurm_on_dws]: faults_are_ridden_out_or_reported);
 
 const SCRATCH: &str = "jobdw type=xfs capacity=10GiB name=work";
 

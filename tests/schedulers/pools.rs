@@ -8,7 +8,7 @@ use crate::sandbox::{Sandbox, Setup, is_root};
 on!([slurm_nodes] + [flux_nodes]: jobs_get_the_nodes_disks);
 on!([] + [slurm_nodes, flux_nodes]: a_job_waits_for_the_node_that_has_its_data_until_that_is_given_up);
 on!([] + [slurm_nodes, flux_nodes]: running_jobs_outlive_their_agents_and_the_runtime);
-on!([fluxion, slurm] + [flux_hosts, slurm_hosts]: a_local_volume_has_one_path);
+on!([fluxion] + [slurm, flux_hosts, slurm_hosts]: a_local_volume_has_one_path);
 
 /// `compute3` has no disk.
 const POOLS: &str = "[rabbit.pools.small]

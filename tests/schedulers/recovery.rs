@@ -7,8 +7,8 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::sandbox::{Sandbox, Setup, crowd};
 
-on!([fluxion, slurm] + [fluxion_on_dws]: a_crowd_survives_reloads_restarts_and_cancels);
-on!([fluxion, slurm]: jobs_wait_for_a_mapping_that_is_missing_or_half_written, a_bad_configuration_leaves_the_old_one_running);
+on!([fluxion] + [slurm, fluxion_on_dws]: a_crowd_survives_reloads_restarts_and_cancels);
+on!([slurm] + [fluxion]: jobs_wait_for_a_mapping_that_is_missing_or_half_written, a_bad_configuration_leaves_the_old_one_running);
 
 const SCRATCH: &str = "jobdw type=xfs capacity=1GiB name=work";
 

@@ -61,7 +61,7 @@ fn expiry_takes_no_volume_from_a_job_that_is_queued() {
 fn only_its_owner_extends_a_volume_and_only_within_the_policy() {
     World::play(POLICY, |world| {
         world.create_volume(1);
-        assert_says!(extend(world, OWNER + 1, 2000).unwrap_err(), "only its owner");
+        assert_says!(extend(world, OWNER + 1, 2000).unwrap_err(), "or its owner");
         assert_says!(extend(world, OWNER, 6000).unwrap_err(), "policy.max_lifetime");
         assert_says!(extend(world, OWNER, 10).unwrap_err(), "counts from now");
         extend(world, OWNER, 5000).unwrap();

@@ -13,6 +13,7 @@ from pathlib import Path
 from bench import Bench, scratch, wait_until
 from local import sandbox
 from pools import Hosts, hosts
+from slurm import NOBODY
 from table import Figure, NotRun, at_most_times
 
 SPAN = 10
@@ -47,12 +48,15 @@ class OneHost(Hosts):
     """For HPE's controllers, whose mock hardware mounts nothing that the node hooks could find."""
 
     def run(self, host: str, script: str, user: str = "root") -> str:
-        return subprocess.check_output(["sh", "-ec", script], env=self.environment, cwd=self.home, text=True)
+        # Slurm gives root no burst buffer.
+        uid = NOBODY if self.scheduler == "slurm" else None
+        return subprocess.check_output(["sh", "-ec", script], env=self.environment, cwd=self.home, user=uid, text=True)
 
 
 @contextmanager
 def one_node(bench: Bench, scheduler: str, backend: str, without_nodes: bool) -> Iterator[Hosts]:
     with scratch() as home:
+        home.chmod(0o777)
         config = home / "warren.toml"
         keys = f"[rabbit]\nbackend = '{backend}'\ncopy_without_nodes = {str(without_nodes).lower()}\n"
         options = "--rabbits=1", "--nodes-per-rabbit=1", f"--config={config}"

@@ -1,9 +1,10 @@
 //! The parts of `scripts/bench` that need this crate.
 //!
-//! `fixtures copy SOURCE DESTINATION` runs one of Warren's copies. `fixtures cluster RABBITS` holds the tests'
+//! `fixtures copy SOURCE DESTINATION...` runs one of Warren's copies. `fixtures cluster RABBITS` holds the tests'
 //! cluster and prints its kubeconfig, then answers each line of standard input with a line of JSON:
-//! `walk JOBS` runs the floor, `requests` lists the verb of each request so far, and `empty` waits until no
-//! workflow is left.
+//! `requests` lists the verb of each request so far, `objects` counts what jobs have there, `empty` waits until no
+//! workflow is left, and `stop` and `start` take the API server away and bring it back.
+//! `fixtures floor KUBECONFIG PREFIX NODES JOBS` runs the floor, in a process of its own so that its CPU can be told.
 
 #![allow(clippy::unwrap_used)]
 
@@ -102,13 +103,13 @@ impl Floor {
     }
 }
 
-fn serve(cluster: &TestCluster, nodes: usize) {
+fn serve(cluster: &TestCluster) {
     println!("{}", json!({ "kubeconfig": cluster.kubeconfig() }));
-    let client = Client::new(cluster.kubeconfig());
-    for (run, line) in std::io::stdin().lines().map(Result::unwrap).enumerate() {
+    for line in std::io::stdin().lines().map(Result::unwrap) {
         let answer = match line.split_whitespace().collect::<Vec<_>>()[..] {
-            ["walk", jobs] => Floor { client: client.clone(), prefix: format!("floor-{run}-"), nodes }
-                .walk(jobs.parse().unwrap()),
+            ["objects"] => cluster.leftovers().len().into(),
+            ["stop"] => json!(cluster.stop_api()),
+            ["start"] => json!(cluster.restart_api()),
             ["requests"] => cluster.all_requests().into_iter().map(|request| request.verb).collect(),
             ["empty"] => {
                 while cluster.admin().get(&cluster.path("workflows?limit=1")).unwrap()["items"] != json!([]) {
@@ -125,11 +126,19 @@ fn serve(cluster: &TestCluster, nodes: usize) {
 fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["copy", source, destination] => drop(copy::once(source, destination).unwrap()),
+        ["copy", source, ref destinations @ ..] => drop(copy::once(source, destinations).unwrap()),
+        ["floor", kubeconfig, prefix, nodes, jobs] => {
+            let floor = Floor {
+                client: Client::new(kubeconfig.as_ref()),
+                prefix: prefix.into(),
+                nodes: nodes.parse().unwrap(),
+            };
+            println!("{}", floor.walk(jobs.parse().unwrap()));
+        }
         ["cluster", rabbits] => {
             let rabbits = rabbits.parse().unwrap();
             match TestCluster::try_start(Size::new(rabbits, NODES_PER_RABBIT)) {
-                Ok(cluster) => serve(&cluster, rabbits * NODES_PER_RABBIT),
+                Ok(cluster) => serve(&cluster),
                 Err(why) => println!("{}", json!({ "missing": why })),
             }
         }

@@ -33,7 +33,7 @@ impl Scratch {
     }
 
     fn copy(&self, source: &str, destination: &str) -> Result<u64, String> {
-        let copied = copy::once(&self.path(source), &self.path(destination));
+        let copied = copy::once(&self.path(source), &[&self.path(destination)]);
         copied.map(|progress| progress.files).map_err(|failure| failure.to_string())
     }
 
@@ -81,6 +81,43 @@ fn copies_land_where_nnfs_do() {
         run(scratch.inside(source), scratch.global(destination), slice).unwrap();
         assert_eq!(scratch.sh("find global -type f -printf %P"), landed, "{source} to {destination}");
     }
+}
+
+#[test]
+fn a_source_with_several_destinations_is_read_once() {
+    let scratch = Scratch::with(
+        "mkdir -p from/tree/in; cd from/tree; seq 500000 >in/file; ln in/file twin; ln -s in link; truncate -s 9M sparse",
+    );
+    let destinations = ["a", "b", "c"].map(|name| scratch.path(name));
+    // The copy's own process, since the other tests read too.
+    if let Ok(source) = std::env::var("WARREN_TEST_SOURCE") {
+        let bytes_read = || {
+            std::fs::read_to_string("/proc/self/io")
+                .unwrap()
+                .split_whitespace()
+                .nth(1)
+                .unwrap()
+                .parse::<u64>()
+                .unwrap()
+        };
+        let before = bytes_read();
+        let copied = copy::once(&source, &destinations.each_ref().map(String::as_str)).unwrap();
+        assert_eq!(copied.files, 3 * 4);
+        assert!(bytes_read() - before < copied.bytes / 2, "{} of {}", bytes_read() - before, copied.bytes);
+        for name in ["a", "b", "c"] {
+            scratch.sh(&format!(
+                "diff -r --no-dereference from {name}; test {name}/tree/twin -ef {name}/tree/in/file"
+            ));
+        }
+        return assert_eq!(scratch.sh("stat -c %h a/tree/twin"), "2");
+    }
+    let mut alone = Command::new(std::env::current_exe().unwrap());
+    let alone = alone
+        .arg("several_destinations")
+        .env("WARREN_TEST_SOURCE", scratch.path("from/tree"))
+        .output()
+        .unwrap();
+    assert!(alone.status.success(), "{}", String::from_utf8_lossy(&alone.stdout));
 }
 
 #[test]

@@ -40,6 +40,7 @@ const PROMISED: [&str; 25] = [
     "share/warren/flux_shell.lua",
     "share/warren/job_submit.lua",
     "share/warren/slurm/burst_buffer.conf",
+    "share/warren/slurm/epilog.d/warren",
     "share/warren/slurm/plugstack.conf",
     "share/warren/slurm/prolog.d/warren",
     "share/warren/slurm/task-prolog",
@@ -224,6 +225,7 @@ fn staged_scripts_and_units_find_warren_once_they_are_moved_to_their_prefix() {
         ("flux/prolog.d/zz-warren", "node prolog"),
         ("flux/epilog.d/zz-warren", "node epilog"),
         ("slurm/prolog.d/warren", "node prolog"),
+        ("slurm/epilog.d/warren", "node epilog"),
         ("slurm/task-prolog", "task-environment"),
     ] {
         let mut hook = elsewhere.command(prefix.join("share/warren").join(hook));

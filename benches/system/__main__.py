@@ -6,6 +6,7 @@ import sys
 import traceback
 from pathlib import Path
 
+import backlog
 import csi
 import local
 import pools
@@ -14,7 +15,7 @@ import scale
 import slurm
 import slurm_queue
 import staging
-from bench import Bench, build, scratch
+from bench import DEADLINE, Bench, build, scratch
 from table import NotRun, markdown
 
 ROWS = {
@@ -22,13 +23,15 @@ ROWS = {
     "fifty-jobs": rabbits.fifty_jobs,
     "burst": rabbits.burst,
     "idle": rabbits.idle,
-    "backlog": rabbits.backlog,
+    "backlog": backlog.ten_thousand,
+    "deep-backlog": backlog.hundred_thousand,
     "plain-jobs": scale.plain_jobs,
     "placement": scale.placement,
     "long-queue": scale.long_queue,
     "constraints": scale.constraints,
     "flux-start": local.flux_start,
     "copies": local.copies,
+    "copy-to-slices": local.copy_to_slices,
     "disk-start": pools.start,
     "disk-fio": pools.fio,
     "csi-start": csi.start,
@@ -42,6 +45,11 @@ ROWS = {
     "slurm-burst": slurm.burst,
     "slurm-queue": slurm_queue.long_queue,
 }
+LONGEST_ROW = 4 * DEADLINE
+
+
+def give_up(*_: object) -> None:
+    raise TimeoutError(f"it took more than {LONGEST_ROW} s")
 
 
 def options() -> argparse.Namespace:
@@ -64,6 +72,7 @@ def options() -> argparse.Namespace:
 def main() -> int:
     given, lines, status = options(), [], 0
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGALRM, give_up)
     with scratch() as home:
         programs = (given.programs or home).resolve()
         if not (programs / "warren").exists():
@@ -71,6 +80,8 @@ def main() -> int:
             build(programs)
         for name in given.rows or ROWS:
             try:
+                # For the waits that have no deadline of their own, such as on a pipe or on Flux.
+                signal.alarm(LONGEST_ROW)
                 for figure in ROWS[name](Bench(programs, given.runs, given.scale)):
                     lines.append(figure.cells())
                     print(f"{name}:", *filter(None, lines[-1]), sep="  ", file=sys.stderr)

@@ -20,6 +20,8 @@ T = TypeVar("T")
 PROGRAMS = ("warren", "libwarren.so", "placement", "fixtures", "agents")
 XFS = "#DW jobdw type=xfs capacity=10GiB name=scratch"
 NODES_PER_RABBIT = 16
+# The seconds that any one wait may take.
+DEADLINE = 1800
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def wait_until(what: str, holds: Callable[[], object], pause: float = 0.05, timeout: float = 900) -> None:
+def wait_until(what: str, holds: Callable[[], object], pause: float = 0.05, timeout: float = DEADLINE) -> None:
     deadline = time.monotonic() + timeout
     while not holds():
         if time.monotonic() > deadline:

@@ -59,6 +59,10 @@ class Instance:
     def warren(self, *arguments: str) -> str:
         return self.run(self.bench.programs / "warren", *arguments)
 
+    def sees_its_storage(self) -> bool:
+        command, quiet = [self.bench.programs / "warren", "rabbits"], subprocess.DEVNULL
+        return subprocess.call(command, env=os.environ | {"FLUX_URI": self.uri}, stdout=quiet, stderr=quiet) == 0
+
     def ask(self, topic: str, **payload: object) -> Any:
         return self.handle.rpc(topic, payload).get()
 
@@ -121,18 +125,26 @@ class Instance:
         self.await_event(job, "start")
 
     def enqueue(self, spec: str, count: int) -> list[int]:
-        """Submits jobs, and waits until the scheduler has them all."""
+        """Submits jobs, and waits until the scheduler has them all, or Warren has decided on them."""
+        has_warren = self.serves("job-manager.jobtap-query", name=PLUGIN)
 
-        def pending() -> int:
-            return int(self.ask("job-manager.alloc-query")["alloc_pending"])
+        def taken() -> int:
+            if not has_warren:
+                return int(self.ask("job-manager.alloc-query")["alloc_pending"])
+            plugin = self.plugin()
+            return int(plugin["jobs"] - plugin["jobs_without_ruling"])
 
-        before = pending()
+        before = taken()
         jobs: list[int] = []
         while len(jobs) < count:
             jobs += self.submit(spec, min(BATCH, count - len(jobs)))
-            wait_until("the jobs to reach the scheduler", lambda: pending() == before + len(jobs))
+            wait_until("the jobs to be queued", lambda: taken() == before + len(jobs))
         self.settle()
         return jobs
+
+    def heap(self) -> float:
+        """Warren's own, in MB."""
+        return float(self.plugin()["heap_bytes"]) / 1e6
 
     def megabytes(self) -> float:
         return megabytes(self.process)

@@ -1,10 +1,11 @@
 """Real jobs in the sandbox, and copies."""
 
 import os
+import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -85,3 +86,36 @@ def copies(bench: Bench) -> Iterator[Figure]:
                 5, lambda: copy(source, bench.programs / "fixtures", "copy"), lambda: copy(source, "cp", "-a")
             )
             yield Figure(f"Copy of {what}", "s", ours, at_most_times(1), ("cp -a", baseline))
+
+
+def copy_to_slices(bench: Bench) -> Iterator[Figure]:
+    """a mixed tree to 8 directories, against a dcp or a cp -a for each"""
+    slices, block = 8, os.urandom(1 << 20)
+    dcp = shutil.which("dcp")
+    name, command = ("dcp", [dcp, "--quiet", "--preserve"]) if dcp else ("cp -a", ["cp", "-a"])
+    with scratch() as home:
+        source = home / "tree"
+        for count, size in (bench.sized(5000), 4 << 10), (bench.sized(100), 1 << 20), (2, 64 << 20):
+            for number in range(count):
+                directory = source / f"{size}-{number // 100}"
+                directory.mkdir(parents=True, exist_ok=True)
+                (directory / str(number)).write_bytes(block[:size] * max(1, size >> 20))
+
+        def copy(commands: Callable[[list[str]], list[list[str | Path]]]) -> float:
+            destinations = [tempfile.mkdtemp(dir=home) for _ in range(slices)]
+            os.sync()
+            began = time.perf_counter()
+            statuses = [process.wait() for process in [*map(subprocess.Popen, commands(destinations))]]
+            seconds = time.perf_counter() - began
+            if any(statuses):
+                raise RuntimeError(f"a copy ended with {max(statuses)}")
+            for large in home.glob("tmp*/tree/[16]*/*"):
+                large.unlink()
+            return seconds
+
+        ours, baseline = bench.alternate(
+            5,
+            lambda: copy(lambda all: [[bench.programs / "fixtures", "copy", source, *all]]),
+            lambda: copy(lambda all: [[*command, source, each] for each in all]),
+        )
+    yield Figure(f"Copy of a mixed tree to {slices} slices", "s", ours, at_most_times(1), (f"{name}, side by side", baseline))

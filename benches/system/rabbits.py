@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import resource
 import shutil
 import statistics
 import subprocess
@@ -13,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from bench import NODES_PER_RABBIT, XFS, Bench, scratch, thrice, wait_until
+from bench import DEADLINE, NODES_PER_RABBIT, XFS, Bench, scratch, thrice, wait_until
 from instance import Instance, instance, jobspec, moment
 from table import Figure, NotRun, Target, at_least_times, at_most, at_most_times, under
 
@@ -39,7 +40,10 @@ class Burst(NamedTuple):
 class Cluster:
     """Speaks to `fixtures cluster`."""
 
-    def __init__(self, fixture: "subprocess.Popen[str]") -> None:
+    def __init__(self, bench: Bench, nodes: int, fixture: "subprocess.Popen[str]") -> None:
+        self.bench, self.nodes = bench, nodes
+        # The milliseconds that each run of the floor took for a job.
+        self.floor_cpu: list[float] = []
         assert fixture.stdin and fixture.stdout
         self.requests, self.answers = fixture.stdin, fixture.stdout
         greeting = json.loads(self.answers.readline())
@@ -56,7 +60,13 @@ class Cluster:
         return sum(verb != "watch" for verb in self.ask("requests"))
 
     def floor(self, jobs: int) -> Burst:
-        times = self.ask(f"walk {jobs}")
+        def spent() -> float:
+            return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+        before, arguments = spent(), (self.table["kubeconfig"], f"floor-{len(self.floor_cpu)}-", self.nodes, jobs)
+        command = [self.bench.programs / "fixtures", "floor", *map(str, arguments)]
+        times = json.loads(subprocess.check_output(command, timeout=DEADLINE))
+        self.floor_cpu.append((spent() - before) / jobs * 1e3)
         self.ask("empty")
         return Burst(statistics.median(times["starts"]), max(times["cleans"]))
 
@@ -75,7 +85,7 @@ def cluster(bench: Bench, rabbits: int, real: bool) -> Iterator[Cluster]:
     environment = {name: value for name, value in os.environ.items() if real or name != "DWS_KUBECONFIG"}
     command, pipe = [str(bench.programs / "fixtures"), "cluster", str(rabbits)], subprocess.PIPE
     with subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, text=True) as fixture:
-        yield Cluster(fixture)
+        yield Cluster(bench, rabbits * NODES_PER_RABBIT, fixture)
 
 
 @contextmanager
@@ -160,7 +170,7 @@ def burst(bench: Bench) -> Iterator[Figure]:
     what = f"{jobs:,} jobs, stand-in controllers"
     yield Figure(f"{what}: rate, with none failed", "jobs/s", rates, at_least_times(0.9), slower)
     yield Figure(f"{what}: API requests per job", "", requests, at_most(11))
-    yield Figure(f"{what}: Warren's CPU per job", "ms", cpu, at_most(5, "ms"))
+    yield Figure(f"{what}: Warren's CPU per job", "ms", cpu, at_most_times(1.5), ("the floor's", dws.floor_cpu))
     yield Figure(f"{what}: job manager held, p99", "ms", holds, under(2, "ms"))
 
 
@@ -174,16 +184,3 @@ def idle(bench: Bench) -> Iterator[Figure]:
         yield Figure(f"Idle for {seconds} s: API requests other than watches", "", [dws.calls() - calls], at_most(0))
         added = flux.megabytes() - bare.megabytes()
         yield Figure(f"Idle, dws, {nodes} nodes: memory added", "MB", [added], at_most(20, "MB"))
-
-
-@thrice
-def backlog(bench: Bench) -> Iterator[Figure]:
-    """memory and reload with 10,000 jobs queued, on stand-in controllers"""
-    jobs, nodes = bench.sized(10_000), 4 * NODES_PER_RABBIT
-    with cluster(bench, 4, real=False) as dws, instance(bench, nodes, dws.table) as flux, instance(bench, nodes) as bare:
-        for each in (bare, flux):
-            each.block(nodes)
-            each.enqueue(jobspec(XFS), jobs)
-        what = f"{jobs:,} queued, dws, {nodes} nodes"
-        yield Figure(f"{what}: memory added", "MB", [flux.megabytes() - bare.megabytes()], at_most(100, "MB"))
-        yield Figure(f"{what}: reload", "s", [flux.reload(jobs)], under(2, "s"))

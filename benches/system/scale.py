@@ -124,6 +124,7 @@ def long_queue(bench: Bench) -> Iterator[Figure]:
                 bare.enqueue(jobspec(XFS), more)
                 yield Figure(f"{what}: Warren's CPU to queue a job", "ms", [each])
                 yield Figure(f"{what}: memory added", "MB", [ours.megabytes() - bare.megabytes()], at_most(100, "MB"))
+            yield Figure(f"{what}: Warren's own heap", "MB", [ours.heap()], under(30, "MB"))
             if nodes == EL_CAPITAN:
                 yield from disturb(bench, ours, jobs, what)
 
@@ -133,9 +134,9 @@ def disturb(bench: Bench, ours: Instance, jobs: list[int], what: str) -> Iterato
         spec = jobspec(f"#DW {directive}", nodes=2, whole=False, constraints={"ranks": ["144-145"]})
         ours.complete(spec, urgency=URGENT)
 
-    def rewritten(label: str, event: Upheaval, target: Target | None) -> Iterator[Figure]:
+    def rewritten(label: str, event: Upheaval, target: Target, cpu: Target | None = None) -> Iterator[Figure]:
         yield Figure(f"{what}: {label}: jobs rewritten", "", [event.rewritten], target)
-        yield Figure(f"{what}: {label}: the whole broker's CPU", "s", [event.cpu])
+        yield Figure(f"{what}: {label}: the whole broker's CPU", "s", [event.cpu], cpu)
 
     def mark() -> None:
         nonlocal marked
@@ -153,7 +154,7 @@ def disturb(bench: Bench, ours: Instance, jobs: list[int], what: str) -> Iterato
     yield Figure(f"{what}: job manager held, p99", "ms", [held["p99"] / 1e3], under(2, "ms"))
     yield Figure(f"{what}: job manager held, longest", "ms", [held["longest"] / 1e3])
     filled = upheaval(ours, jobs, lambda: run("create_persistent type=raw capacity=15350GiB name=data"))
-    yield from rewritten("a volume fills a rabbit", filled, None)
+    yield from rewritten("a volume fills a rabbit", filled, under(200, ""), under(2, "s"))
     freed = upheaval(ours, jobs, lambda: run("destroy_persistent name=data"))
     yield from rewritten("its space is freed", freed, not_all)
 

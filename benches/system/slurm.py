@@ -126,7 +126,7 @@ def reconfigure(slurm: Slurm) -> None:
     if slurm.plugin is Plugin.EMPTY:
         text = "BurstBufferType=burst_buffer/lua\n" + text
         slurm.conf.with_name("burst_buffer.lua").write_text(EMPTY_HOOKS)
-    slurm.conf.write_text("MaxJobCount=50000\n" + text)
+    slurm.conf.write_text("MaxJobCount=200000\n" + text)
 
 
 def start(bench: Bench) -> Iterator[Figure]:

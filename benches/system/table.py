@@ -22,7 +22,7 @@ def at_most(limit: float, unit: str = "") -> Target:
 
 
 def under(limit: float, unit: str) -> Target:
-    return Target(f"under {limit:g} {unit}", lambda value: value < limit)
+    return Target(f"under {limit:,g} {unit}".strip(), lambda value: value < limit)
 
 
 def at_most_times(limit: float) -> Target:

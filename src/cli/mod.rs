@@ -13,6 +13,7 @@ mod jobs;
 mod metrics;
 mod node;
 mod output;
+mod output_line;
 mod plan;
 mod pools;
 mod sandbox;

@@ -9,8 +9,9 @@ use clap::error::ErrorKind;
 use comfy_table::{Table, presets};
 use serde_json::json;
 
+use super::output_line;
 use crate::config::Timeout;
-use crate::model::parse_duration;
+use crate::model::{Scheduler, parse_duration};
 use crate::node::{Answer, Controller, Devices, Healer, Problem, flux, setup, slurm};
 
 #[derive(clap::Args)]
@@ -43,7 +44,7 @@ enum Step {
     },
     /// Heal while a job waits for its mounts, and then confirm them
     Prolog(Hook),
-    /// Heal while a Flux job's storage is detached
+    /// Have a failed copy told in the job's output, and heal while a Flux job's storage is detached
     Epilog(Hook),
     /// Print the mistakes in this Flux node's set-up, for `warren doctor` on the leader
     #[command(hide = true)]
@@ -72,24 +73,33 @@ struct Hook {
 impl Hook {
     fn for_flux<'a>(&'a self, job: &'a str, devices: &'a Devices) -> flux::Hooks<'a> {
         let mount_daemon = self.mount_daemon.as_deref().filter(|unit| !unit.is_empty());
-        flux::Hooks { job, mount_daemon, healer: Healer::new(devices, self.limit.timeout.0) }
+        flux::Hooks {
+            job,
+            mount_daemon,
+            healer: Healer::new(devices, self.limit.timeout.0),
+            after_the_job: |job, node| output_line::start(Scheduler::Flux, job, node),
+        }
     }
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let devices = Devices { root: args.root, ignored: args.ignore };
-    match (args.step, env::var("FLUX_JOB_ID"), slurm_prolog_job()) {
+    match (args.step, env::var("FLUX_JOB_ID"), slurm_hook_job()) {
         (Step::Check { json }, ..) => return check(&devices.list()?, json),
         (Step::Setup, ..) => {
             setup::flux::node().iter().try_for_each(|mistake| writeln!(io::stdout(), "{mistake}"))?
         }
         (Step::Heal { limit, drain }, ..) => heal(Healer::new(&devices, limit.timeout.0), drain)?,
         (Step::Prolog(_), _, Some(job)) => slurm::Node::this()?.prolog(&job)?,
+        (Step::Epilog(_), _, Some(job)) => {
+            let node = slurm::Node::this().ok().filter(slurm::Node::may_be_first);
+            node.inspect(|node| output_line::start(Scheduler::Slurm, &job, &node.name));
+        }
         (Step::Prolog(hook), Ok(job), _) => hook.for_flux(&job, &devices).prolog()?,
         (Step::Epilog(hook), Ok(job), _) => hook.for_flux(&job, &devices).epilog()?,
         (Step::PauseMountDaemon(hook), Ok(job), _) => hook.for_flux(&job, &devices).pause_mount_daemon()?,
         (Step::Prolog(_) | Step::Epilog(_) | Step::PauseMountDaemon(_), ..) => {
-            let help = "there is no job: this is for Flux's prolog and epilog, and Slurm's Prolog, to run; \
+            let help = "there is no job: this is for a scheduler's prolog and epilog to run; \
                         by hand, use `warren node check` or `warren node heal`\n";
             clap::Error::raw(ErrorKind::MissingRequiredArgument, help).exit()
         }
@@ -98,10 +108,11 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 /// `SLURM_JOB_ID` alone would mislead, since a Flux instance inside a Slurm job inherits it.
-fn slurm_prolog_job() -> Option<String> {
-    env::var("SLURM_JOB_ID")
-        .ok()
-        .filter(|_| env::var("SLURM_SCRIPT_CONTEXT").as_deref() == Ok("prolog_slurmd"))
+fn slurm_hook_job() -> Option<String> {
+    env::var("SLURM_JOB_ID").ok().filter(|_| {
+        env::var("SLURM_SCRIPT_CONTEXT")
+            .is_ok_and(|it| ["prolog_slurmd", "epilog_slurmd"].contains(&it.as_str()))
+    })
 }
 
 fn heal(mut healer: Healer<'_>, drain: bool) -> anyhow::Result<()> {

@@ -10,7 +10,7 @@ use super::admin::perform;
 use super::output::Format;
 use super::visit;
 use crate::engine::Query;
-use crate::model::{Bytes, Party, Share, parse_duration};
+use crate::model::{Bytes, Party, Share, parse_duration_with_unit};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -91,8 +91,7 @@ impl Who {
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
-    let parsed = parse_duration(text).ok().flatten().filter(|_| text.ends_with(['s', 'm', 'h', 'd']));
-    parsed.ok_or("write a length of time with its unit, such as 30d or 12h")
+    parse_duration_with_unit(text).ok_or("write a length of time with its unit, such as 30d or 12h")
 }
 
 fn size(text: &str) -> Result<Bytes, &'static str> {

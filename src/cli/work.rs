@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use super::output_line;
 use crate::backend::local;
 use crate::host::{log, slurm};
 
@@ -20,6 +21,8 @@ enum Part {
     Copy,
     /// Make the calls to a CSI driver that standard input asks for.
     Csi,
+    /// Wait for a job's copies, and tell of a failure in its output file.
+    OutputLine(output_line::Args),
     /// End every workflow of the local back end, as a sandbox does when it ends.
     Quiesce { state_dir: PathBuf },
     /// Detach, and be the service of a Slurm site that has only the timer.
@@ -31,6 +34,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         Part::State { state_dir, workflow } => local::work(&state_dir, &workflow)?,
         Part::Quiesce { state_dir } => local::quiesce(&state_dir)?,
         Part::Copy => crate::slice::copy_as_user()?,
+        Part::OutputLine(args) => output_line::write(&args)?,
         Part::Csi => crate::csi::work()?,
         Part::Serve { config } => {
             crate::sys::daemon::detach()?;

@@ -23,7 +23,10 @@ pub fn kind(stat: &Stat) -> FileType {
     FileType::from_raw_mode(stat.st_mode)
 }
 
-pub fn identity(stat: &Stat) -> (u64, u64) {
+/// A file's device and inode.
+pub type Identity = (u64, u64);
+
+pub fn identity(stat: &Stat) -> Identity {
     (stat.st_dev, stat.st_ino)
 }
 
@@ -50,15 +53,17 @@ pub fn create<T>(
     Ok(make()?)
 }
 
-/// Fills the empty file `to`, leaving holes where `from` has them.
-pub fn fill(from: &File, stat: &Stat, to: &File, meter: &Meter) -> io::Result<()> {
+/// Fills each of the empty `copies`, reading `from` once and leaving holes where it has them.
+pub fn fill(from: &File, stat: &Stat, copies: &[File], meter: &Meter) -> io::Result<()> {
     let size = stat.st_size.unsigned_abs();
-    if size > STRIDE && fs::ioctl_ficlone(to, from).is_ok() {
-        meter.bytes.fetch_add(size, Relaxed);
+    let (cloned, to): (Vec<_>, Vec<_>) =
+        copies.iter().partition(|to| size > STRIDE && fs::ioctl_ficlone(to, from).is_ok());
+    meter.bytes.fetch_add(size * cloned.len() as u64, Relaxed);
+    if to.is_empty() {
         return Ok(());
     }
     if stat.st_blocks.saturating_mul(512) >= stat.st_size {
-        return copy_extent(from, to, 0..size, meter);
+        return copy_extent(from, &to, 0..size, meter);
     }
     let mut end = 0;
     while end < size {
@@ -67,25 +72,25 @@ pub fn fill(from: &File, stat: &Stat, to: &File, meter: &Meter) -> io::Result<()
             start => start?,
         };
         end = fs::seek(from, SeekFrom::Hole(start))?;
-        copy_extent(from, to, start..end, meter)?;
+        copy_extent(from, &to, start..end, meter)?;
     }
-    to.set_len(size)
+    to.iter().try_for_each(|to| to.set_len(size))
 }
 
 /// A long one is shared among the threads, so that one reads while another writes.
-fn copy_extent(from: &File, to: &File, extent: Range<u64>, meter: &Meter) -> io::Result<()> {
+fn copy_extent(from: &File, to: &[&File], extent: Range<u64>, meter: &Meter) -> io::Result<()> {
     let length = extent.end - extent.start;
     if length <= SHARE {
-        return pour(from, to, extent, meter);
+        return copy_range(from, to, extent, meter);
     }
     // Only a hint, which saves each write finding its own blocks. The writes report a full disk.
-    let _ = fs::fallocate(to, FallocateFlags::KEEP_SIZE, extent.start, length);
-    let share = |start: u64| pour(from, to, start..extent.end.min(start + SHARE), meter);
+    to.iter().for_each(|to| _ = fs::fallocate(to, FallocateFlags::KEEP_SIZE, extent.start, length));
+    let share = |start: u64| copy_range(from, to, start..extent.end.min(start + SHARE), meter);
     extent.clone().step_by(SHARE as usize).par_bridge().try_for_each(share)
 }
 
 /// Between two file systems `io::copy` uses `sendfile`, whose small writes take a third longer.
-fn pour(from: &File, to: &File, part: Range<u64>, meter: &Meter) -> io::Result<()> {
+fn copy_range(from: &File, to: &[&File], part: Range<u64>, meter: &Meter) -> io::Result<()> {
     let length_at = |offset: u64| part.end.saturating_sub(offset).min(STRIDE) as usize;
     let (mut buffer, mut offset) = (vec![0; length_at(part.start)], part.start);
     while offset < part.end {
@@ -93,8 +98,8 @@ fn pour(from: &File, to: &File, part: Range<u64>, meter: &Meter) -> io::Result<(
         if read == 0 {
             break;
         }
-        to.write_all_at(&buffer[..read], offset)?;
-        meter.bytes.fetch_add(read as u64, Relaxed);
+        to.iter().try_for_each(|to| to.write_all_at(&buffer[..read], offset))?;
+        meter.bytes.fetch_add((read * to.len()) as u64, Relaxed);
         offset += read as u64;
     }
     Ok(())

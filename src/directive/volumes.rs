@@ -1,13 +1,12 @@
 //! What a back end demands of volumes beyond the ruleset, and would otherwise say only once the job is queued.
 
 use std::collections::HashSet;
-use std::time::Duration;
 
 use super::advice;
 use super::arguments::Draft;
 use super::diagnostic::Report;
 use super::text::{Word, listed, quoted};
-use crate::model::{Bytes, FsType, Pool, parse_duration};
+use crate::model::{Bytes, FsType, Pool, parse_duration_with_unit};
 
 /// A persistent volume's name becomes a Kubernetes label value.
 const LONGEST_PERSISTENT_NAME: usize = 63;
@@ -43,11 +42,9 @@ fn check_type(draft: &Draft<'_>, report: &mut Report) {
 }
 
 fn check_lifetime(draft: &Draft<'_>, report: &mut Report) {
-    let is_sound = |text: &str| {
-        text.ends_with(['s', 'm', 'h', 'd'])
-            && parse_duration(text).is_ok_and(|time| time > Some(Duration::ZERO))
-    };
-    if let Some(lifetime) = draft.value("lifetime").filter(|lifetime| !is_sound(lifetime.text)) {
+    if let Some(lifetime) =
+        draft.value("lifetime").filter(|lifetime| parse_duration_with_unit(lifetime.text).is_none())
+    {
         let message = format!("lifetime {} is not a length of time with its unit", quoted(lifetime.text));
         report.fault(lifetime, message, "write one like lifetime=30d or lifetime=12h");
     }

@@ -2,7 +2,7 @@
 
 use super::Engine;
 use super::query::{Answer, FollowUp, Query, QueryError, Question};
-use super::report::Checked;
+use super::report::{Checked, OutputLine};
 use super::submission::Awaited;
 use crate::directive::Source;
 use crate::lifecycle::Job;
@@ -35,6 +35,10 @@ impl Engine {
             Query::Plan { nodes, source } => Answer::of(self.dry_run(caller, *nodes, source)),
             Query::Check { source } => Answer::of(self.check(source)),
             Query::Environment { job } => self.environment(&self.own_job(job, caller)?),
+            Query::OutputLine { job, node } => {
+                let job = self.own_job(job, caller).ok();
+                Answer::of(job.and_then(|job| self.output_line(&job, node)).unwrap_or(OutputLine::Nothing))
+            }
             Query::Doctor => Ok(Answer::of(self.diagnose(caller, now))?
                 .then(self.not_ready.is_none().then_some(FollowUp::Problems))),
             Query::Statistics => Answer::of(self.statistics()?),

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::{Store, StoreError};
-use crate::lifecycle::{Job, RecordError};
-use crate::model::{JobId, Moment, NodeName, VolumeName, WorkflowName};
-use crate::placement::Verdict;
+use crate::lifecycle::{Job, Phase, RecordError};
+use crate::model::{JobId, Machine, Moment, NodeName, VolumeName, WorkflowName};
+use crate::placement::{Front, NodeMap, Verdict};
 
 /// Prefixes of the store's tallies.
 pub(super) const LAST_USE: &str = "last_use:";
@@ -20,6 +20,7 @@ pub(super) struct JobTable {
     by_workflow: HashMap<WorkflowName, JobId>,
     unsettled: BTreeSet<JobId>,
     fencing: BTreeSet<JobId>,
+    pub front: Front,
     unsaved: BTreeSet<JobId>,
     must_flush: bool,
     /// To be stepped.
@@ -45,6 +46,7 @@ impl JobTable {
             by_workflow: HashMap::new(),
             unsettled: BTreeSet::new(),
             fencing: BTreeSet::new(),
+            front: Front::default(),
             unsaved: BTreeSet::new(),
             must_flush: false,
             dirty: BTreeSet::new(),
@@ -145,12 +147,26 @@ impl JobTable {
             |index: &mut BTreeSet<JobId>, belongs| if belongs { index.insert(id) } else { index.remove(&id) };
         file(&mut self.unsettled, !job.candidate.is_settled() && !job.is_over());
         file(&mut self.fencing, job.undrained.is_some());
+        if job.is_deferred() || (job.phase != Phase::Unproposed && job.candidate.may_be_deferred()) {
+            self.front.insert(&job.candidate, job.is_deferred());
+        } else {
+            self.front.remove(id);
+        }
         if let Some(name) = job.spec().creates().or(job.spec().destroys())
             && job.is_over()
             && job.took_effect()
         {
             self.expected_volumes.insert(name.clone(), (job.spec().creates().is_some(), job.since));
         }
+    }
+
+    /// Gives a workflow to each deferred job that has come to the front, and says whether any had.
+    pub fn propose_the_front(&mut self, machine: &Machine, node_map: &NodeMap, now: Moment) -> bool {
+        let due = self.front.take_due(machine, node_map, |id| self.jobs.get(&id).map(|job| &job.candidate));
+        for id in &due {
+            self.edit(*id, |job| job.propose(now));
+        }
+        !due.is_empty()
     }
 
     pub fn discard_unreadable(&mut self, id: JobId) -> Result<(), StoreError> {

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use super::job_table::{FAILURES, LAST_USE, STATE_COUNT, STATE_MILLIS};
 use super::report::{
-    FinishedCopy, JobDetail, JobSummary, RabbitSummary, Statistics, TaskEnvironment, Timing, VolumeSummary,
+    FinishedCopy, JobDetail, JobSummary, OutputLine, RabbitSummary, Statistics, TaskEnvironment, Timing,
+    VolumeSummary,
 };
 use super::{Answer, Engine, FollowUp, QueryError};
 use crate::backend::NotReady;
@@ -15,7 +16,8 @@ use crate::config::BackendKind;
 use crate::directive::Command;
 use crate::lifecycle::{Job, LISTING_KEY, Phase, Progress, State, USAGE_KEY};
 use crate::model::{
-    Bytes, Expiry, ExpiryStage, FsType, Health, Machine, Moment, PoolName, VolumeName, VolumeState, hostlist,
+    Bytes, Expiry, ExpiryStage, FsType, Health, Machine, Moment, PoolName, Scheduler, VolumeName,
+    VolumeState, hostlist,
 };
 use crate::placement::{Ledger, Pick, QueueState, Snapshot, Verdict};
 use crate::slice;
@@ -113,6 +115,9 @@ impl Engine {
     }
 
     pub(super) fn environment(&self, job: &Job) -> Result<Answer, QueryError> {
+        if let Some(failure) = job.current_failure().filter(|_| !job.ran) {
+            return Err(QueryError::Failed { label: job.spec().label.clone(), failure: failure.into() });
+        }
         if job.phase != Phase::Running {
             return Err(QueryError::NotMounted {
                 label: job.spec().label.clone(),
@@ -122,6 +127,19 @@ impl Engine {
         let has_container = job.spec().commands().any(|command| matches!(command, Command::Container { .. }));
         let environment = TaskEnvironment { variables: job.variables.clone(), notices: notes(job).collect() };
         Ok(Answer::of(environment)?.then(has_container.then(|| FollowUp::Token(job.spec().workflow.clone()))))
+    }
+
+    /// Warren's own copier tells of its failures itself, and so does a Slurm task that cannot have its storage.
+    pub(super) fn output_line(&self, job: &Job, node: &str) -> Option<OutputLine> {
+        let is_first = hostlist::expand(&job.nodes).ok()?.first()? == node;
+        let is_told = self.has_own_storage() || (self.settings.scheduler == Scheduler::Slurm && !job.ran);
+        let output = job.output.as_ref().filter(|_| is_first && !is_told)?.on(node);
+        match job.current_failure() {
+            Some(failure) => {
+                Some(OutputLine::Due { owner: job.spec().owner, output, failure: failure.to_string() })
+            }
+            None => job.may_yet_copy().then_some(OutputLine::Pending),
+        }
     }
 
     pub(super) fn list_volumes(&self, caller: u32) -> Result<Vec<VolumeSummary>, QueryError> {

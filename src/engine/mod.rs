@@ -86,12 +86,21 @@ pub struct Output {
     pub snapshot: Option<Arc<Snapshot>>,
     /// Whether that plan has taken in every input so far.
     pub is_planned: bool,
-    /// The nodes that no job with local storage may have, once there has been a plan.
-    pub closed: Option<NodeSet>,
+    /// Once there has been a plan.
+    pub avoided: Option<Avoided>,
     /// When to turn again if nothing else happens.
     pub wake_at: Option<Moment>,
     /// Whether [`Input::Busy`] would make a difference to some job.
     pub follows_idle_nodes: bool,
+}
+
+/// The nodes that jobs with local storage must be kept off, for a scheduler that can do so for many at once.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Avoided {
+    /// Those that have no link, or whose rabbit is unfit.
+    pub by_all: NodeSet,
+    /// Those, and the ones whose rabbit has too little space for most of the queue.
+    pub by_most: NodeSet,
 }
 
 /// For the scheduler. It is repeated until the scheduler is seen to have obeyed.
@@ -117,7 +126,7 @@ pub struct Engine {
     cluster: Option<Arc<Cluster>>,
     busy: NodeSet,
     snapshot: Option<Arc<Snapshot>>,
-    closed: Option<NodeSet>,
+    avoided: Option<Avoided>,
     /// What the settled jobs' verdicts rest on; `None` when they must all be planned again.
     basis: Option<Basis>,
     follows_idle_nodes: bool,
@@ -140,7 +149,7 @@ impl Engine {
             cluster: None,
             busy: NodeSet::default(),
             snapshot: None,
-            closed: None,
+            avoided: None,
             basis: None,
             follows_idle_nodes: false,
             unread: BTreeMap::new(),

@@ -10,7 +10,7 @@ use super::submission::Awaited;
 use super::volume_error::{VisitError, VolumeError};
 use crate::backend::{Fault, Order};
 use crate::directive::Source;
-use crate::lifecycle::{CommandError, Reason};
+use crate::lifecycle::{CommandError, Failure, Reason};
 use crate::model::{Bytes, Party, RabbitName, Share, VolumeName, WorkflowName};
 
 /// Sent between a command and a library that may be of different releases, so variants are only added.
@@ -39,6 +39,10 @@ pub enum Query {
     },
     Environment {
         job: String,
+    },
+    OutputLine {
+        job: String,
+        node: String,
     },
     Doctor,
     Statistics,
@@ -139,6 +143,8 @@ pub enum QueryError {
     Backend(#[from] Fault),
     #[error("job {label} has no storage mounted: {reason}")]
     NotMounted { label: String, reason: Box<Reason> },
+    #[error("job {label} cannot run: {failure}; `warren why {label}` says what to do")]
+    Failed { label: String, failure: Box<Failure> },
     #[error("jobs with directives are waiting for {0}")]
     Waiting(Awaited),
     #[error("Warren is waiting for {0}")]

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::dispatch::{Clearance, Subject};
-use super::{Engine, Input, Output, Question, StoreError};
+use super::{Avoided, Engine, Input, Output, Question, StoreError};
 use crate::backend::{Fault, NotReady, Observation, Order};
 use crate::lifecycle::{
     Action, Context, Decision, Desired, Ending, Job, Observed, Phase, Refused, Stage, State, Terms, Workflow,
 };
 use crate::model::{JobId, Moment, Topology, VolumeState};
-use crate::placement::{NodeMap, PlanInputs, QueueState, Snapshot, Verdict, plan};
+use crate::placement::{NodeMap, PlanInputs, QueueState, Snapshot, Verdict, commonly_avoided, plan};
 
 /// How long planning waits for the view to show a volume's coming or going. Another tool may have undone it.
 const CATCH_UP: Duration = Duration::from_secs(10);
@@ -136,10 +136,18 @@ impl Engine {
             while let Some(id) = self.jobs.dirty.pop_first() {
                 self.step(id, now);
             }
-            if !(self.jobs.needs_plan && self.plan(now)) {
+            let has_planned = self.jobs.needs_plan && self.plan(now);
+            if !has_planned && !self.propose_the_front(now) {
                 return;
             }
         }
+    }
+
+    fn propose_the_front(&mut self, now: Moment) -> bool {
+        let (Some(machine), Some(snapshot), None) = (&self.machine, &self.snapshot, &self.not_ready) else {
+            return false;
+        };
+        self.jobs.propose_the_front(machine, &snapshot.node_map, now)
     }
 
     fn step(&mut self, id: JobId, now: Moment) {
@@ -214,6 +222,7 @@ impl Engine {
             self.snapshot.take().map(|snapshot| snapshot.node_map.clone()).filter(is_current).unwrap_or_else(
                 || {
                     self.basis = None;
+                    self.jobs.front.recount();
                     Arc::new(NodeMap::new(machine.topology.clone(), cluster.clone()))
                 },
             );
@@ -227,12 +236,13 @@ impl Engine {
             Some(plan(inputs, self.jobs.unsettled().map(|job| &job.candidate)))
                 .filter(|plan| plan.basis == *basis)
         });
+        let is_whole = partial.is_none();
         let plan = partial.unwrap_or_else(|| plan(inputs, self.jobs.active().map(|job| &job.candidate)));
 
         let (abilities, policy) = (machine.abilities.clone(), policy.clone());
         let snapshot =
             self.snapshot.insert(Snapshot { node_map, registry: plan.registry, abilities, policy }.into());
-        (self.basis, self.closed, self.jobs.needs_plan) = (Some(plan.basis), Some(plan.closed), false);
+        (self.basis, self.jobs.needs_plan) = (Some(plan.basis), false);
         for update in plan.updates {
             self.jobs.edit(update.id, |job| {
                 if let Verdict::Admit(claim, _) = &update.verdict {
@@ -246,6 +256,10 @@ impl Engine {
                 }
                 job.apply_update(update, now);
             });
+        }
+        if is_whole {
+            let common = commonly_avoided(&snapshot.node_map, self.jobs.active().map(|job| &job.candidate));
+            self.avoided = Some(Avoided { by_most: &common | &plan.closed, by_all: plan.closed });
         }
         let follows =
             |job: &Job| matches!(&job.candidate.verdict, Verdict::Go(pick) if pick.follows_idle_nodes);
@@ -292,7 +306,7 @@ impl Engine {
             }
         }
         output.nodes = self.node_orders();
-        output.closed.clone_from(&self.closed);
+        output.avoided.clone_from(&self.avoided);
         output.snapshot = self.snapshot.clone().filter(|_| self.not_ready.is_none());
         output.is_planned = !self.jobs.needs_plan;
         output.follows_idle_nodes = self.follows_idle_nodes;

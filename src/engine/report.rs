@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::directive::Directive;
 use crate::lifecycle::{Listing, Progress, State, Usage, Variables};
-use crate::model::{Bytes, FsType, NodeName, PoolName, RabbitName, Share, VolumeName};
+use crate::model::{Bytes, FsType, NodeName, OutputFile, Owner, PoolName, RabbitName, Share, VolumeName};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct JobSummary {
@@ -51,6 +51,20 @@ pub struct JobDetail {
     /// For `warren volume ls` and `du`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub listing: Option<Listing>,
+}
+
+/// What a job's first node is to add to its output file.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OutputLine {
+    Nothing,
+    /// A copy may yet fail.
+    Pending,
+    Due {
+        owner: Owner,
+        output: OutputFile,
+        failure: String,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -241,11 +241,17 @@ impl Store {
         let read = |row: &rusqlite::Row| Ok((row.get(0)?, row.get::<_, String>(1)?));
         let rows: Vec<(String, String)> = self
             .run(|connection| connection.prepare("SELECT * FROM volumes")?.query_map([], read)?.collect())?;
-        // One that cannot be read begins its lifetime again, which destroys nothing.
-        Ok(rows
-            .into_iter()
-            .filter_map(|(identity, text)| Some((identity, serde_json::from_str(&text).ok()?)))
-            .collect())
+        let parse = |(identity, text): (String, String)| {
+            // To begin a lifetime again destroys nothing.
+            let warn = |error: &_| {
+                tracing::warn!(
+                    "the record of volume {identity} is unreadable, so its lifetime begins again: {error}"
+                )
+            };
+            let record = serde_json::from_str(&text).inspect_err(warn).ok()?;
+            Some((identity, record))
+        };
+        Ok(rows.into_iter().filter_map(parse).collect())
     }
 
     pub(super) fn set_volume(

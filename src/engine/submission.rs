@@ -24,6 +24,8 @@ pub struct Submission {
     pub request: Request,
     /// See [`reachable`].
     pub upstream: BTreeSet<JobId>,
+    /// See [`Candidate::scheduling`].
+    pub scheduling: u64,
     pub tolerance: u32,
     pub symbols: Symbols,
     pub output: Option<Box<OutputFile>>,
@@ -42,6 +44,7 @@ impl Submission {
             source,
             request,
             upstream,
+            scheduling: 0,
             tolerance: 0,
             symbols: Symbols::default(),
             output: None,
@@ -69,6 +72,7 @@ impl Submission {
     /// Brings up to date what a scheduler lets its users change while a job is queued.
     pub(super) fn amend(&self, candidate: &mut Candidate) {
         if matches!(candidate.queue_state, QueueState::Queued(_)) {
+            candidate.scheduling = self.scheduling;
             candidate.spec.label.clone_from(&self.label);
             candidate.spec.upstream.clone_from(&self.upstream);
             if candidate.spec.request != self.request {

@@ -90,7 +90,7 @@ impl Engine {
         now: Moment,
     ) -> Result<Answer, QueryError> {
         let path = format!("/{}", path.trim_start_matches('/'));
-        let is_bare = self.require_own_storage("").is_err();
+        let is_bare = !self.has_own_storage();
         let inside = written(&format!("$DW_PERSISTENT_{}{path}", name.replace('-', "_")), is_bare)?;
         let (kind, global, work) = match visit {
             Visit::List => ("ls", None, format!("warren_list source={inside}")),
@@ -103,13 +103,13 @@ impl Engine {
             }
         };
         if global.is_none() {
-            self.require_own_storage("volume ls` or `du")?;
+            self.require_own_storage(if *visit == Visit::List { "volume ls" } else { "volume du" })?;
         }
         self.check_paths(&path, global.map(String::as_str))?;
         let access = if is_bare || matches!(visit, Visit::Put { .. }) { "" } else { " access=ro" };
         let mounts = match self.keeper(name, job, caller)? {
             Some(keeper) => {
-                self.require_own_storage("volume cp` from kept data; use `warren copy-out retry")?;
+                self.require_own_storage("volume cp --job")?;
                 format!("warren_kept workflow={} name={name}", keeper.workflow)
             }
             None => self.volume(name).map(|_| format!("persistentdw name={name}{access}"))?,

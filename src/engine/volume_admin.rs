@@ -29,13 +29,13 @@ impl Engine {
         }
     }
 
-    /// For what only the local and nodes back ends can do.
+    /// Whether Warren itself makes the volumes and copies the data, as it does on the local and nodes back ends.
+    pub(super) fn has_own_storage(&self) -> bool {
+        self.settings.config.backend != BackendKind::Dws
+    }
+
     pub(super) fn require_own_storage(&self, command: &'static str) -> Result<(), VolumeError> {
-        if self.settings.config.backend == BackendKind::Dws {
-            Err(VolumeError::NotOnDws(command))
-        } else {
-            Ok(())
-        }
+        if self.has_own_storage() { Ok(()) } else { Err(VolumeError::NotOnDws(command)) }
     }
 
     pub(super) fn destroy(

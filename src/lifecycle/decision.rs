@@ -16,6 +16,8 @@ pub struct Decision {
     pub state: Option<String>,
     /// Why it waits, when that is worth showing in the scheduler's listing.
     pub waiting: Option<Reason>,
+    /// It is too far back in the queue to have a workflow, so the scheduler need be told little.
+    pub is_deferred: bool,
     /// The job must be ended with this.
     pub failure: Option<Failure>,
     pub notes: Vec<Note>,
@@ -77,6 +79,7 @@ impl From<Desired> for Decision {
             desired,
             state: None,
             waiting: None,
+            is_deferred: false,
             failure: None,
             notes: Vec::new(),
             rabbits: None,
@@ -123,7 +126,8 @@ impl Job {
         };
         let is_blocked = matches!(verdict, Verdict::Early(_) | Verdict::Wait(_) | Verdict::Stalled(_))
             || (queue_state, verdict) == (&QueueState::Queued(Readiness::Stopped), &Verdict::Ineligible)
-            || *queue_state == QueueState::Queued(Readiness::Unsatisfiable);
+            || *queue_state == QueueState::Queued(Readiness::Unsatisfiable)
+            || (self.is_deferred() && *verdict == Verdict::Proposing);
         let waits = matches!(queue_state, QueueState::Queued(_) | QueueState::Granted(_))
             && (is_blocked || self.conditions.activity.is_some());
         let waits = waits || (self.is_ahead() && desired == Desired::Hold);
@@ -134,12 +138,17 @@ impl Job {
             desired,
             state: (!self.is_over()).then(|| self.state()),
             waiting: waits.then(|| self.reason()),
+            is_deferred: self.is_deferred(),
             failure: self.failure.clone(),
             notes: self.notes.clone(),
             rabbits: rabbits.filter(|rabbits| !rabbits.is_empty()),
             spare_nodes: if let Verdict::Go(pick) = verdict { pick.spare_nodes } else { None },
             copy_out: self.copy_out(),
         }
+    }
+
+    pub fn may_yet_copy(&self) -> bool {
+        self.claim().is_some() && self.copy_out() == CopyOut::Pending
     }
 
     fn copy_out(&self) -> CopyOut {

@@ -131,6 +131,7 @@ impl Job {
             (.., QueueState::Queued(Readiness::Held)) => Reason::Held,
             (.., QueueState::Queued(Readiness::Dependent)) => Reason::Dependent,
             (_, Verdict::Ineligible, QueueState::Queued(Readiness::Stopped)) => Reason::Stopped,
+            _ if self.is_deferred() => Reason::Deferred,
             _ => Reason::Unproposed,
         }
     }

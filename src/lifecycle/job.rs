@@ -198,6 +198,23 @@ impl Job {
         self.phase == Phase::Proposed && self.conditions.missing.is_none() && self.pending.is_none()
     }
 
+    /// Whether nothing keeps it from having a workflow but its place in the queue.
+    pub(super) fn needs_a_workflow(&self) -> bool {
+        self.phase == Phase::Unproposed
+            && self.conditions.not_ready.is_none()
+            && !self.is_stopping()
+            && matches!(self.candidate.verdict, Verdict::Ineligible | Verdict::Proposing | Verdict::Wait(_))
+    }
+
+    /// Whether it waits to come to the [front](crate::placement::Front) of the queue.
+    pub fn is_deferred(&self) -> bool {
+        self.needs_a_workflow() && self.candidate.may_be_deferred()
+    }
+
+    pub fn propose(&mut self, now: Moment) {
+        self.enter(Phase::Entering(State::Proposal), now);
+    }
+
     pub fn owes_copy_out(&self) -> bool {
         self.ran && self.spec().copies_out()
     }

@@ -44,15 +44,22 @@ impl Failure {
         Self { results: self.results.clone().filter(|_| !self.kept_results()), ..self.clone() }
     }
 
+    fn state(&self) -> Option<State> {
+        match self.detail {
+            Detail::Failed(state) | Detail::Unfinished { state, .. } | Detail::NoProgress { state, .. } => {
+                Some(state)
+            }
+            _ => None,
+        }
+    }
+
+    pub fn is_of_copy_in(&self) -> bool {
+        self.state() == Some(State::DataIn)
+    }
+
     /// Whether nothing but the copy-out went wrong, so that completing it mends all.
     pub(super) fn is_only_of_copy_out(&self) -> bool {
-        let state = match self.detail {
-            Detail::Failed(state) | Detail::Unfinished { state, .. } | Detail::NoProgress { state, .. } => {
-                state
-            }
-            _ => return false,
-        };
-        state == State::DataOut && self.kept_results()
+        self.state() == Some(State::DataOut) && self.kept_results()
     }
 }
 
@@ -239,6 +246,8 @@ pub enum Reason {
     Unsatisfiable,
     #[display("its queue is stopped or it has met a limit, so other jobs may go ahead of it")]
     Stopped,
+    #[display("waiting behind more jobs like it than the machine can run at once")]
+    Deferred,
     #[display("waiting for the storage system to accept its directives")]
     Unproposed,
     #[display("waiting for Proposal: {_0}")]

@@ -66,6 +66,8 @@ record! {
         copy_stage: CopyStage,
         #[serde(default)]
         wasted_staging: bool,
+        #[serde(default)]
+        scheduling: u64,
         queue_state: QueueState,
         needs: Option<Vec<Need>>,
         pins: BTreeMap<VolumeName, Pin>,
@@ -122,7 +124,7 @@ record! {
         candidate: Candidate {
             spec: Spec { id, label, workflow, seniority, owner, directives, request, upstream, symbols },
             bindings: Bindings { pins, cutoff },
-            queue_state, needs, verdict, in_doubt, copy_stage, wasted_staging,
+            queue_state, needs, verdict, in_doubt, copy_stage, wasted_staging, scheduling,
         },
         blockers: Blockers { nodes: blocking_nodes, rabbits: blocking_rabbits, data_location },
         conditions: Conditions {

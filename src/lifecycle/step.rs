@@ -33,6 +33,10 @@ pub struct Context<'a> {
 impl Job {
     /// Goes as far as it can without the back end doing anything more.
     pub fn step(&mut self, context: Context) {
+        // An outage keeps it from nothing, so it need not be told.
+        if self.is_deferred() && matches!(context.observed, Observed::Unknown(_)) {
+            return;
+        }
         loop {
             let context = self.adopt_if_behind(context);
             let before = self.phase;
@@ -199,14 +203,7 @@ impl Job {
         let stopping = self.is_stopping();
         match (self.phase, observed) {
             (Phase::Unproposed, _) if stopping => self.finish_without_effect(Phase::Done, now),
-            (Phase::Unproposed, Observed::Absent | Observed::Present(_)) => {
-                if matches!(
-                    self.candidate.verdict,
-                    Verdict::Ineligible | Verdict::Proposing | Verdict::Wait(_)
-                ) {
-                    self.enter(Phase::Entering(State::Proposal), now);
-                }
-            }
+            (Phase::Unproposed, _) if self.needs_a_workflow() && !self.is_deferred() => self.propose(now),
             (Phase::Entering(State::Proposal) | Phase::Proposed | Phase::Deleting { again: true }, _)
                 if stopping =>
             {

@@ -99,6 +99,11 @@ pub struct Owner {
 }
 
 impl Owner {
+    /// Puts the user's primary group in place of [`Self::PRIMARY_GROUP`].
+    pub fn or_in(self, primary_group: u32) -> Self {
+        if self.gid == Self::PRIMARY_GROUP { Self { gid: primary_group, ..self } } else { self }
+    }
+
     /// Stands for the user's primary group where the scheduler names none. It is no group's number, and the
     /// runtime looks the real one up before a back end sees it.
     pub const PRIMARY_GROUP: u32 = u32::MAX;

@@ -27,7 +27,7 @@ pub use output::OutputFile;
 pub use pool::Pool;
 pub use sharing::{Access, Expiry, ExpiryStage, Party, Share, VolumeDetails};
 pub use space::{Allocation, Allotment, Claim, Holder, Need, Spread};
-pub use time::{Moment, Span, parse_duration};
+pub use time::{Moment, Span, parse_duration, parse_duration_with_unit};
 
 /// The candidate that `word` is most likely a misspelling of, if any is close.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {

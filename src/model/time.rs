@@ -71,6 +71,11 @@ pub fn parse_duration(text: &str) -> Result<Option<Duration>, DurationError> {
     duration.map(Some).ok_or_else(|| DurationError(text.into()))
 }
 
+/// For where a bare number would be ambiguous, as in a volume's lifetime. It must be finite, and more than nothing.
+pub fn parse_duration_with_unit(text: &str) -> Option<Duration> {
+    parse_duration(text).ok()?.filter(|length| text.ends_with(['s', 'm', 'h', 'd']) && !length.is_zero())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -8,7 +8,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
-use std::{env, iter, thread};
+use std::{iter, thread};
 
 use anyhow::{Context, bail};
 use backon::{BackoffBuilder, ExponentialBuilder};
@@ -16,7 +16,7 @@ use serde_json::Value;
 use signal_hook::consts::SIGTERM;
 
 use super::eventlog::Eventlog;
-use super::program::{run, try_run};
+use super::program::{run, start_unit, try_run};
 use super::{Healer, log_line, mounts};
 use crate::model::hostlist;
 
@@ -29,6 +29,8 @@ pub struct Hooks<'a> {
     /// The systemd unit of NNF's mount daemon, where it is to be stopped while jobs run.
     pub mount_daemon: Option<&'a str>,
     pub healer: Healer<'a>,
+    /// Given the job and this node, once, when a job with storage has ended.
+    pub after_the_job: fn(&str, &str),
 }
 
 impl Hooks<'_> {
@@ -46,13 +48,17 @@ impl Hooks<'_> {
                 }
             }
         }
+        if log.has_storage && log.variables.is_none() {
+            self.note_end();
+        }
         if log.ended {
             // This may well be why the job failed. Whether it is worth a drain is for the epilog to find.
             self.healer.outstanding().inspect(|devices| self.tell_job(devices, WARNING));
         }
         // A job that never starts may get no epilog, and what was mounted for it needs the daemon.
         let will_start = !log.ended && (!log.has_storage || log.variables.is_some());
-        if let Some(Err(error)) = self.mount_daemon.filter(|_| will_start).map(start_pause_unit) {
+        let pause = |daemon| start_unit(&["node", "pause-mount-daemon", "--mount-daemon", daemon]);
+        if let Some(Err(error)) = self.mount_daemon.filter(|_| will_start).map(pause) {
             log_line(format_args!("{error:#}; the mount daemon keeps running"));
         }
         Ok(())
@@ -76,7 +82,11 @@ impl Hooks<'_> {
     pub fn epilog(mut self) -> anyhow::Result<()> {
         // First, and whatever Flux says: nothing is unmounted until the daemon runs.
         let started = self.start_mount_daemon();
-        match self.eventlog(|log| log.ended) {
+        let log = self.eventlog(|log| log.ended);
+        if log.as_ref().is_some_and(|log| log.variables.is_some()) {
+            self.note_end();
+        }
+        match log {
             Some(mut log) if log.has_storage => started
                 .and_then(|()| self.heal_until(&mut log, |log| !log.tearing_down))
                 .and_then(|detached| if detached { self.healer.heal() } else { Ok(()) })
@@ -86,6 +96,10 @@ impl Hooks<'_> {
                 Ok(())
             }
         }
+    }
+
+    fn note_end(&self) {
+        node_name().iter().for_each(|node| (self.after_the_job)(self.job, node));
     }
 
     /// False if they are never coming.
@@ -183,17 +197,6 @@ fn node_name() -> anyhow::Result<String> {
         let hosts = hostlist::expand(&attribute("hostlist")?)?;
         hosts.into_iter().nth(attribute("rank")?.parse()?).context("Flux's host list lacks this node")
     })
-}
-
-/// Runs [`Hooks::pause_mount_daemon`] as a unit of its own, since whatever a hook leaves behind is killed.
-fn start_pause_unit(daemon: &str) -> anyhow::Result<String> {
-    let inherit = |name| Some(format!("--setenv={name}={}", env::var(name).ok()?));
-    let variables: Vec<_> = ["PATH", "FLUX_URI", "FLUX_JOB_ID"].into_iter().filter_map(inherit).collect();
-    let warren = env::current_exe()?.display().to_string();
-    let mut arguments = vec!["--quiet", "--collect", "--no-block"];
-    arguments.extend(variables.iter().map(String::as_str));
-    arguments.extend(["--", &warren, "node", "pause-mount-daemon", "--mount-daemon", daemon]);
-    run("systemd-run", &arguments)
 }
 
 /// A job's eventlog from its beginning, and then as it grows.

@@ -18,9 +18,10 @@ pub mod slurm;
 pub use compare::{Answer, Controller, Problem};
 pub use devices::Devices;
 pub use heal::Healer;
+pub use program::start_unit;
 
 /// A line for the hook's log. A closed log is no reason to fail a job.
-fn log_line(text: impl std::fmt::Display) {
+pub fn log_line(text: impl std::fmt::Display) {
     use std::io::Write;
     let _ = writeln!(std::io::stderr(), "warren: {text}");
 }

@@ -4,12 +4,13 @@
 use super::program::{run, try_run};
 use super::{log_line, mounts};
 use crate::lifecycle::Variables;
+use crate::model::hostlist;
 
 /// What Warren's job_submit plugin puts in the BurstBuffer field of a job with storage.
 const MARKER: &str = "#WARREN";
 
 pub struct Node {
-    name: String,
+    pub name: String,
 }
 
 impl Node {
@@ -37,6 +38,12 @@ impl Node {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Whether it may be the first node of the job whose Epilog this is.
+    pub fn may_be_first(&self) -> bool {
+        let nodes = std::env::var("SLURM_JOB_NODELIST").ok().and_then(|nodes| hostlist::expand(&nodes).ok());
+        nodes.unwrap_or_default().first().is_none_or(|first| *first == self.name)
     }
 
     fn variables(&self, job: &str) -> anyhow::Result<Variables> {

@@ -113,6 +113,8 @@ pub struct Candidate {
     pub copy_stage: CopyStage,
     /// It has been staged ahead for nothing once, so this time it copies with its nodes.
     pub wasted_staging: bool,
+    /// A hash of all else that its scheduler orders or fits jobs by, such as the priority and the time limit.
+    pub scheduling: u64,
 }
 
 /// How far a job's copies have come.
@@ -139,6 +141,7 @@ impl Candidate {
             in_doubt: false,
             copy_stage: CopyStage::NotBegun,
             wasted_staging: false,
+            scheduling: 0,
         }
     }
 

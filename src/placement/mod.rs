@@ -3,7 +3,8 @@
 //! [`plan`] is the whole decision for a queue. [`Snapshot`] runs the part of it that says "never",
 //! quickly enough for submission. `docs/placement.md` gives the rules.
 //!
-//! - When: `registry` resolves a volume's name, and `volume_queue` says whose turn it is.
+//! - When: `registry` resolves a volume's name, `volume_queue` says whose turn it is, and `front` which jobs
+//!   could start soon.
 //! - Where: a job's `demand`, set against the `node_map`, gives its `requirements` and the `eligibility`
 //!   of each node. `pick` chooses among the nodes, with `selection`, or `shortfall` finds why it cannot.
 //!   `picker` does so for one job after another, and `grant` checks the nodes that the scheduler chose.
@@ -15,10 +16,10 @@ mod candidate;
 mod clients;
 mod demand;
 mod eligibility;
+mod front;
 mod grant;
 mod layout;
 mod ledger;
-
 mod node_map;
 mod pick;
 mod picker;
@@ -40,12 +41,15 @@ pub use candidate::{
 };
 pub use demand::estimate;
 pub use eligibility::Exclusion;
+pub use front::Front;
+#[cfg(feature = "internals")]
+pub use front::SPARE;
 pub use ledger::Ledger;
 pub use node_map::NodeMap;
 pub use picker::Basis;
 #[cfg(feature = "internals")]
 pub use plan::Plan;
-pub use plan::{Update, explain, plan};
+pub use plan::{Update, commonly_avoided, explain, plan};
 pub use policy::Policy;
 pub use reason::{Misplacement, Notice, Refusal, Wait};
 pub use registry::Registry;

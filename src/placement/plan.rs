@@ -3,6 +3,8 @@
 //! Turns and reservations are worked out afresh each time, in order of submission, so nothing can be
 //! left promised to a job that no longer wants it.
 
+use std::collections::HashMap;
+
 use super::demand::Demand;
 use super::eligibility::Eligibility;
 use super::grant::Grant;
@@ -13,8 +15,8 @@ use super::staging::Staging;
 use super::view::View;
 use super::volume_queue::{Entry, VolumeQueue};
 use super::{
-    Basis, Bindings, Candidate, Exclusion, Ledger, Pick, PlanInputs, QueueState, Readiness, Registry, Spec,
-    Verdict,
+    Basis, Bindings, Candidate, Exclusion, Ledger, NodeMap, Pick, PlanInputs, QueueState, Readiness,
+    Registry, Spec, Verdict,
 };
 use crate::model::{JobId, NodeSet, VolumeName};
 
@@ -41,6 +43,21 @@ pub fn plan<'a>(inputs: PlanInputs<'a>, jobs: impl IntoIterator<Item = &'a Candi
     let View { node_map, ledger, .. } = planner.picker.view();
     let closed = &node_map.nodes_on(|rabbit| !ledger.rabbits[rabbit].is_fit()) | &node_map.unlinked;
     Plan { updates, registry: planner.queue.registry, basis: planner.picker.basis, closed }
+}
+
+/// The rabbits' nodes that the largest group of queued jobs must avoid, among those that may run on any rabbit.
+pub fn commonly_avoided<'a>(node_map: &NodeMap, jobs: impl Iterator<Item = &'a Candidate>) -> NodeSet {
+    // Picks of one size differ little, and a set's length is far quicker to hash than its members.
+    let mut counts = HashMap::new();
+    for job in jobs {
+        if let Verdict::Go(Pick { nodes, spare_nodes: Some(_), .. }) = &job.verdict {
+            counts.entry(nodes.as_ref().map(NodeSet::len)).or_insert((0, nodes)).0 += 1;
+        }
+    }
+    let commonest = counts.into_iter().max_by_key(|(length, (count, _))| (*count, *length));
+    commonest
+        .and_then(|(_, (_, nodes))| Some(&node_map.nodes_on(|_| true) - nodes.as_ref()?))
+        .unwrap_or_default()
 }
 
 /// What `new_job` would be told if it were submitted now, the nodes that it could have, and why it

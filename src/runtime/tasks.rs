@@ -5,18 +5,17 @@ use std::process::{Command, Stdio};
 use super::response::Response;
 use crate::backend::{Backend, Fault, Order};
 use crate::engine::{Announcement, FollowUp};
-use crate::lifecycle::{Action, Reply};
+use crate::lifecycle::{Action, Proposal, Reply};
 use crate::model::Owner;
 use crate::sys::accounts::account;
 
 pub(super) fn apply(mut order: Order, backend: &dyn Backend) -> Result<Reply, Fault> {
-    if let Order::Workflow(_, Action::Create(proposal)) = &mut order {
-        if proposal.owner.gid == Owner::PRIMARY_GROUP {
-            (_, proposal.owner.gid) = account(proposal.owner.uid)?;
-        }
-        if let Some(symbols) = &mut proposal.symbols {
-            (symbols.user, _) = account(proposal.owner.uid)?;
-        }
+    if let Order::Workflow(_, Action::Create(Proposal { owner, symbols, .. })) = &mut order
+        && (owner.gid == Owner::PRIMARY_GROUP || symbols.is_some())
+    {
+        let (name, primary_group) = account(owner.uid)?;
+        *owner = owner.or_in(primary_group);
+        symbols.iter_mut().for_each(|symbols| symbols.user.clone_from(&name));
     }
     backend.apply(&order)
 }

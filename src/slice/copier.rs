@@ -12,10 +12,10 @@ use rustix::process::{Resource, Rlimit, getppid, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 use super::error::{StateError, in_directive};
+use super::output::tell;
 use crate::copy::{self, End, Meter, Task};
-use crate::directive::printable;
 use crate::lifecycle::{Listing, Progress};
-use crate::model::{Owner, counted};
+use crate::model::{OutputFile, Owner, counted};
 use crate::sys::context::Context;
 use crate::sys::{credentials, daemon, mount_view};
 
@@ -26,32 +26,8 @@ pub struct CopyRequest {
     pub owner: Owner,
     /// Each with its position.
     pub directives: Vec<(usize, Work)>,
-    pub log: Option<FailureLog>,
-}
-
-/// The job's output file, which only a process of its owner's may write.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct FailureLog {
-    pub job: String,
     pub is_outward: bool,
-    /// The first that exists, or else the first.
-    pub files: Vec<End>,
-}
-
-impl FailureLog {
-    /// The scheduler and `warren why` have the failure too, so nothing is lost if this cannot be written.
-    fn tell(&self, failure: &copy::Failure) {
-        let (job, cause) = (&self.job, printable(&failure.to_string()));
-        let what = if self.is_outward {
-            "a copy_out failed, and the data is kept"
-        } else {
-            "a copy_in failed, so it did not run"
-        };
-        let line = format!("warren: job {job}: {what}: {cause}; `warren why {job}` says what to do\n");
-        let _ = [false, true]
-            .into_iter()
-            .any(|may_create| self.files.iter().any(|file| file.append(&line, may_create).is_ok()));
-    }
+    pub output: Option<Box<OutputFile>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -147,18 +123,15 @@ pub fn supervise(
         count => format!("; {} failed too", counted(count as u64, "more directive")),
     };
     // What a failed copy-in has copied is of no use to anyone.
-    let is_outward = request
-        .directives
-        .iter()
-        .any(|(_, work)| matches!(work, Work::Copy(tasks) if tasks.iter().any(|task| task.flush)));
-    let rest = if is_outward { "; everything else was copied" } else { "" };
+    let rest = if request.is_outward { "; everything else was copied" } else { "" };
     Err(in_directive(*directive)(io::Error::other(format!("{message}{others}{rest}"))))
 }
 
 /// The body of `warren work copy`. A directive that fails does not keep the others from being copied.
 pub fn copy_as_user() -> io::Result<()> {
     let parent = getppid();
-    let CopyRequest { owner, mut directives, log } = serde_json::from_reader(io::stdin().lock())?;
+    let CopyRequest { owner, mut directives, is_outward, output } =
+        serde_json::from_reader(io::stdin().lock())?;
     // A walk holds two descriptors for each directory that it is in.
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
@@ -167,12 +140,20 @@ pub fn copy_as_user() -> io::Result<()> {
     daemon::die_with(parent)?;
     let send = |report: Report| writeln!(io::stdout(), "{}", serde_json::to_string(&report)?);
     let meter = Meter::default();
+    let what = if is_outward {
+        "a copy_out failed, and the data is kept"
+    } else {
+        "a copy_in failed, so it did not run"
+    };
+    let log = |failure: &copy::Failure| {
+        output.iter().for_each(|output| tell(output, format_args!("{what}: {failure}")))
+    };
     let (failures, outcomes) = mpsc::channel();
     thread::scope(|scope| {
         scope.spawn(|| {
             let failures = failures;
             for (directive, work) in directives {
-                match work.run(&meter).inspect_err(|failure| log.iter().for_each(|log| log.tell(failure))) {
+                match work.run(&meter).inspect_err(log) {
                     Ok(listing) => listing.map(Report::Listed),
                     Err(failure) => Some(Report::Failed { directive, message: failure.to_string() }),
                 }

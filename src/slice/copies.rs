@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::copier::{CopyRequest, FailureLog, Work};
+use super::copier::{CopyRequest, Work};
 use super::error::{StateError, in_directive};
 use super::volume::Volume;
 use crate::copy::{End, Root, Task};
@@ -105,14 +105,10 @@ impl Copies {
         let numbered = |transfer: &Transfer| {
             Ok((transfer.directive, work(transfer).map_err(in_directive(transfer.directive))?))
         };
-        let log = self.output.as_deref().map(|OutputFile { job, paths }| FailureLog {
-            job: job.clone(),
-            is_outward: self.is_outward,
-            files: paths.iter().cloned().map(global).collect(),
-        });
         Ok(CopyRequest {
             owner,
-            log,
+            is_outward: self.is_outward,
+            output: self.output.clone(),
             directives: self.transfers.iter().map(numbered).collect::<Result<_, StateError>>()?,
         })
     }

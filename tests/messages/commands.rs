@@ -10,7 +10,7 @@ use warren::internals::config::ConfigError;
 use warren::internals::engine::{Awaited, QueryError, StoreError, VisitError, VolumeError};
 use warren::internals::flux::{self, AttributeError, ShellError};
 use warren::internals::launch::UnreadScript;
-use warren::internals::lifecycle::{CommandError, Reason};
+use warren::internals::lifecycle::{Cause, CommandError, Failure, Reason};
 use warren::internals::model::{Bytes, Moment, Party, Scheduler, TooDeep, VolumeName};
 use warren::internals::runtime::{OutageCause, guard};
 use warren::internals::slurm::{self, Remark, SubmitError};
@@ -67,6 +67,10 @@ fn refusals() -> Vec<QueryError> {
         QueryError::Healthy("n0".into()),
         QueryError::StillUsed { job: job(), node: "n0".into() },
         QueryError::NotMounted { label: job(), reason: Reason::Schedulable.into() },
+        QueryError::Failed {
+            label: job(),
+            failure: Failure::new(Cause::BackendError, "DataIn failed: no such file").into(),
+        },
         QueryError::Waiting(Awaited::Ruleset(unreadable("/etc/rules.yaml"))),
         QueryError::BackendUnavailable("the storage system".into()),
         QueryError::NoMachine,

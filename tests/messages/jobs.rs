@@ -81,6 +81,7 @@ fn reasons() -> Vec<Reason> {
         Reason::Dependent,
         Reason::Unsatisfiable,
         Reason::Stopped,
+        Reason::Deferred,
         Reason::Unproposed,
         Reason::Proposing(Activity::Retrying("the database is locked".into())),
         Reason::Schedulable,

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use serde_json::{Value, json};
+use warren::internals::model::hostlist;
 
 use crate::cluster::skip;
 use crate::job::{Job, per_rabbit};
@@ -213,13 +214,14 @@ fn a_starting_shell_waits_for_its_variables(setup: Setup) {
 }
 
 /// The shape that flux-coral2 gives Fluxion: a cluster of chassis, each with nodes and `ssd` vertices that start down.
-fn chassis_graph() -> Value {
+fn chassis_graph(rabbits: &[usize]) -> Value {
     let (mut vertices, mut edges) = (Vec::<Value>::new(), Vec::new());
     let mut add = |parent: Option<usize>, kind: &str, name: String, id: usize, rank: i64| {
         let above = parent
             .map_or("", |parent| vertices[parent]["metadata"]["paths"]["containment"].as_str().unwrap());
         let (number, path, status) = (vertices.len(), format!("{above}/{name}"), u8::from(kind == "ssd"));
-        let metadata = json!({ "type": kind, "name": name, "id": id, "rank": rank, "status": status, "paths": { "containment": path } });
+        let properties = if kind == "storage_node" { json!({ "rabbit": "" }) } else { json!({}) };
+        let metadata = json!({ "properties": properties, "type": kind, "name": name, "id": id, "rank": rank, "status": status, "paths": { "containment": path } });
         vertices.push(json!({ "id": number.to_string(), "metadata": metadata }));
         edges.extend(
             parent.map(|parent| json!({ "source": parent.to_string(), "target": number.to_string() })),
@@ -231,16 +233,18 @@ fn chassis_graph() -> Value {
         let chassis = add(cluster, "chassis", format!("chassis{number}"), number, -1);
         add(chassis, "ssd", "ssd0".into(), 0, -1);
         for rank in number * 4..number * 4 + 4 {
-            let node = add(chassis, "node", format!("compute{rank}"), rank, rank as i64);
+            let kind = if rabbits.contains(&rank) { "storage_node" } else { "node" };
+            let node = add(chassis, kind, format!("compute{rank}"), rank, rank as i64);
             (0..4).for_each(|core| _ = add(node, "core", format!("core{core}"), core, rank as i64));
         }
     }
     json!({ "graph": { "nodes": vertices, "edges": edges } })
 }
 
-pub fn start_with_chassis(setup: Setup) -> Option<Sandbox> {
+/// The ranks in `rabbits` stand for the rabbits themselves.
+pub fn start_with_chassis(setup: Setup, rabbits: &[usize]) -> Option<Sandbox> {
     let graph = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&graph, chassis_graph().to_string()).unwrap();
+    std::fs::write(&graph, chassis_graph(rabbits).to_string()).unwrap();
     let tables = format!(
         "[resource]\nscheduling = {:?}\n[sched-fluxion-resource]\nmatch-format = 'rv1'\n[ingest.validator]\ndisable = true",
         graph.path()
@@ -258,7 +262,7 @@ pub fn start_with_fluxion(setup: Setup) -> Option<Sandbox> {
 }
 
 fn chassis_jobs_run_on_a_graph_whose_ssds_are_down(setup: Setup) {
-    let Some(sandbox) = start_with_chassis(setup) else { return };
+    let Some(sandbox) = start_with_chassis(setup, &[]) else { return };
     let in_chassis = |directives: &str, chassis: u32, nodes: u32| {
         let jobspec = sandbox.job(directives).nodes(nodes).option("--dry-run", "").command();
         format!(
@@ -271,5 +275,25 @@ fn chassis_jobs_run_on_a_graph_whose_ssds_are_down(setup: Setup) {
     assert_eq!(shape(in_chassis("persistentdw name=data", 2, 2)), [2, 2]);
     assert_eq!(shape(in_chassis("persistentdw name=data", 1, 2)), [2, 0]);
     assert!(sandbox.refusal(&in_chassis("persistentdw name=data", 1, 3)).contains("chassis"));
+    sandbox.finish();
+}
+
+on!([] + [fluxion_on_dws]: a_job_with_allow_rabbits_has_cores_on_its_rabbit_and_no_slice_there);
+
+fn a_job_with_allow_rabbits_has_cores_on_its_rabbit_and_no_slice_there(setup: Setup) {
+    let Some(sandbox) = start_with_chassis(setup, &[3, 7]) else { return };
+    sandbox.create("data", "gfs2", "compute[4-5]");
+    let jobspec = sandbox
+        .job("persistentdw name=data")
+        .nodes(2)
+        .option("--dry-run -S allow_rabbits=true", "")
+        .command();
+    let rabbit = r#"{type: "storage_node", count: 1, with: [{type: "core", count: 2, exclusive: true}]}"#;
+    let resources =
+        format!(r#".resources = [{{type: "chassis", count: 1, with: (.resources + [{rabbit}])}}]"#);
+    let job = sandbox.known_job(&sandbox.sh(&format!("{jobspec} | jq '{resources}' | flux job submit")));
+    let granted = hostlist::expand(&job.succeeds().nodes()).unwrap();
+    assert_eq!((granted.len(), granted[2].as_str()), (3, "compute7"));
+    assert_eq!(job.why()["nodes"], hostlist::encode(&granted[..2]));
     sandbox.finish();
 }

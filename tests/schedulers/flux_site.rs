@@ -13,6 +13,7 @@ on!([fluxion] + [sched_simple]:
     a_stopped_queue_keeps_no_turn_and_a_job_with_a_bank_enters_sched_once,
     flux_accounting_counts_each_job_once_in_either_order,
 );
+on!([fluxion] + [sched_simple]: a_steered_job_is_moved_to_another_queue_and_outwaits_a_load);
 on!([fluxion]: a_leader_that_crashes_during_copies_strands_no_job_in_perilog);
 
 const SCRATCH: &str = "jobdw type=xfs capacity=1GiB name=work";
@@ -43,6 +44,37 @@ fn a_stopped_queue_keeps_no_turn_and_a_job_with_a_bank_enters_sched_once(setup: 
     sandbox.until("it has its new priority", || job.listed("priority") == "7");
     sandbox.admin("flux queue start --all");
     job.succeeds();
+    sandbox.finish();
+}
+
+fn a_steered_job_is_moved_to_another_queue_and_outwaits_a_load(setup: Setup) {
+    let queues = "[[resource.config]]\nhosts = 'compute[0-1,4-5]'\nproperties = ['day']\n\
+                  [[resource.config]]\nhosts = 'compute[2-3,6-7]'\nproperties = ['night']\n\
+                  [queues.day]\nrequires = ['day']\n[queues.night]\nrequires = ['night']\n\
+                  [policy.jobspec.defaults.system]\nqueue = 'day'";
+    let Some(sandbox) = setup.tables(queues).start() else { return };
+    sandbox.admin("flux queue start night; warren disable rabbit0 --reason fan");
+    let queued = |option| {
+        let job = sandbox.job(SCRATCH).nodes(2).option(option, "").submit();
+        sandbox.sh(&format!("flux job wait-event {} priority", job.id));
+        job
+    };
+    let (job, particular) = (queued(""), queued("--requires=-host:compute7"));
+    assert!(!job.events("jobspec-update").is_empty());
+    let change = |job: &Job, queue| format!("flux update {} queue={queue}", job.id);
+    sandbox.until("it is moved", || sandbox.attempt(&change(&job, "night")).ok);
+    assert_eq!(job.succeeds().nodes(), "compute[6-7]");
+    assert!(sandbox.refusal(&change(&particular, "night")).contains("non-queue constraints"));
+    assert!(sandbox.refusal(&change(&particular, "dusk")).contains("dusk"));
+
+    // A pick from before a load is not trusted.
+    let job = particular;
+    sandbox.admin(r#"flux jobtap remove libwarren.so; mv state/records state/moved; touch state/records"#);
+    sandbox.admin(r#"flux jobtap load "$WARREN_LIBRARY"; flux queue start --all"#);
+    sandbox.until("it is parked", || job.listed("priority") == "0");
+    assert_eq!(job.nodes(), "");
+    sandbox.admin("rm state/records; mv state/moved state/records");
+    assert_eq!(job.succeeds().nodes(), "compute[4-5]");
     sandbox.finish();
 }
 

@@ -1,13 +1,17 @@
-//! A long queue under Flux follows the rabbits without being rewritten.
+//! A long queue costs little, and under Flux follows the rabbits without being rewritten.
 
 use serde_json::Value;
 use warren::internals::model::NodeSet;
+use warren::internals::placement::SPARE;
 
 use crate::flux::{start_with_chassis, start_with_fluxion};
+use crate::flux_jobs::RELOAD;
 use crate::job::{Job, per_rabbit};
 use crate::sandbox::{Sandbox, Setup};
 
 on!([fluxion]: a_long_queue_follows_the_rabbits_without_being_rewritten, nodes_are_marked_in_a_sites_own_graph);
+
+on!([fluxion] + [sched_simple, slurm, fluxion_on_dws, slurm_on_dws]: only_jobs_that_could_start_soon_are_prepared);
 
 /// Warren's measure of a long queue.
 const LONG: usize = 100;
@@ -18,7 +22,10 @@ fn a_long_queue_follows_the_rabbits_without_being_rewritten(setup: Setup) {
     let Some(sandbox) = start_with_fluxion(setup.options("--capacity=6GiB")) else { return };
     sandbox.job("create_persistent type=xfs capacity=3GiB name=ballast").on("compute0").submit().succeeds();
     sandbox.admin("flux queue stop");
-    sandbox.job(SCRATCH).until("never").submit_many(LONG + 20);
+    // Of two kinds, so that none is deferred.
+    for project in ["-S project=a", "-S project=b"] {
+        sandbox.job(SCRATCH).option(project, "").until("never").submit_many(LONG / 2 + 10);
+    }
     sandbox.until("all are queued", || sandbox.sh("flux job stats | jq .job_states.sched") == "120");
 
     let is_let_go = |job: &Job| sandbox.sh(&format!("flux job wait-event {} priority", job.id));
@@ -34,7 +41,7 @@ fn a_long_queue_follows_the_rabbits_without_being_rewritten(setup: Setup) {
     sandbox.until("the front has the nodes", || narrowed(&sandbox) <= 21);
     assert_eq!((updates(&last), narrowed(&sandbox)), (1, 21));
 
-    sandbox.admin(r#"flux jobtap load --remove=libwarren.so "$WARREN_LIBRARY""#);
+    sandbox.admin(RELOAD);
     sandbox.until("the rest have caught up", || narrowed(&sandbox) == 0);
     let later = urgent();
     is_let_go(&later);
@@ -48,10 +55,17 @@ fn a_long_queue_follows_the_rabbits_without_being_rewritten(setup: Setup) {
     assert_eq!(per_rabbit(&later.starts().nodes()), [0, 1]);
     assert!(sandbox.job("").on("compute0").submit().ends(), "other jobs keep its nodes");
 
-    sandbox.admin("flux queue stop; flux module remove sched-fluxion-qmanager; flux module remove -f sched-fluxion-feasibility");
+    sandbox
+        .admin("flux module remove sched-fluxion-qmanager; flux module remove -f sched-fluxion-feasibility");
     sandbox.admin("flux module reload sched-fluxion-resource; flux module load sched-fluxion-qmanager");
     sandbox.until("the nodes are marked again", || marked(&sandbox) == "0-3");
-    sandbox.admin("flux queue start; warren enable rabbit0");
+    assert!(sandbox.job("").on("compute0").submit().ends());
+    assert_eq!(
+        sandbox.sh("flux job stats | jq .job_states.run"),
+        "4",
+        "the restart let no job onto closed nodes"
+    );
+    sandbox.admin("warren enable rabbit0");
     sandbox.until("both rabbits are full", || sandbox.sh("flux job stats | jq .job_states.run") == "8");
     sandbox.until("the marks are gone", || marked(&sandbox).is_empty());
 
@@ -65,8 +79,56 @@ fn a_long_queue_follows_the_rabbits_without_being_rewritten(setup: Setup) {
     sandbox.finish();
 }
 
+fn only_jobs_that_could_start_soon_are_prepared(setup: Setup) {
+    let Some(sandbox) = setup.start() else { return };
+    sandbox.job("").nodes(8).until("gate").submit().starts();
+    // One fills the machine.
+    let jobs = sandbox.job(SCRATCH).nodes(8).submit_many(1 + SPARE + 4);
+    let (ready, deferred) = jobs.split_at(1 + SPARE);
+    let queued = || {
+        sandbox.json("jobs").as_array().into_iter().flatten().filter(|job| job["state"] == "Queued").count()
+    };
+    sandbox.until("the front is ready", || queued() == ready.len());
+    sandbox.admin(sandbox.either(RELOAD, "true"));
+    sandbox.until("the front is still ready", || queued() == ready.len());
+    assert_eq!(
+        deferred[0].why()["reason"],
+        "waiting behind more jobs like it than the machine can run at once"
+    );
+    if sandbox.dws.is_some() {
+        assert_eq!(
+            sandbox.cluster().leftovers().iter().filter(|it| it.starts_with("workflows/")).count(),
+            ready.len()
+        );
+    }
+
+    let (urgent, id) = (&deferred[3], &deferred[3].id);
+    sandbox.admin(&sandbox.either(
+        format!("flux job urgency {id} 30"),
+        format!("scontrol update JobId={id} Priority=4294967290"),
+    ));
+    urgent.reaches("Queued");
+    ready[0].cancel();
+    deferred[0].reaches("Queued");
+    assert!(deferred[1].is_in("Waiting"));
+    let others = Vec::from_iter(ready[2..].iter().map(|job| job.id.as_str())).join(" ");
+    sandbox.sh(&format!("{} {others}", sandbox.either("flux cancel", "scancel")));
+    sandbox.open("gate");
+    deferred.iter().for_each(|job| _ = job.succeeds());
+    if sandbox.setup.flux {
+        let began = |job: &Job| job.events("alloc")[0]["timestamp"].as_f64();
+        assert!([urgent, &ready[1], &deferred[0], &deferred[1], &deferred[2]].map(began).is_sorted());
+        let memo = &deferred[2].events("memo")[0];
+        assert!(
+            memo["context"]["rabbit_workflow"].is_string()
+                && memo["timestamp"].as_f64() < began(&deferred[2])
+        );
+    }
+    sandbox.finish();
+}
+
 fn nodes_are_marked_in_a_sites_own_graph(setup: Setup) {
-    let Some(sandbox) = start_with_chassis(setup) else { return };
+    let Some(sandbox) = start_with_chassis(setup, &[]) else { return };
     sandbox.admin("flux queue stop");
     sandbox.job(SCRATCH).submit_many(LONG);
     sandbox.admin("warren disable rabbit1 --reason fan");

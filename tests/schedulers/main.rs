@@ -1,4 +1,4 @@
-//! End to end: real Flux and real Slurm, in `warren sandbox`, on both back ends.
+//! End to end: real Flux and real Slurm, in `warren sandbox`, on every back end.
 
 #![allow(clippy::unwrap_used)]
 

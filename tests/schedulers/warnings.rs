@@ -2,12 +2,16 @@
 
 use std::fs;
 
+use warren::internals::lifecycle::State;
+
+use crate::cluster::{EVERY, Fault};
 use crate::sandbox::{Sandbox, Setup};
 
 on!([fluxion] + [slurm]: plan_looks_at_the_script_and_its_paths);
 on!([fluxion, slurm]: the_submitter_hears_what_check_warns_of);
 on!([] + [slurm]: slurm_refuses_what_it_would_get_wrong, a_dependency_that_cannot_be_met_is_named);
 on!([] + [fluxion, slurm, flux_nodes, slurm_nodes]: a_batch_user_finds_a_failed_copy_in_the_output_file);
+on!([] + [flux_hosts_on_dws, slurm_hosts_on_dws]: a_node_tells_of_a_failed_copy_on_dws_in_the_output_file);
 on!([] + [fluxion, slurm]:
     a_datawarp_script_does_the_same_once_the_advice_is_followed,
     a_job_copies_only_its_own_slices_and_is_told_what_abandoning_does,
@@ -191,6 +195,9 @@ fn a_batch_user_finds_a_failed_copy_in_the_output_file(setup: Setup) {
     assert_says(&late.reaches("Kept").output(), &["ran\nwarren: job", "the data is kept", "/none"]);
     sandbox.sh(&format!("warren copy-out abandon {}", late.id));
     if !sandbox.setup.flux {
+        let named = job(inward).on("compute1").option("", "--error=%N.err").submit();
+        named.reaches("Failed");
+        assert_says(&sandbox.read("compute1.err"), &["did not run"]);
         let array =
             sandbox.sh(&format!("sbatch --parsable --array=1,3 --bb='{WORK} #DW {inward}' --wrap true"));
         for task in [1, 3].map(|index| format!("{array}_{index}")) {
@@ -198,5 +205,26 @@ fn a_batch_user_finds_a_failed_copy_in_the_output_file(setup: Setup) {
             assert_says(&sandbox.read(&format!("slurm-{task}.out")), &[&format!("warren why {task}")]);
         }
     }
+    sandbox.finish();
+}
+
+fn a_node_tells_of_a_failed_copy_on_dws_in_the_output_file(setup: Setup) {
+    let Some(sandbox) = setup.keys("tc_timeout = 1").start() else { return };
+    let copies = "copy_in source=/lus/global/in destination=$DW_JOB_work/; copy_out source=$DW_JOB_work/ destination=/lus/global/out";
+    for (state, rest) in [(State::DataIn, "Failed"), (State::DataOut, "Kept")] {
+        sandbox.cluster().inject(EVERY, state, Fault::Error("no such file".into()));
+        let job = sandbox.job(&format!("{}; {copies}", &WORK[4..])).nodes(2).script("echo ran").submit();
+        job.reaches(rest);
+        sandbox.until("its output tells of it", || job.output().contains("says what to do"));
+        assert_says(
+            &job.output(),
+            &[&format!("{state} failed: no such file"), &format!("warren why {}", job.id)],
+        );
+        assert_eq!(job.output().starts_with("ran\n"), state == State::DataOut);
+        assert_eq!(sandbox.sh(&format!("stat -c %U {}.out; grep -c warren: {0}.out", job.id)), "user1\n1");
+        sandbox.attempt(&format!("warren copy-out abandon {}", job.id));
+        sandbox.cluster().heal();
+    }
+    assert_eq!(sandbox.unavailable(), "");
     sandbox.finish();
 }

@@ -15,6 +15,7 @@ mod chaos;
 mod clean_up;
 mod copy_out;
 mod deadlines;
+mod deep_queue;
 mod lifetimes;
 mod lost_records;
 mod model;

@@ -148,7 +148,9 @@ fn queued_jobs_outwait_an_outage_and_say_why() {
 fn a_thousand_jobs_on_a_slow_api_keep_requests_bounded_and_queries_answered() {
     World::play_on(Scheduler::Flux, "", |world| {
         (world.verbose, world.network.usual) = (false, Delivery::Delayed(5));
-        let jobs: Vec<_> = (0..1000).map(|_| world.submit(Script::scratch(1).held())).collect();
+        // No two are alike, so none is deferred.
+        let script = |mib| Script::new(1, &[&format!("jobdw type=xfs capacity={}MiB name=work", 1000 + mib)]);
+        let jobs: Vec<_> = (0..1000).map(|number| world.submit(script(number).held())).collect();
         world.run_for(60);
         let listed = world.ask(OWNER, Query::Jobs { finished: false }).unwrap();
         assert_eq!(listed.as_array().unwrap().len(), 1000);

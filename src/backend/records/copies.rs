@@ -16,7 +16,11 @@ impl WorkflowRecord {
         Copies {
             is_outward: self.state == State::DataOut,
             transfers,
-            output: self.output.clone(),
+            output: self
+                .output
+                .as_ref()
+                .zip(self.nodes.first())
+                .map(|(output, node)| output.on(&node.name).into()),
             ranks: ranked.iter().zip(0..).filter_map(|(node, rank)| Some((node.slice()?, rank))).collect(),
             is_only_slice: self.is_visit && self.nodes.len() == 1,
         }

@@ -16,8 +16,9 @@ use super::history::{DEPENDENCY, EPILOG, History, PROLOG, copy_out_dependency};
 use super::jobspec;
 use super::jobtap::{STATE_DEPEND, STATE_NEW, STATE_SCHED};
 use super::operations::Flags;
-use super::reactor::Reactor;
+use super::reactor::{QueueCheck, Reactor};
 use super::resources::Execution;
+use super::scheduling::Scheduling;
 use super::tracked::{Replay, Tracked};
 use crate::config::{Config, ConfigError};
 use crate::directive::Symbols;
@@ -38,6 +39,8 @@ pub(super) enum CallbackError {
     Config(Arc<ConfigError>),
     #[error("warren: needs {0}")]
     Needs(OutageCause),
+    #[error("update of attributes.system.queue not supported")]
+    NoQueueChanges,
     #[error(transparent)]
     Flux(#[from] io::Error),
 }
@@ -46,11 +49,12 @@ type Outcome = Result<(), CallbackError>;
 type Callback = fn(&Reactor, Args) -> Outcome;
 
 /// By name: a handler on `job.*` would also approve users' updates to their constraints.
-pub(super) const CALLBACKS: [(&CStr, Callback); 11] = [
+pub(super) const CALLBACKS: [(&CStr, Callback); 12] = [
     (c"conf.update", configure),
     (c"plugin.query", describe),
     (c"job.validate", validate),
     (c"job.create", create),
+    (c"job.update.attributes.system.queue", change_queue),
     (c"job.state.depend", depend),
     (c"job.state.priority", prioritize),
     (c"job.priority.get", prioritize),
@@ -66,8 +70,8 @@ fn read_job(args: Args) -> Result<Option<Tracked>, AttributeError> {
     let (id, state, resources) = (args.job(), args.integer(c"state"), attributes::resources(jobspec)?);
     let constraints = match state {
         STATE_NEW => attributes::constraints(jobspec, Filter::MOST_LEVELS)?,
-        // Warren may have added a level. A job that got in with more may run nowhere, and so is failed if it is queued.
-        _ => attributes::constraints(jobspec, Filter::MOST_LEVELS + 1)
+        // Warren may have added two levels. A job that got in with more may run nowhere, and so is failed if it is queued.
+        _ => attributes::constraints(jobspec, Filter::MOST_LEVELS + 2)
             .unwrap_or_else(|_| json!({ "not": [{}] })),
     };
     let submitted = args.get(c"t_submit").read::<f64>().unwrap_or_default();
@@ -77,8 +81,11 @@ fn read_job(args: Args) -> Result<Option<Tracked>, AttributeError> {
         directory: system(jobspec).get(c"cwd").read().unwrap_or_default(),
         ..Symbols::default()
     };
+    let attributes = Scheduling::ATTRIBUTES.map(|key| system(jobspec).get(key).read().unwrap_or_default());
+    let scheduling = Scheduling::new(args.integer(c"urgency"), attributes);
     let submission = Submission {
         symbols,
+        scheduling: scheduling.digest(),
         output: attributes::output(jobspec, id).map(Box::new),
         id,
         label: job_label(id),
@@ -97,18 +104,23 @@ fn read_job(args: Args) -> Result<Option<Tracked>, AttributeError> {
         resources: resources.to_string().into(),
         constraints,
         queue: system(jobspec).get(c"queue").read(),
+        allows_rabbits: system(jobspec).get(c"allow_rabbits").read() == Some(true),
+        scheduling,
         nodes: Vec::new(),
         history,
         replay: if state == STATE_NEW { Replay::Complete } else { Replay::Fetching(Vec::new()) },
-        // Loading asks for every priority again, and a parked job must not slip out meanwhile.
-        flags: Flags { parked: state == STATE_SCHED && args.integer(c"priority") == 0, ..Flags::default() },
+        // Loading asks for every priority again, which is what parks it.
+        flags: Flags { parked: (STATE_DEPEND..=STATE_SCHED).contains(&state), ..Flags::default() },
         decision: None,
         reported: None,
+        batch: 0,
         refusal: None,
         has_parents: !parents(jobspec, "after").is_empty(),
     };
-    if state == STATE_SCHED && !job.flags.parked {
-        job.infer_history();
+    match state {
+        STATE_SCHED => job.resume_scheduled(args.integer(c"priority") != 0),
+        STATE_DEPEND if system(jobspec).get(c"dependencies").items().next().is_none() => job.infer_deferral(),
+        _ => {}
     }
     Ok(Some(job))
 }
@@ -179,6 +191,7 @@ fn describe(reactor: &Reactor, args: Args) -> Outcome {
             // Those without a decision. The first release gave the field this name.
             "jobs_without_ruling": recovering,
             "waiting_for": waiting_for,
+        "heap_bytes": crate::sys::heap::allocated(),
             "call_microseconds": reactor.latencies.borrow().summary(),
         })
     };
@@ -240,6 +253,23 @@ fn await_copy_outs(reactor: &Reactor, args: Args) -> Outcome {
     Ok(())
 }
 
+/// Flux moves a job only if its constraints are just those of its queue, so its check is shown them without the pick.
+fn change_queue(reactor: &Reactor, args: Args) -> Outcome {
+    let tracker = reactor.tracker.borrow();
+    // To have a handler is to approve, so Flux's own must be there to do the checking.
+    if tracker.queues.is_empty() || reactor.queue_check.get() == QueueCheck::Absent {
+        return Err(CallbackError::NoQueueChanges);
+    }
+    if let Some((job, mut jobspec)) = tracker.jobs.get(&args.job()).zip(args.get(c"jobspec").read::<Value>())
+        && let Some(constraints) = jobspec.pointer_mut("/attributes/system/constraints")
+    {
+        *constraints = job.own_constraints();
+        // SAFETY: the jobspec was read into a copy.
+        unsafe { args.amend(&json!({ "jobspec": jobspec })) };
+    }
+    Ok(())
+}
+
 fn depend(reactor: &Reactor, args: Args) -> Outcome {
     let is_new =
         reactor.tracker.borrow().jobs.get(&args.job()).is_some_and(|job| job.replay == Replay::Complete);
@@ -280,7 +310,7 @@ fn note_resources(reactor: &Reactor, args: Args) {
     let (id, mut tracker) = (args.job(), reactor.tracker.borrow_mut());
     tracker.occupancy.enter(id, execution.ranks());
     if let Some(job) = tracker.jobs.get_mut(&id) {
-        job.nodes = execution.nodes();
+        job.nodes = if job.allows_rabbits { execution.compute_nodes() } else { execution.nodes() };
         tracker.advance_queue();
     }
     if tracker.follows_idle_nodes {

@@ -1,7 +1,7 @@
 //! Which ranks to write into a job, so that no one event rewrites a long queue. Pure.
 //!
 //! Flux keeps a constraint in each job, and a rewrite costs the broker milliseconds. So in a long queue, jobs
-//! that may run on any rabbit are kept off closed nodes by [`Marks`], and most are told of extra nodes only as
+//! that may run on any rabbit are kept off unfit and full rabbits by [`Marks`], and most are told of extra nodes only as
 //! the queue moves.
 
 use std::collections::BTreeSet;
@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use super::jobspec::Ranks;
 use super::marks::Marks;
+use crate::engine::Avoided;
 use crate::model::{Cluster, JobId, NodeSet};
 
 /// So many jobs can be rewritten within one tick, which is as quickly as lost marks are noticed.
@@ -18,8 +19,8 @@ pub(super) const LONG_QUEUE: usize = 100;
 pub(super) struct Constraints {
     cluster: Arc<Cluster>,
     all: NodeSet,
-    /// The nodes that such jobs must be kept off. `None` until the engine has planned.
-    closed: Option<NodeSet>,
+    /// Those avoided by most are marked. `None` until the engine has planned.
+    avoided: Option<Avoided>,
     pub marks: Marks,
     /// Whether there has been a job that the marks could serve.
     wants_marks: bool,
@@ -49,26 +50,25 @@ impl Constraints {
         is_resized
     }
 
-    pub fn take_closed(&mut self, closed: NodeSet) -> bool {
-        self.closed.replace(closed.clone()) != Some(closed)
+    pub fn take_avoided(&mut self, avoided: Avoided) -> bool {
+        self.avoided.replace(avoided.clone()) != Some(avoided)
     }
 
-    /// Whether there are closed nodes that have yet to be marked.
-    pub fn is_closing(&self) -> bool {
-        self.closed.as_ref().is_some_and(|closed| self.marks.would_close(closed))
+    pub fn has_stale_marks(&self) -> bool {
+        self.avoided.as_ref().is_some_and(|avoided| self.marks.would_change(&avoided.by_most))
     }
 
-    /// `is_idle` says that every decision has been carried out. Nodes are marked only then, since Fluxion
-    /// would deny a job that cannot do without them and has yet to be parked.
+    /// `is_idle` says that every decision has been carried out. Marks change only then: Fluxion would deny a job
+    /// that cannot do without a node that is marked, and would misplace one that still relies on a mark.
     pub fn plan_marks(&mut self, jobs: usize, is_idle: bool) {
         self.wants_marks |= jobs >= LONG_QUEUE;
         if is_idle {
             self.widened.clear();
         }
-        if let Some(closed) =
-            self.closed.as_ref().filter(|_| self.wants_marks && (is_idle || !self.is_closing()))
+        if let Some(avoided) =
+            self.avoided.as_ref().filter(|_| self.wants_marks && (is_idle || !self.has_stale_marks()))
         {
-            self.marks.set_target(closed, &self.cluster);
+            self.marks.set_target(&avoided.by_most, &self.cluster);
         }
     }
 
@@ -84,19 +84,22 @@ impl Constraints {
         if let Some(written) = job.in_force.filter(is_still_valid) {
             return written.clone();
         }
-        match self.closed.as_ref().filter(|closed| jobs >= LONG_QUEUE && self.marks.are_on(closed)) {
-            Some(closed) => Ranks::Unmarked(&(&self.all - &allowed) - closed),
+        let marks_suit = |Avoided { by_all, by_most }: &&Avoided| {
+            jobs >= LONG_QUEUE && self.marks.are_on(by_most) && (by_most & &allowed).is_subset(by_all)
+        };
+        match self.avoided.as_ref().filter(marks_suit) {
+            Some(avoided) => Ranks::Unmarked(&(&self.all - &allowed) - &avoided.by_most),
             None => exact,
         }
     }
 
     fn is_still_valid(&mut self, id: JobId, written: &Ranks, allowed: &NodeSet, spare_nodes: u32) -> bool {
         self.wants_marks |= matches!(written, Ranks::Unmarked(_));
-        let Some(closed) = &self.closed else { return true };
+        let Some(Avoided { by_all, by_most }) = &self.avoided else { return true };
         let (has, could_have) = match written {
             Ranks::Only(ranks) => (ranks.clone(), allowed.clone()),
             Ranks::Unmarked(avoided) if !self.marks.have_failed() => {
-                (&(&self.all - avoided) - closed, allowed - closed)
+                (&(&self.all - avoided) - by_most, allowed - by_all)
             }
             Ranks::AllBut(avoided) | Ranks::Unmarked(avoided) => (&self.all - avoided, allowed.clone()),
         };
@@ -127,13 +130,17 @@ mod tests {
         ranks.parse().unwrap()
     }
 
+    fn closed(ranks: &str) -> Avoided {
+        Avoided { by_all: set(ranks), by_most: set(ranks) }
+    }
+
     /// On 16 nodes, with these marked.
-    fn constraints(closed: &str) -> Constraints {
+    fn constraints(ranks: &str) -> Constraints {
         let mut constraints = Constraints::default();
         constraints.take_cluster(cluster(16));
-        constraints.take_closed(set(closed));
+        constraints.take_avoided(closed(ranks));
         constraints.plan_marks(JOBS, true);
-        serve(&mut constraints.marks, closed);
+        serve(&mut constraints.marks, ranks);
         constraints
     }
 
@@ -159,20 +166,36 @@ mod tests {
         assert_eq!(constraints.ranks(new(Some(0)), JOBS), Ranks::Unmarked(set("15")));
         assert_eq!(constraints.ranks(new(Some(0)), LONG_QUEUE - 1), exact);
         assert_eq!(constraints.ranks(new(None), JOBS), exact);
-        constraints.take_closed(set("0"));
+        constraints.take_avoided(closed("0"));
         assert_eq!(constraints.ranks(new(Some(0)), JOBS), exact, "stale marks could leave it too few nodes");
     }
 
     #[test]
     fn closing_nodes_rewrites_jobs_only_if_marking_fails() {
         let (mut constraints, written) = (constraints(""), Ranks::Unmarked(set("")));
-        constraints.take_closed(set("0-3"));
+        constraints.take_avoided(closed("0-3"));
         constraints.plan_marks(JOBS, false);
         assert!(constraints.marks.next_request().is_none(), "jobs may have yet to be parked");
         assert_eq!(rewritten(&mut constraints, &written, "4-15", Some(8)), 0);
         constraints.plan_marks(JOBS, true);
         serve(&mut constraints.marks, "");
         assert_eq!(rewritten(&mut constraints, &written, "4-15", Some(8)), JOBS);
+    }
+
+    #[test]
+    fn a_rabbit_that_is_full_for_most_jobs_rewrites_only_those_that_need_its_nodes() {
+        let (mut constraints, written) = (constraints(""), Ranks::Unmarked(set("")));
+        constraints.take_avoided(Avoided { by_all: set(""), by_most: set("0-3") });
+        assert_eq!(rewritten(&mut constraints, &written, "4-15", Some(8)), 0);
+        constraints.plan_marks(JOBS, true);
+        serve(&mut constraints.marks, "0-3");
+        assert_eq!(rewritten(&mut constraints, &written, "0-15", Some(3)), JOBS);
+        let smaller = Schedulable { id: JobId(1), in_force: None, allowed: None, spare_nodes: Some(8) };
+        assert_eq!(constraints.ranks(smaller, JOBS), Ranks::default());
+
+        constraints.take_avoided(closed(""));
+        constraints.plan_marks(JOBS, false);
+        assert!(constraints.marks.are_on(&set("0-3")), "a larger job may still rely on them");
     }
 
     #[test]

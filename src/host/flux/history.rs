@@ -109,6 +109,11 @@ impl History {
         Self { dependency: Hold::Closed, left_depend: true, ranks, memos, ..Self::default() }
     }
 
+    /// That of a job which Warren has only kept from the scheduler.
+    pub fn deferred(held: bool) -> Self {
+        Self { dependency: Hold::Open, held, ..Self::default() }
+    }
+
     pub fn apply(&mut self, Event { timestamp, name, context }: &Event) {
         let description = context["description"].as_str().unwrap_or_default();
         match (name.as_str(), description) {

@@ -9,6 +9,8 @@ use crate::model::{Filter, NodeSet, Request, Size};
 
 pub(super) const CONSTRAINTS: &str = "attributes.system.constraints";
 pub(super) const QUEUE: &str = "attributes.system.queue";
+/// The property that a site gives the rabbits, where they are Flux nodes too.
+pub(super) const RABBIT: &str = "rabbit";
 
 /// Whether a constraint's operators are nested no deeper than this. Each is an object that holds an array.
 pub(super) fn is_within(constraint: &Value, levels: usize) -> bool {
@@ -134,11 +136,18 @@ pub(super) fn narrowing(base: &Value, ranks: &Ranks) -> Value {
     json!({ CONSTRAINTS: { "and": if unconstrained { json!([ranks]) } else { json!([base, ranks]) } } })
 }
 
-/// Undoes [`narrowing`]. A user cannot update constraints, and a change of queue updates other keys too,
+/// Lets a job with `allow_rabbits` have the rabbits themselves beside the nodes of an `update`.
+pub(super) fn or_rabbits(update: &Value) -> Value {
+    json!({ CONSTRAINTS: { "or": [{ "properties": [RABBIT] }, update[CONSTRAINTS]] } })
+}
+
+/// Undoes [`narrowing`] and [`or_rabbits`]. A user cannot update constraints, and a change of queue updates other keys too,
 /// so no one else's update has this form.
 pub(super) fn narrowed(update: &Value) -> Option<(Value, Ranks)> {
     let only_key = update.as_object().filter(|keys| keys.len() == 1)?.get(CONSTRAINTS)?;
-    let (base, ours) = match only_key["and"].as_array()?.as_slice() {
+    let has_rabbits = only_key["or"][0]["properties"][0] == RABBIT;
+    let terms = if has_rabbits { &only_key["or"][1] } else { only_key };
+    let (base, ours) = match terms["and"].as_array()?.as_slice() {
         [ours] => (Value::Null, ours),
         [base, ours] => (base.clone(), ours),
         _ => return None,
@@ -201,6 +210,7 @@ mod tests {
     #[test]
     fn a_narrowing_gives_back_its_base_and_a_queue_change_is_not_one() {
         let (base, ranks) = (json!({ "ranks": ["0-5"] }), Ranks::Only("4-5".parse().unwrap()));
+        assert_eq!(narrowed(&or_rabbits(&narrowing(&base, &ranks))), Some((base.clone(), ranks.clone())));
         assert_eq!(narrowed(&narrowing(&base, &ranks)), Some((base, ranks.clone())));
         assert_eq!(narrowed(&narrowing(&json!({}), &ranks)), Some((Value::Null, ranks.clone())));
         for avoided in ["", "2-3"] {

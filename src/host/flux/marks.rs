@@ -1,6 +1,7 @@
-//! Marks the closed nodes in Fluxion with a property, so that one request keeps a whole queue off them. Pure.
+//! Marks nodes in Fluxion with a property, so that one request keeps a whole queue off them. Pure.
 //!
-//! Fluxion forgets properties when it restarts and tells no one, so the marks are renewed at every tick.
+//! Fluxion forgets properties when it restarts. It says so only to those who follow it, so the marks are also
+//! renewed at every tick.
 
 use std::collections::VecDeque;
 use std::ffi::CStr;
@@ -41,6 +42,8 @@ enum State {
     InForce,
     /// The scheduler is not Fluxion, or is away, or has refused.
     Failed,
+    /// Fluxion has stopped, and will start without them.
+    Lost,
 }
 
 /// Fluxion knows a node by its path in the graph.
@@ -68,12 +71,30 @@ impl Marks {
     }
 
     pub fn have_failed(&self) -> bool {
-        self.state == State::Failed
+        matches!(self.state, State::Failed | State::Lost)
     }
 
-    /// Whether a target of `closed` would mark a node that may not be marked yet.
-    pub fn would_close(&self, closed: &NodeSet) -> bool {
-        !closed.is_subset(self.target.as_ref().unwrap_or(&NodeSet::default()))
+    /// Whether a restart of Fluxion would lose any.
+    pub fn are_any_on(&self) -> bool {
+        !self.have_failed() && self.target.as_ref().is_some_and(|target| !target.is_empty())
+    }
+
+    pub fn lose(&mut self) {
+        if self.are_any_on() {
+            self.state = State::Lost;
+        }
+    }
+
+    /// Asks again without waiting for a tick. A request that is always on its way reaches the next Fluxion
+    /// before the job manager, on this same thread, can have sent it a job.
+    pub fn hurry(&mut self) {
+        if self.state == State::Lost {
+            self.tick();
+        }
+    }
+
+    pub fn would_change(&self, target: &NodeSet) -> bool {
+        *target != self.target.clone().unwrap_or_default()
     }
 
     pub fn set_target(&mut self, closed: &NodeSet, cluster: &Arc<Cluster>) {
@@ -124,6 +145,7 @@ impl Marks {
         self.timing = Timing::AtNextTick;
         let Err(error) = response.and_then(|response| self.advance(&response)) else { return };
         match error.raw_os_error() {
+            Some(libc::ENOSYS) if self.state == State::Lost => {}
             Some(libc::ENOSYS) => self.state = State::Failed,
             Some(libc::ENOENT) if self.layout == Layout::Flat => {
                 (self.layout, self.timing, self.calls) = (Layout::Unknown, Timing::Due, [Call::Find].into());
@@ -283,6 +305,22 @@ pub(super) mod tests {
         assert!(marks.have_failed() && marks.next_request().is_none());
         marks.tick();
         assert_eq!(serve(&mut marks, "")[0].0, "set_property");
+        assert!(marks.are_on(&closed));
+    }
+
+    #[test]
+    fn marks_that_fluxion_has_lost_are_sent_again_without_a_pause() {
+        let (mut marks, closed) = with_target("2");
+        serve(&mut marks, "2");
+        marks.lose();
+        for _ in 0..2 {
+            marks.hurry();
+            marks.next_request().unwrap();
+            marks.handle_response(Err(io::Error::from_raw_os_error(libc::ENOSYS)));
+        }
+        assert!(marks.have_failed());
+        marks.hurry();
+        serve(&mut marks, "");
         assert!(marks.are_on(&closed));
     }
 

@@ -19,6 +19,7 @@ mod operations;
 mod plugin;
 mod reactor;
 mod resources;
+mod scheduling;
 mod shell;
 mod table;
 mod tracked;

@@ -135,11 +135,11 @@ fn memo(history: &History, decision: &Decision, workflow: &WorkflowName) -> Opti
         .as_ref()
         .filter(|_| history.dependency != Hold::Open)
         .map(|reason| clipped(reason, LONGEST_NOTE));
-    let [.., shown_rabbits] = &history.memos;
+    let [shown_workflow, .., shown_rabbits] = &history.memos;
     // Flux fixes a job's result when its tasks exit, so `flux jobs` can show this in no other way.
     let error = decision.copy_out_failed().then_some("copy-out failed");
     let wanted = [
-        Some(&**workflow),
+        if decision.is_deferred { shown_workflow.as_deref() } else { Some(&**workflow) },
         reason.as_deref(),
         error,
         decision.rabbits.as_deref().or(shown_rabbits.as_deref()),
@@ -177,7 +177,10 @@ fn queue(
 }
 
 fn reason_dependency(history: &History, reason: Option<&Reason>) -> Option<Operation> {
-    let wanted = reason.map(|reason| format!("{REASON_PREFIX}{}", clipped(reason, LONGEST_REASON)));
+    // Each event costs the broker kilobytes, and most of a deep queue is deferred.
+    let wanted = reason
+        .filter(|reason| **reason != Reason::Deferred)
+        .map(|reason| format!("{REASON_PREFIX}{}", clipped(reason, LONGEST_REASON)));
     // Trailing spaces make a name new without changing how it reads.
     let is_wanted =
         |name: &String| wanted.as_deref().is_some_and(|wanted| name.trim_end() == wanted.trim_end());
@@ -253,6 +256,13 @@ pub(super) mod tests {
     fn a_job_that_may_go_anywhere_keeps_its_jobspec() {
         let released = Some(Operation::RemoveDependency(DEPENDENCY.into()));
         assert_eq!(next_after(&["dependency-add dws-create"], false, Desired::Schedule(None)), released);
+    }
+
+    #[test]
+    fn a_deferred_job_gets_no_event_but_its_dependency() {
+        let decision =
+            Decision { is_deferred: true, waiting: Some(Reason::Deferred), ..Desired::Hold.into() };
+        assert_eq!(next(&History::deferred(false), Flags::default(), &decision, &"w".into(), exactly), None);
     }
 
     #[test]

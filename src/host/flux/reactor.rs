@@ -18,6 +18,7 @@ use super::history::{CONSTRAINTS_EVENT, Hold, copy_out_dependency};
 use super::jobspec::Ranks;
 use super::jobtap::{Jobtap, Message, STATE_SCHED, Watcher};
 use super::latency::Latencies;
+use super::marks::Marks;
 use super::operations::Operation;
 use super::tracker::Tracker;
 use super::waker::Waker;
@@ -42,9 +43,23 @@ enum Rpc {
     Status,
     NodeOrder,
     Marks,
+    /// A stream that ends when Fluxion stops, and forgets its marks.
+    Fluxion,
+    QueueCheck,
     QueueStatus(String),
     /// Any request would do. A scheduler answers none until it has started.
     Scheduler,
+}
+
+/// Flux's plugin that checks a change of queue. It must be called after Warren, and so is loaded again.
+const QUEUE_CHECK: &str = ".update-queue";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum QueueCheck {
+    First,
+    Reloaded,
+    /// The site has removed it.
+    Absent,
 }
 
 /// Fields are dropped in order: whatever can call back goes before what it would use.
@@ -62,6 +77,7 @@ pub(super) struct Reactor {
     pub latencies: RefCell<Latencies>,
     /// `exec.max-start-delay-percent`, as a fraction.
     pub max_start_delay: Cell<f64>,
+    pub queue_check: Cell<QueueCheck>,
     pub jobtap: Jobtap,
 }
 
@@ -89,6 +105,7 @@ impl Reactor {
             waker,
             tracker: tracker.into(),
             max_start_delay: Cell::default(),
+            queue_check: Cell::new(QueueCheck::First),
             latencies: RefCell::default(),
             jobtap,
         })
@@ -161,6 +178,9 @@ impl Reactor {
         self.tracker.borrow_mut().plan_marks(is_busy);
         let request = self.tracker.borrow_mut().constraints.marks.next_request();
         if let Some((topic, payload)) = request {
+            if self.tracker.borrow().constraints.marks.are_any_on() && !self.is_in_flight(Rpc::Fluxion) {
+                self.ask(c"sched-fluxion-resource.notify", &json!({}), Broker::STREAMING, Rpc::Fluxion);
+            }
             self.ask(topic, &payload, 0, Rpc::Marks);
         }
     }
@@ -177,6 +197,15 @@ impl Reactor {
         self.refresh_status();
         if self.tracker.borrow().scheduler_start == Hold::Open && !self.is_in_flight(Rpc::Scheduler) {
             self.ask(c"sched.resource-status", &json!({}), 0, Rpc::Scheduler);
+        }
+        if self.queue_check.get() == QueueCheck::First && !self.tracker.borrow().queues.is_empty() {
+            self.queue_check.set(QueueCheck::Reloaded);
+            self.ask(
+                c"job-manager.jobtap",
+                &json!({ "remove": QUEUE_CHECK, "load": QUEUE_CHECK }),
+                0,
+                Rpc::QueueCheck,
+            );
         }
         // Flux announces neither the start nor the stop of a queue.
         let queues: Vec<_> = self.tracker.borrow().queues.keys().cloned().collect();
@@ -207,10 +236,10 @@ impl Reactor {
             Notice::Started(recorded) => tracker.restart(recorded),
             Notice::Rules(rules) => tracker.rules = rules,
             Notice::Cluster(cluster) => tracker.take_cluster(cluster),
-            Notice::Turn(output, _) => {
-                let Output { decisions, nodes, snapshot, follows_idle_nodes, closed, .. } = *output;
-                closed.into_iter().for_each(|closed| tracker.take_closed(closed));
-                tracker.decisions.push_back(decisions.into_iter());
+            Notice::Turn(output, batches) => {
+                let Output { decisions, nodes, snapshot, follows_idle_nodes, avoided, .. } = *output;
+                avoided.into_iter().for_each(|avoided| tracker.take_avoided(avoided));
+                tracker.decisions.push_back((decisions.into_iter(), batches));
                 tracker.follows_idle_nodes = follows_idle_nodes;
                 tracker.snapshot = snapshot;
                 self.node_orders.replace(nodes);
@@ -266,7 +295,8 @@ impl Reactor {
         let jobtap = &self.jobtap;
         let changed = self.tracker.borrow_mut().change(id, |job| {
             job.flags.parked = false;
-            (jobspec::narrowing(&job.constraints, ranks), job.history.priority)
+            let update = jobspec::narrowing(&job.constraints, ranks);
+            (if job.allows_rabbits { jobspec::or_rabbits(&update) } else { update }, job.history.priority)
         });
         let Some((update, priority)) = changed else { return Ok(()) };
         let is_counted = |args: Args| {
@@ -353,7 +383,7 @@ impl Reactor {
     pub fn handle_response(&self, address: usize) {
         let Some((mut future, rpc)) = self.requests.borrow_mut().remove(&address) else { return };
         self.handle_result(rpc.clone(), Ok(&future));
-        if rpc == Rpc::Journal && future.outcome().is_ok() {
+        if matches!(rpc, Rpc::Journal | Rpc::Fluxion) && future.outcome().is_ok() {
             future.reset();
             self.requests.borrow_mut().insert(address, (future, rpc));
         }
@@ -393,9 +423,14 @@ impl Reactor {
             (Rpc::Scheduler, response) => {
                 self.tracker.borrow_mut().scheduler_was_asked(response.is_ok(), now())
             }
-            (Rpc::Marks, response) => {
-                self.tracker.borrow_mut().handle_marks_response(response.and_then(Future::payload))
+            (Rpc::Marks, response) => self
+                .tracker
+                .borrow_mut()
+                .change_marks(|marks| marks.handle_response(response.and_then(Future::payload))),
+            (Rpc::Fluxion, Err(error)) if error.raw_os_error() == Some(libc::ECANCELED) => {
+                self.tracker.borrow_mut().change_marks(Marks::lose)
             }
+            (Rpc::QueueCheck, Err(_)) => self.queue_check.set(QueueCheck::Absent),
             (Rpc::Journal, Ok(_)) => {
                 self.status_is_stale.set(true);
                 self.refresh_status();
@@ -414,7 +449,7 @@ impl Reactor {
             (Rpc::NodeOrder, Err(error)) => {
                 tracing::warn!("Flux refused to drain or undrain nodes: {error}")
             }
-            (Rpc::Journal, Err(_)) | (Rpc::NodeOrder, Ok(_)) => {}
+            (Rpc::Journal, Err(_)) | (Rpc::NodeOrder | Rpc::QueueCheck, Ok(_)) | (Rpc::Fluxion, _) => {}
         }
     }
 
@@ -448,9 +483,14 @@ impl Drop for Reactor {
         for (_, message) in self.questions.take() {
             self.respond(message, &Response::Unready("Warren is being unloaded".into()));
         }
-        for (journal, _) in self.requests.take().values().filter(|(_, rpc)| *rpc == Rpc::Journal) {
-            let cancel = json!({ "matchtag": journal.matchtag() });
-            let _ = self.jobtap.broker.rpc(c"resource.journal-cancel", &cancel, Broker::NO_RESPONSE);
+        for (stream, rpc) in self.requests.take().values() {
+            let topic = match rpc {
+                Rpc::Journal => c"resource.journal-cancel",
+                Rpc::Fluxion => c"sched-fluxion-resource.disconnect",
+                _ => continue,
+            };
+            let cancel = json!({ "matchtag": stream.matchtag() });
+            let _ = self.jobtap.broker.rpc(topic, &cancel, Broker::NO_RESPONSE);
         }
     }
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Deserialize;
 
+use super::jobspec::RABBIT;
 use crate::model::{Cluster, JobId, Node, NodeName, NodeSet, NodeState, hostlist};
 
 /// The `execution` part of a resource set (RFC 20).
@@ -25,6 +26,17 @@ struct Entry {
 impl Execution {
     pub fn ranks(&self) -> NodeSet {
         self.entries.iter().flat_map(|entry| entry.rank.iter()).collect()
+    }
+
+    /// Without the rabbits themselves, which mount nothing.
+    pub fn compute_nodes(&self) -> Vec<NodeName> {
+        let is_rabbit = |rank| self.properties.get(RABBIT).is_some_and(|rabbits| rabbits.contains(rank));
+        self.ranks()
+            .iter()
+            .zip(self.nodes())
+            .filter(|(rank, _)| !is_rabbit(*rank))
+            .map(|(_, node)| node)
+            .collect()
     }
 
     /// In order of rank.

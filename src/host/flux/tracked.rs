@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::history::{Event, History};
-use super::jobspec::{self, CONSTRAINTS};
+use super::history::{Event, History, Hold};
+use super::jobspec::{self, CONSTRAINTS, Ranks};
 use super::operations::Flags;
+use super::scheduling::Scheduling;
 use crate::engine::Submission;
 use crate::lifecycle::{Decision, Stage};
 use crate::model::{NodeName, Scheduler};
@@ -20,12 +21,16 @@ pub(super) struct Tracked {
     /// The user's and the queue's, once the history is complete.
     pub constraints: Value,
     pub queue: Option<String>,
+    pub allows_rabbits: bool,
+    pub scheduling: Scheduling,
     pub nodes: Vec<NodeName>,
     pub history: History,
     pub replay: Replay,
     pub flags: Flags,
     pub decision: Option<Decision>,
     pub reported: Option<Stage>,
+    /// The batch in which it was last reported. An earlier batch's decision is out of date.
+    pub batch: u64,
     /// Whether `submission.upstream` has yet to be worked out.
     pub has_parents: bool,
     /// For `job.validate`, which comes after `job.create`.
@@ -49,7 +54,7 @@ impl Tracked {
     }
 
     /// For a job that the scheduler is being asked about, and so was let go and has had no nodes.
-    pub fn infer_history(&mut self) {
+    fn infer_history(&mut self) {
         let narrowed = jobspec::narrowed(&json!({ CONSTRAINTS: self.constraints }));
         if let Some((base, _)) = &narrowed {
             self.constrain(base);
@@ -59,7 +64,43 @@ impl Tracked {
         self.replay = Replay::Inferred;
     }
 
+    /// For a job that was queued before the load. Its pick may be from long ago, so it is parked until the engine
+    /// has planned, unless Fluxion's marks have kept that pick fresh.
+    pub fn resume_scheduled(&mut self, has_priority: bool) {
+        let ranks = jobspec::narrowed(&json!({ CONSTRAINTS: self.constraints })).map(|(_, ranks)| ranks);
+        if has_priority && matches!(ranks, Some(Ranks::Unmarked(_))) {
+            self.flags.parked = false;
+            self.infer_history();
+        }
+    }
+
+    /// For a job that is in DEPEND, and names no dependency of its own.
+    pub fn infer_deferral(&mut self) {
+        (self.history, self.replay) = (History::deferred(self.history.held), Replay::Inferred);
+    }
+
+    /// The user's and the queue's, even if the jobspec that was read at a load had a pick in it.
+    pub fn own_constraints(&self) -> Value {
+        let narrowed = jobspec::narrowed(&json!({ CONSTRAINTS: self.constraints }))
+            .filter(|_| self.replay != Replay::Complete);
+        narrowed.map_or_else(|| self.constraints.clone(), |(base, _)| base)
+    }
+
     pub fn apply(&mut self, event: Event) {
+        // A change of queue takes its pick away, and after a restart Fluxion has no marks.
+        let is_moved = event.name == "jobspec-update" && event.context.get(jobspec::QUEUE).is_some();
+        if (is_moved && self.history.dependency != Hold::Open) || event.name == "flux-restart" {
+            (self.flags.parked, self.decision, self.reported) = (true, None, None);
+        }
+        self.scheduling.apply(&event);
+        if self.submission.scheduling != self.scheduling.digest() {
+            (Arc::make_mut(&mut self.submission).scheduling, self.reported) =
+                (self.scheduling.digest(), None);
+        }
+        self.extend_history(event);
+    }
+
+    fn extend_history(&mut self, event: Event) {
         if let Replay::Fetching(later) = &mut self.replay {
             return later.push(event);
         }
@@ -71,7 +112,7 @@ impl Tracked {
         self.queue = self.history.queue.take().or(self.queue.take());
         if let Some(base) = self.history.base.take().filter(|base| *base != self.constraints) {
             self.constrain(&base);
-            self.constraints = base;
+            (self.constraints, self.decision) = (base, None);
         }
     }
 
@@ -83,7 +124,8 @@ impl Tracked {
         (self.history, self.decision) = (History::replay(&eventlog, broker_start), None);
         self.constrain(&self.constraints.clone());
         self.take_updates();
-        later.into_iter().for_each(|event| self.apply(event));
+        later.into_iter().for_each(|event| self.extend_history(event));
+        self.flags.parked &= self.history.dependency != Hold::Open;
     }
 
     fn constrain(&mut self, base: &Value) {
@@ -95,7 +137,7 @@ impl Tracked {
 
 #[cfg(test)]
 pub(super) mod tests {
-    use super::super::jobspec::{Ranks, narrowing};
+    use super::super::jobspec::narrowing;
     use super::super::operations;
     use super::*;
     use crate::directive::Source;
@@ -108,6 +150,9 @@ pub(super) mod tests {
             resources: "[]".into(),
             constraints: constraints.clone(),
             queue: None,
+            allows_rabbits: false,
+            scheduling: Scheduling::default(),
+            batch: 0,
             nodes: Vec::new(),
             history: History::default(),
             replay: Replay::Complete,
@@ -139,6 +184,17 @@ pub(super) mod tests {
             };
             assert_eq!((next(same), next(other).is_some()), (None, true));
         }
+    }
+
+    #[test]
+    fn only_a_job_that_relies_on_marks_stays_with_the_scheduler_through_a_load() {
+        let is_parked = |ranks| {
+            let mut job = inferred(&narrowing(&Value::Null, &ranks)[CONSTRAINTS]);
+            job.flags.parked = true;
+            job.resume_scheduled(true);
+            job.flags.parked
+        };
+        assert_eq!([Ranks::default(), Ranks::Unmarked(NodeSet::default())].map(is_parked), [true, false]);
     }
 
     #[test]

@@ -7,12 +7,13 @@ use std::{io, mem};
 
 use super::constraints::{Constraints, Schedulable};
 use super::history::{Event, History, Hold};
+use super::marks::Marks;
 use super::operations::{self, Operation};
 use super::resources::Occupancy;
 use super::tracked::{Replay, Tracked};
 use crate::config::Config;
 use crate::directive::{Rules, Source};
-use crate::engine::{Input, Submission};
+use crate::engine::{Avoided, Input, Submission};
 use crate::lifecycle::{CopyOut, Decision, Ending, Stage};
 use crate::model::{Cluster, JobId, Moment, NodeSet, Request, Scheduler, VolumeName};
 use crate::placement::{Readiness, Snapshot};
@@ -35,9 +36,11 @@ pub(super) struct Tracker {
     /// Jobs on the engine's records that ended while the plugin was away. `Some` until the engine has been
     /// given the list of all jobs.
     pub ended_unseen: Option<BTreeSet<JobId>>,
-    /// From each turn, not yet given to their jobs.
-    pub decisions: VecDeque<btree_map::IntoIter<JobId, Decision>>,
+    /// From each turn, not yet given to their jobs, with the number of batches that it had taken in.
+    pub decisions: VecDeque<(btree_map::IntoIter<JobId, Decision>, u64)>,
     pub inputs: Vec<Input>,
+    /// How many batches of inputs have been taken.
+    batches: u64,
     /// For each job that owes a copy-out, the jobs that wait for it.
     dependents: HashMap<JobId, BTreeSet<JobId>>,
     /// The keys of `dependents` whose decisions have yet to be looked at or asked for.
@@ -154,12 +157,16 @@ impl Tracker {
 
     /// Gives one job its new decision. False if none is left to give.
     pub fn deliver_a_decision(&mut self) -> bool {
-        let Some(decisions) = self.decisions.front_mut() else { return false };
+        let Some(&mut (ref mut decisions, batches)) = self.decisions.front_mut() else { return false };
         match decisions.next() {
             Some((id, decision)) => {
                 self.changing_volumes.retain(|_, job| *job != id);
                 self.resolve_dependents(id, decision.copy_out);
-                self.change(id, |job| job.decision = Some(decision)).map(|()| self.dirty.insert(id));
+                let is_current = |job: &&mut Box<Tracked>| job.reported.is_some() && job.batch <= batches;
+                if let Some(job) = self.jobs.get_mut(&id).filter(is_current) {
+                    job.decision = Some(decision);
+                    self.dirty.insert(id);
+                }
             }
             None => drop(self.decisions.pop_front()),
         }
@@ -178,7 +185,7 @@ impl Tracker {
                 self.ended_unseen.get_or_insert_default().insert(id);
                 self.unread.insert(id);
             }
-            Some(job) if job.reported.is_some() => self.report(id),
+            Some(job) if job.batch > 0 => self.report(id),
             _ => {}
         }
         self.jobs.remove(&id);
@@ -193,6 +200,7 @@ impl Tracker {
             stage => stage,
         };
         if job.reported.as_ref() != Some(&stage) {
+            job.batch = self.batches + 1;
             self.inputs.push(Input::Job(job.submission.clone(), job.reported.insert(stage).clone()));
         }
         if job.history.aborted_by.take().is_some_and(|uid| [0, crate::runtime::operator()].contains(&uid)) {
@@ -237,8 +245,8 @@ impl Tracker {
         }
     }
 
-    pub fn take_closed(&mut self, closed: NodeSet) {
-        if self.constraints.take_closed(closed) {
+    pub fn take_avoided(&mut self, avoided: Avoided) {
+        if self.constraints.take_avoided(avoided) {
             self.mark_all_dirty();
         }
     }
@@ -250,13 +258,17 @@ impl Tracker {
         let is_behind = is_busy
             || !self.unread.is_empty()
             || !self.unreadable.is_empty()
-            || (self.constraints.is_closing() && awaits_a_decision());
+            || (self.constraints.has_stale_marks() && awaits_a_decision());
         self.constraints.plan_marks(self.jobs.len(), !is_behind);
+        // Until every job has its own list of ranks.
+        if is_behind {
+            self.constraints.marks.hurry();
+        }
     }
 
-    pub fn handle_marks_response(&mut self, response: io::Result<String>) {
+    pub fn change_marks(&mut self, change: impl FnOnce(&mut Marks)) {
         let had_failed = self.constraints.marks.have_failed();
-        self.constraints.marks.handle_response(response);
+        change(&mut self.constraints.marks);
         if self.constraints.marks.have_failed() != had_failed {
             self.mark_all_dirty();
         }
@@ -313,7 +325,7 @@ impl Tracker {
         self.constraints.marks.tick() || !self.dirty.is_empty() || !self.unread.is_empty()
     }
 
-    /// A new engine must apply of everything, and of how the `recorded` jobs that are gone ended.
+    /// A new engine must be told of every job, and of how the `recorded` jobs that are gone ended.
     pub fn restart(&mut self, recorded: Vec<JobId>) {
         let gone: BTreeSet<_> = recorded.into_iter().filter(|id| !self.jobs.contains_key(id)).collect();
         self.unread.extend(&gone);
@@ -334,6 +346,7 @@ impl Tracker {
             self.busy_sent.clone_from(&self.occupancy.busy);
             self.inputs.push(Input::Busy(self.busy_sent.clone()));
         }
+        self.batches += u64::from(!self.inputs.is_empty());
         mem::take(&mut self.inputs)
     }
 }

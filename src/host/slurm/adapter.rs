@@ -19,8 +19,8 @@ use super::queue::{self, Row};
 use super::slurm_conf::SlurmConf;
 use super::update::Change;
 use crate::directive::{Rules, printable};
-use crate::engine::Input;
-use crate::lifecycle::{Decision, Desired, Ending, Stage};
+use crate::engine::{Input, Submission};
+use crate::lifecycle::{Decision, Desired, Ending, Failure, Stage};
 use crate::model::{Cluster, JobId, Moment, NodeSet};
 use crate::placement::Readiness;
 use crate::runtime::{JobProgress, Outage};
@@ -52,6 +52,9 @@ struct Stale {
 pub(super) struct Adapter {
     pub rules: Option<Arc<Rules>>,
     pub conf: Arc<SlurmConf>,
+    /// On DWS, a batch job whose copy-in has failed is launched, and ends as it asks for its variables. Nothing else can
+    /// put the cause in its output file, since Slurm runs no Epilog for a job that is cancelled in `pre_run`.
+    pub fails_at_launch: bool,
     /// The jobs whose copy-out failed, and the id by which a dependency names each: for a task, its array's.
     pub uncopied: BTreeMap<JobId, JobId>,
     /// The hooks that may return now, by ticket.
@@ -198,7 +201,8 @@ impl Adapter {
         let id = row.job();
         let old = self.jobs.get_mut(&id);
         row.excluded = row.excluded.or_else(|| old.as_ref()?.row.excluded.clone());
-        if old.as_ref().is_none_or(|old| old.row != row || old.unlaunched.is_some()) {
+        if old.as_ref().is_none_or(|old| old.row != row || old.unlaunched.or(old.launched_to_fail).is_some())
+        {
             self.dirty.extend(row.marker.as_ref().map(|_| id));
         }
         let upstream = match old {
@@ -206,10 +210,15 @@ impl Adapter {
             _ => old.map(|old| old.submission.upstream.clone()).unwrap_or_default(),
         };
         let submission = row.submission(upstream)?;
-        match self.jobs.get_mut(&id).filter(|old| *old.submission == submission) {
+        // The job must not forget what it has met, such as a limit, for a change in its priority or its time limit.
+        let is_same = |old: &&mut Job| {
+            Submission { scheduling: submission.scheduling, ..(*old.submission).clone() } == submission
+        };
+        match self.jobs.get_mut(&id).filter(is_same) {
             Some(old) => {
-                old.row = row;
-                old.update_stage(now).then_some(id)
+                let has_changed = old.submission.scheduling != submission.scheduling;
+                (old.row, old.submission) = (row, submission.into());
+                (old.update_stage(now) || has_changed).then_some(id)
             }
             None => {
                 self.jobs.insert(id, Job::new(row, submission, self.rules.as_deref(), now));
@@ -294,13 +303,15 @@ impl Adapter {
         }
     }
 
+    fn is_in_pre_run(&self, id: JobId) -> bool {
+        self.waiters.get(&id).into_iter().flatten().any(|waiter| waiter.hook == Hook::PreRun)
+    }
+
     fn decision(&self, id: JobId, job: &Job, now: Moment) -> Option<Decision> {
         let Some(outage) = &self.outage else { return job.explained_decision(&self.conf, now) };
-        let is_starting =
-            self.waiters.get(&id).into_iter().flatten().any(|waiter| waiter.hook == Hook::PreRun);
         let progress = match job.stage.as_ref()? {
             Stage::Queued(_) => JobProgress::Queued,
-            Stage::Granted(_) if is_starting => JobProgress::Starting,
+            Stage::Granted(_) if self.is_in_pre_run(id) => JobProgress::Starting,
             Stage::Granted(_) => JobProgress::Running,
             Stage::Ended(_) => JobProgress::Ended { had_nodes: job.row.has_nodes() },
         };
@@ -338,13 +349,25 @@ impl Adapter {
     }
 
     fn reconcile_job(&mut self, id: JobId, can_update: bool, now: Moment) -> Option<(JobId, String, Change)> {
+        if self.fails_at_launch && self.is_in_pre_run(id) {
+            let has_failed = |job: &&mut Job| {
+                job.decision.as_ref().and_then(|it| it.failure.as_ref()).is_some_and(Failure::is_of_copy_in)
+            };
+            if let Some(job) = self.jobs.get_mut(&id).filter(|job| job.row.is_batch).filter(has_failed) {
+                job.launched_to_fail = Some(now);
+            }
+        }
         let Some(job) = self.jobs.get(&id) else {
             let waiters = self.waiters.remove(&id).into_iter().flatten();
             self.outcomes.extend(waiters.map(|waiter| (waiter.ticket, waiter.hook.without_a_job())));
             return None;
         };
         let (stage, decision) = (job.stage.as_ref()?, self.decision(id, job, now)?);
-        let outcome = |waiter: &Waiter| waiter.hook.outcome(stage, &decision, now.since(waiter.since));
+        let is_failing = job.is_failing_at_launch(now);
+        let outcome = |waiter: &Waiter| match waiter.hook {
+            Hook::PreRun if is_failing => Some(Outcome::Success),
+            hook => hook.outcome(stage, &decision, now.since(waiter.since)),
+        };
         let returns = |hook| {
             self.waiters.get(&id).into_iter().flatten().any(|it| it.hook == hook && outcome(it).is_some())
         };
@@ -352,6 +375,9 @@ impl Adapter {
         let is_starting = returns(Hook::PreRun) && matches!(decision.desired, Desired::Run(_));
         let mut change = Change::of(&job.row, stage, &decision, &self.cluster, returns(Hook::Setup))
             .with_age_priority(|| self.conf.age_priority(now.since(job.eligible_since)));
+        if is_failing {
+            change = change.without_cancelling();
+        }
         change.holds_dependents = returns(Hook::DataOut) && job.is_uncopied(&decision);
         let is_needless = change.is_empty();
         let can_wait = self.postponed.contains(&id) && !change.holds_dependents;

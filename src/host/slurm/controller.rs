@@ -65,6 +65,7 @@ impl Controller {
                 if !self.has_read_queue && rows.iter().any(|row| row.marker.is_some()) {
                     queue::read_excluded(&mut rows)?;
                 }
+                queue::note_promotions(&mut rows);
                 dependents::restore(&rows);
                 let nodes = self
                     .has_stale_nodes(&rows)
@@ -77,7 +78,9 @@ impl Controller {
             }
             Work::ReadJobs(jobs) => {
                 let rows = jobs.into_iter().map(|job| queue::read(Some(job), self.release));
-                Done::Jobs(rows.collect::<Result<Vec<_>, _>>()?.concat())
+                let mut rows = rows.collect::<Result<Vec<_>, _>>()?.concat();
+                queue::note_promotions(&mut rows);
+                Done::Jobs(rows)
             }
             Work::ReadNodes { orders, with_reservations } => {
                 let failures = orders.iter().filter_map(|order| update::order_nodes(order).err());

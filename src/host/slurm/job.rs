@@ -16,7 +16,7 @@ use crate::runtime::admission;
 
 /// Parking hides the limit that a job had met, so it is let go again after this long to find out.
 const LIMIT_RECHECK: Duration = Duration::from_secs(60);
-/// How long a restarted slurmctld is given to launch a job.
+/// How long slurmctld is given to launch a job.
 const LAUNCH: Duration = Duration::from_secs(20);
 
 pub(super) struct Job {
@@ -36,6 +36,8 @@ pub(super) struct Job {
     pub eligible_since: Moment,
     /// When its `pre_run` succeeded, until a task has asked for its variables.
     pub unlaunched: Option<Moment>,
+    /// When it was let through to its launch in spite of a failed copy-in.
+    pub launched_to_fail: Option<Moment>,
     /// Its last change, if Slurm refused it.
     pub refused: Option<Change>,
 }
@@ -54,6 +56,7 @@ impl Job {
             limit: None,
             eligible_since: Moment(submission.seniority.0[0]),
             unlaunched: None,
+            launched_to_fail: None,
             refused: None,
             submission: submission.into(),
         };
@@ -88,6 +91,12 @@ impl Job {
             CopyOut::Done => false,
             CopyOut::Lost => true,
         }
+    }
+
+    /// Whether it is left to end itself, rather than cancelled.
+    pub fn is_failing_at_launch(&self, now: Moment) -> bool {
+        matches!(self.stage, Some(Stage::Granted(_)))
+            && self.launched_to_fail.is_some_and(|since| now < since + LAUNCH)
     }
 
     /// Slurm 22.05 loses the launch of a job whose `pre_run` ends just as slurmctld stops.

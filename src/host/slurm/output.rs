@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use crate::directive::Symbols;
+use crate::model::OutputFile;
 
-/// `None` if the pattern has a symbol that is known only at the launch, such as `%N`.
+/// `None` if the pattern has a symbol that is known only at the launch, such as a step's.
 pub(super) fn path(pattern: &str, symbols: &Symbols) -> Option<String> {
     // Slurm 22.05 shows an array's default as if it were a plain job's.
     let default = format!("slurm-{}.out", symbols.job);
@@ -21,6 +22,7 @@ pub(super) fn path(pattern: &str, symbols: &Symbols) -> Option<String> {
         path += &match letter {
             'j' | 'A' | 'a' | 'b' => format!("{text}{value:0>width$}"),
             'x' => format!("{text}{}", symbols.name),
+            'N' => format!("{text}{}", OutputFile::FIRST_NODE),
             'u' | '%' => format!("{text}{value}"),
             _ => return None,
         };
@@ -48,6 +50,6 @@ mod tests {
             [path("/w/slurm-9.out"), path("slurm-%A_%a.out")].map(Option::unwrap),
             ["/w/slurm-7_2.out"; 2]
         );
-        assert_eq!(["", "%N.out", "%", "%é", r"a\%j"].map(path), [const { None }; 5]);
+        assert_eq!(["", "%s.out", "%", "%é", r"a\%j"].map(path), [const { None }; 5]);
     }
 }

@@ -1,9 +1,9 @@
 //! Slurm's queue, as `squeue` shows it.
 
 use std::collections::{BTreeSet, HashMap};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use super::command::{CommandError, run, table};
-
 use super::marker::Marker;
 use super::output;
 use super::wanted::Wanted;
@@ -49,6 +49,10 @@ pub(super) struct Row {
     gid: u32,
     state: String,
     is_held: bool,
+    /// A hash of what Slurm orders and fits it by, besides the nodes that it wants.
+    scheduling: u64,
+    /// Only until [`note_promotions`], since it changes by the minute.
+    priority: u32,
     /// By its array's limit on running tasks.
     is_throttled: bool,
     /// Slurm's reason, if that is a limit which freeing nodes would not lift.
@@ -74,7 +78,7 @@ pub(super) struct Row {
     pub marker: Option<Marker>,
 }
 
-const FIELDS: [&str; 37] = [
+const FIELDS: [&str; 44] = [
     "JobID",
     "ArrayJobID",
     "ArrayTaskID",
@@ -109,6 +113,13 @@ const FIELDS: [&str; 37] = [
     "UserName",
     "StdOut",
     "StdErr",
+    "Nice",
+    "QOS",
+    "Account",
+    "TimeLimit",
+    "TimeMin",
+    "Deadline",
+    "Licenses",
     "admin_comment",
     "Comment",
     "BurstBuffer",
@@ -180,6 +191,22 @@ fn read_rows(jobs: Option<&str>, release: (u32, u32)) -> Result<Vec<Row>, Comman
     Ok(table("squeue", &options, fields)?.into_iter().map(|cells| Row::parse(cells, whole_nodes)).collect())
 }
 
+/// Among jobs that are alike, Slurm ranks none above an older one unless an administrator has set its priority. Such
+/// a job is then like no other.
+pub(super) fn note_promotions(rows: &mut [Row]) {
+    rows.sort_by_key(|row| row.id);
+    let mut older = HashMap::new();
+    for row in rows {
+        let priority = std::mem::take(&mut row.priority);
+        if row.is_waiting() && !row.is_held {
+            let before = older.insert((row.uid, row.scheduling, row.wanted.clone()), priority);
+            if row.is_parked() && before.is_some_and(|before| before < priority) {
+                row.scheduling ^= row.id;
+            }
+        }
+    }
+}
+
 /// Adds each job's ExcNodeList, for which `--Format` has no field before 24.05.
 pub(super) fn read_excluded(rows: &mut [Row]) -> Result<(), CommandError> {
     let mut listing = list(&["--format=%A %x"])?;
@@ -200,7 +227,7 @@ impl Row {
         id, array, task, uid, gid, state, reason, priority, submitted, begins, dependency, least, most, required,
         partitions, reservations, features, cpus, total_cpus, memory, per_node, per_socket, per_task, gres_total,
         batch, sharing, nodes, exit_code, staging, name, directory, user, stdout, stderr,
-        admin_comment, comment, burst_buffer,
+        nice, qos, account, time_limit, least_time, deadline, licenses, admin_comment, comment, burst_buffer,
     ]: [String; FIELDS.len()], whole_nodes: &str) -> Self {
         let marker = Marker::find(&burst_buffer);
         let count = |text: &str| text.split('-').next()?.parse().ok().filter(|count| *count > 0);
@@ -221,11 +248,14 @@ impl Row {
         let [uid, gid] = [uid, gid].map(|text| text.parse().unwrap_or(u32::MAX));
         // Slurm also gives priority 0 to a job that its nodes cannot hold, until they are changed.
         let is_held = priority == "0" && reason != "BadConstraints";
+        let scheduling = BuildHasherDefault::<DefaultHasher>::default()
+            .hash_one([nice, qos, account, time_limit, least_time, deadline, licenses]);
         let (is_throttled, start) = (reason == "JobArrayTaskLimit", Start::at(&begins, now()));
         let limit = Some(reason).filter(|reason| LIMITS.iter().any(|limit| reason.starts_with(limit)));
         Self {
             id, array, task, uid, gid, state, is_held, is_throttled, limit, submitted, start, dependency, wanted,
             is_batch: batch != "0", excluded: None, nodes, exit_code, staging, admin_comment, comment, marker,
+            scheduling, priority: priority.parse().unwrap_or(0),
             name, directory, user, output: if stderr.is_empty() { stdout } else { stderr },
         }
     }
@@ -378,6 +408,7 @@ impl Row {
             source: self.marker.as_ref()?.source.clone(),
             request: self.wanted.request(),
             upstream,
+            scheduling: self.scheduling,
             tolerance: 0,
             symbols: self.symbols(self.task_number()),
             output: self.output_file().map(Box::new),
@@ -459,6 +490,14 @@ pub(super) mod tests {
             |dependency: &str| Row { dependency: dependency.into(), ..row("PENDING") }.readiness();
         assert_eq!(readiness("afterok:1(failed),afterany:2(unfulfilled)"), Readiness::Unsatisfiable);
         assert_eq!(readiness("afterok:1(failed)?afterany:2(unfulfilled)"), Readiness::Dependent);
+    }
+
+    #[test]
+    fn a_parked_job_that_outranks_an_older_one_is_unlike_it() {
+        let parked = |(id, priority)| Row { id, priority, start: Start::Parked, ..row("PENDING") };
+        let mut rows = [(3, 900), (1, 12), (2, 11), (4, 11)].map(parked);
+        note_promotions(&mut rows);
+        assert_eq!(rows.map(|row| row.scheduling == 0), [true, true, false, true]);
     }
 
     #[test]

@@ -95,6 +95,10 @@ impl Change {
         }
     }
 
+    pub fn without_cancelling(self) -> Self {
+        Self { cancel: None, ..self }
+    }
+
     pub fn with_age_priority(self, priority: impl FnOnce() -> Option<u32>) -> Self {
         Self { site_factor: (self.parked == Some(false)).then(priority).flatten(), ..self }
     }

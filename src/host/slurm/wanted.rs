@@ -6,7 +6,7 @@ use super::{constraint, gres};
 use crate::model::{Cluster, Filter, Request, Size, hostlist};
 
 /// What Slurm says of a job's nodes, at submission or in the queue. Empty is unset.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Wanted {
     pub least: Option<u32>,
     pub most: Option<u32>,

@@ -30,6 +30,10 @@ pub enum Mistake {
         "this node has no rabbit.listen, so its tasks ask through slurmctld; give it the controller's /etc/warren.toml"
     )]
     NoListen,
+    #[error(
+        "a failed copy-out is not told in the job's output file; have Epilog in slurm.conf run share/warren/slurm/epilog.d/warren"
+    )]
+    NoEpilog,
     #[error("{} does not load Warren, so tasks get no variables; add the line in share/warren/slurm/plugstack.conf", .0.display())]
     NoSpank(PathBuf),
     #[error(
@@ -46,6 +50,6 @@ pub enum Mistake {
 impl Mistake {
     /// A site that was set up from the first release is like this, and works.
     pub fn is_advice(&self) -> bool {
-        matches!(self, Self::NoListen | Self::OnlyTaskProlog(_))
+        matches!(self, Self::NoListen | Self::NoEpilog | Self::OnlyTaskProlog(_))
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::files;
 use super::mistake::Mistake;
-use crate::config::Config;
+use crate::config::{BackendKind, Config};
 use crate::node::program::run;
 
 /// What `scontrol show config` prints.
@@ -113,6 +113,10 @@ fn node(conf: &Shown, config: Option<&Config>) -> Vec<Option<Mistake>> {
         addresses.any(|address| TcpStream::connect_timeout(&address, Duration::from_secs(3)).is_ok());
     vec![
         hook(conf, "Prolog", "slurm/prolog.d/warren"),
+        config
+            .filter(|config| config.backend == BackendKind::Dws)
+            .and(hook(conf, "Epilog", "slurm/epilog.d/warren"))
+            .map(|_| Mistake::NoEpilog),
         not_running("warren-node.timer"),
         (!answers)
             .then(|| if listen.is_empty() { Mistake::NoListen } else { Mistake::Listen(listen.join(", ")) }),

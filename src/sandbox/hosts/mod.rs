@@ -27,6 +27,7 @@ const PACKAGE: &[(&str, &str)] = &[
     ("flux/epilog.d/zz-warren", include_str!("../../../etc/flux/epilog.d/zz-warren")),
     ("flux/prolog.d/zz-warren", include_str!("../../../etc/flux/prolog.d/zz-warren")),
     ("slurm/burst_buffer.conf", include_str!("../../../etc/slurm/burst_buffer.conf")),
+    ("slurm/epilog.d/warren", include_str!("../../../etc/slurm/epilog.d/warren")),
     ("slurm/plugstack.conf", include_str!("../../../etc/slurm/plugstack.conf")),
     ("slurm/prolog.d/warren", include_str!("../../../etc/slurm/prolog.d/warren")),
     ("slurm/task-prolog", include_str!("../../../etc/slurm/task-prolog")),
@@ -118,6 +119,7 @@ SlurmdTimeout=30
 PrivateData=jobs
 Prolog=/etc/slurm/prolog.d/*
 PrologFlags=Alloc
+Epilog=/etc/slurm/epilog.d/*
 NodeName={} CPUs={}
 ",
         hostlist::encode(&site.nodes),

@@ -119,6 +119,7 @@ impl Queue {
             |job| Vec::from_iter(if job == id { script.after } else { self.jobs[&job].script.after });
         let source = Source::of_job(None, &script.directives).unwrap();
         let submission = Arc::new(Submission {
+            scheduling: 0,
             id,
             label: id.to_string(),
             seniority: Seniority([now.0, id.0, 0]),

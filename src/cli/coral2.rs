@@ -29,7 +29,7 @@ pub struct GetRabbit {
 
 #[derive(clap::Args)]
 pub struct RabbitMapping {
-    /// The kubeconfig file to use
+    /// The kubeconfig file to use [default: rabbit.kubeconfig, $KUBECONFIG, or ~/.kube/config]
     #[arg(short, long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
     /// Indent the JSON by N spaces
@@ -111,6 +111,7 @@ impl RabbitMapping {
         if self.kubeconfig.is_some() {
             (config.backend, config.kubeconfig) = (BackendKind::Dws, self.kubeconfig);
         }
+        config.kubeconfig = config.kubeconfig.or_else(|| std::env::var_os("KUBECONFIG").map(PathBuf::from));
         let mapping = match config.backend {
             BackendKind::Local | BackendKind::Nodes => mapping(&config)?,
             BackendKind::Dws => {

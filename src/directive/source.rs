@@ -81,6 +81,8 @@ impl Source {
                     source.attribute.push(Passage { line: passage.line, text: text.into() });
                 }
             }
+            // Every queued job keeps one.
+            [&mut source.header, &mut source.attribute].into_iter().for_each(Vec::shrink_to_fit);
             Ok(source)
         };
         within_limits().unwrap_or_else(|excess: Box<_>| Self { findings: vec![*excess], ..Self::default() })

@@ -37,7 +37,7 @@ impl Engine {
         let mut by_state = BTreeMap::<_, Vec<&str>>::new();
         tasks
             .iter()
-            .for_each(|job| by_state.entry((urgency(job), job.state())).or_default().push(&job.spec().label));
+            .for_each(|job| by_state.entry((urgency(job), state(job))).or_default().push(&job.spec().label));
         let group = |((_, state), labels): ((u8, String), Vec<&str>)| TaskGroup {
             state,
             count: labels.len(),
@@ -56,12 +56,22 @@ impl Engine {
     }
 }
 
+fn is_unsuccessful(job: &Job) -> bool {
+    matches!(job.ended, Some((Ending::Otherwise | Ending::Unstarted | Ending::TimedOut, _)))
+}
+
+/// As `warren jobs` has it, except that the tasks which did not exit 0 are told from those that did.
+fn state(job: &Job) -> String {
+    let is_done = job.phase == Phase::Done && job.current_failure().is_none();
+    if is_done && is_unsuccessful(job) { "Unsuccessful".into() } else { job.state() }
+}
+
 /// Lower comes first.
 fn urgency(job: &Job) -> u8 {
     match job.phase {
         Phase::Kept(_) => 0,
         _ if job.failure.is_some() => 1,
-        Phase::Done if matches!(job.ended, Some((Ending::Otherwise | Ending::Unstarted, _))) => 3,
+        Phase::Done if is_unsuccessful(job) => 3,
         Phase::Done => 4,
         _ => 2,
     }

@@ -37,6 +37,9 @@ impl Engine {
                 }
             }
         }
+        if let Stage::Ended(ending) = stage {
+            self.jobs.disclose(id, ending);
+        }
         self.jobs.edit(id, |job| {
             let symbols = submission.symbols_for(&job.spec().directives);
             if let Stage::Queued(readiness) = stage

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::{Store, StoreError};
-use crate::lifecycle::{Job, Phase, RecordError};
+use crate::lifecycle::{Ending, Job, Phase, RecordError};
 use crate::model::{JobId, Machine, Moment, NodeName, VolumeName, WorkflowName};
 use crate::placement::{Front, NodeMap, Verdict};
 
@@ -22,6 +22,8 @@ pub(super) struct JobTable {
     fencing: BTreeSet<JobId>,
     pub front: Front,
     unsaved: BTreeSet<JobId>,
+    /// Records that are over, and have been added to since.
+    amended: Vec<Job>,
     must_flush: bool,
     /// To be stepped.
     pub dirty: BTreeSet<JobId>,
@@ -48,6 +50,7 @@ impl JobTable {
             fencing: BTreeSet::new(),
             front: Front::default(),
             unsaved: BTreeSet::new(),
+            amended: Vec::new(),
             must_flush: false,
             dirty: BTreeSet::new(),
             touched: BTreeSet::new(),
@@ -80,7 +83,9 @@ impl JobTable {
     pub fn commit(&mut self, now: Moment) -> Result<(), StoreError> {
         let unsaved = || self.unsaved.iter().filter_map(|id| self.jobs.get(id).map(Box::as_ref));
         unsaved().filter(|job| job.is_over()).try_for_each(|job| tally(&self.store, job, now))?;
-        self.store.commit(unsaved(), now)?;
+        // A new run under the same id must have the last word.
+        self.store.commit(self.amended.iter().chain(unsaved()), now)?;
+        self.amended.clear();
         self.unsaved.clear();
         if self.must_flush {
             self.store.flush()?;
@@ -110,6 +115,12 @@ impl JobTable {
         self.jobs.insert(id, Box::new(job));
         self.needs_plan = true;
         self.note_change(id);
+    }
+
+    /// Adds how a job ended to its record, if that is over.
+    pub fn disclose(&mut self, id: JobId, ending: Ending) {
+        let over = (!self.jobs.contains_key(&id)).then(|| self.recall(id)).flatten();
+        self.amended.extend(over.and_then(|mut job| job.disclose(ending).then_some(job)));
     }
 
     /// Changes a job, and notes what follows from the change, if there was one.

@@ -97,7 +97,9 @@ impl Engine {
             timings: job.timings.iter().map(timing).collect(),
             progress: job.conditions.progress.map(|(progress, _)| progress),
             deadline: deadline.map(|due| due.to_string()),
-            error: job.current_failure().map(|failure| failure.to_string()),
+            error: job
+                .current_failure()
+                .map(|it| if job.spec().id.is_internal() { it.root_cause() } else { it.to_string() }),
             advice: job.advice(self.settings.limits.keep),
             notes: notes(job).collect(),
             at_rest: matches!(job.phase, Phase::Done | Phase::Kept(_)),

@@ -14,7 +14,7 @@ impl Job {
     pub(super) fn expire(&mut self, deadline: Deadline, context: Context) {
         let Context { limits, now, .. } = context;
         let state = if let Phase::Entering(state) = self.phase { state } else { State::Teardown };
-        let activity = self.conditions.activity.clone();
+        let activity = self.conditions.activity.clone().map(Box::new);
         let failure = |cause, detail| Failure { activity: activity.clone(), ..Failure::of(cause, detail) };
         let is_idle =
             self.conditions.progress.is_some() && matches!(deadline, Deadline::State | Deadline::Prolog);
@@ -64,7 +64,7 @@ impl Job {
                 if matches!(state, State::PostRun | State::DataOut) {
                     self.cut_short(failure.clone(), now);
                 }
-                self.pending = Some((Pending::FindBlockers { failure, free: true }, now));
+                self.pending = Some((Pending::FindBlockers { failure: failure.into(), free: true }, now));
             }
             Deadline::Keep => {
                 let expired = Note::ResultsExpired(limits.keep.unwrap_or_default());
@@ -76,7 +76,7 @@ impl Job {
 
     fn cut_short(&mut self, failure: Failure, now: Moment) {
         let results = if self.has_results_in_scratch() { Results::Deleted } else { Results::Left };
-        self.fail_or_note(Failure { results: self.owes_copy_out().then_some(results), ..failure });
+        self.fail_or_note(Failure { results: self.owes_copy_out().then_some(results.into()), ..failure });
         self.enter(Phase::Collecting, now);
     }
 
@@ -116,14 +116,14 @@ impl Job {
                 self.fail(failure);
                 self.enter(Phase::Deleting { again: false }, now);
             }
-            _ => self.pending = Some((Pending::FindBlockers { failure, free: false }, now)),
+            _ => self.pending = Some((Pending::FindBlockers { failure: failure.into(), free: false }, now)),
         }
     }
 
     /// Acts on a failure, now that it is known who was behind it.
     pub(super) fn receive_blockers(&mut self, blockers: Blockers, context: Context) {
-        let Some((Pending::FindBlockers { mut failure, free }, _)) = self.pending.take() else { return };
-        failure.blockers = hostlist::encode(blockers.names());
+        let Some((Pending::FindBlockers { failure, free }, _)) = self.pending.take() else { return };
+        let mut failure = Failure { blockers: hostlist::encode(blockers.names()), ..*failure };
         let (phase, now) = (self.phase, context.now);
         match phase {
             // The state finished while the back end was being asked.
@@ -142,7 +142,7 @@ impl Job {
                 if keep {
                     let (job, location) = (self.spec().label.clone(), blockers.data_location.clone());
                     let deleted_after = context.limits.keep.filter(|_| self.has_results_in_scratch());
-                    failure.results = Some(Results::Kept { job, location, deleted_after });
+                    failure.results = Some(Results::Kept { job, location, deleted_after }.into());
                 }
                 self.fail_or_note(failure);
                 self.fence(blockers, context);

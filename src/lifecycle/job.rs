@@ -107,7 +107,7 @@ pub struct Conditions {
 pub(super) enum Pending {
     /// Find out who is behind this failure. With `free`, an administrator wants the nodes back whatever the answer.
     FindBlockers {
-        failure: Failure,
+        failure: Box<Failure>,
         free: bool,
     },
     /// Ask after a workflow that seems to be gone, since a view can lag and an answer cannot.
@@ -270,6 +270,7 @@ impl Job {
         self.next_run = None;
         self.may_be_requeued = ending == Ending::Undisclosed && self.spec().uses().next().is_some();
         if self.ended.is_some() {
+            self.disclose(ending);
             return;
         }
         if let Verdict::Misplaced(reason) = &self.candidate.verdict {
@@ -278,6 +279,13 @@ impl Job {
         self.ended = Some((ending, now));
         self.ran &= ending != Ending::Unstarted;
         self.update_queue_state();
+    }
+
+    /// Takes in how it ended, which Slurm says only afterwards. True if that is news. What became of a volume stands.
+    pub fn disclose(&mut self, ending: Ending) -> bool {
+        let is_news = ending != Ending::Undisclosed && !self.spec().changes_a_volume();
+        let unknown = self.ended.as_mut().filter(|(known, _)| is_news && *known == Ending::Undisclosed);
+        unknown.map(|(known, _)| *known = ending).is_some()
     }
 
     /// Takes in placement's decision.
@@ -379,7 +387,7 @@ impl Job {
                 Err(CommandError::Queued(label))
             }
             _ => {
-                self.pending = Some((Pending::FindBlockers { failure, free: true }, now));
+                self.pending = Some((Pending::FindBlockers { failure: failure.into(), free: true }, now));
                 Ok(())
             }
         }

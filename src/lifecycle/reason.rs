@@ -13,16 +13,17 @@ use super::State;
 use crate::model::{Span, VolumeName, WorkflowName, counted};
 use crate::placement::{Misplacement, Wait};
 
+/// Its larger parts are boxed, since every queued job has room for one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
     pub cause: Cause,
     pub(super) detail: Detail,
     /// What the back end was doing at the time.
-    pub(super) activity: Option<Activity>,
+    pub(super) activity: Option<Box<Activity>>,
     /// The nodes and rabbits that held the job up, as a host list.
     pub(super) blockers: String,
     /// What became of data that was still to be copied out.
-    pub(super) results: Option<Results>,
+    pub(super) results: Option<Box<Results>>,
 }
 
 impl Failure {
@@ -36,7 +37,7 @@ impl Failure {
     }
 
     pub(super) fn kept_results(&self) -> bool {
-        matches!(self.results, Some(Results::Kept { .. }))
+        matches!(self.results.as_deref(), Some(Results::Kept { .. }))
     }
 
     /// How it reads once the data is no longer being kept.
@@ -50,6 +51,14 @@ impl Failure {
                 Some(state)
             }
             _ => None,
+        }
+    }
+
+    /// The back end's own words alone, if it has any. For a job of Warren's own, whose directives nobody wrote.
+    pub fn root_cause(&self) -> String {
+        match self.activity.as_deref() {
+            Some(Activity::Error(message) | Activity::DirectiveError { message, .. }) => message.clone(),
+            _ => self.without_kept_results().to_string(),
         }
     }
 
@@ -69,7 +78,7 @@ impl fmt::Display for Failure {
         if !self.blockers.is_empty() {
             write!(f, "; held up by {}", self.blockers)?;
         }
-        match &self.results {
+        match self.results.as_deref() {
             None => Ok(()),
             Some(Results::Deleted) => f.write_str("; what had not been copied out is deleted"),
             Some(Results::Left) => {

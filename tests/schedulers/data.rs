@@ -182,16 +182,18 @@ fn an_expired_volume_is_announced_and_destroyed(setup: Setup) {
 
 fn an_array_is_summed_up_by_its_worst_task(setup: Setup) {
     let Some(sandbox) = setup.start() else { return };
-    sandbox.sh("touch in-1 in-3");
+    sandbox.sh("touch in-1 in-3 in-4");
     let array = sandbox
         .job("jobdw type=xfs capacity=1GiB name=work; copy_in source=%d/in-%a destination=$DW_JOB_work/");
-    let array = array.option("", "--array=1-3").submit();
+    let array = array.script("test $SLURM_ARRAY_TASK_ID != 3").option("", "--array=1-4").submit();
     let counts = || {
         Vec::from_iter(
             array.why()["tasks"].as_array().into_iter().flatten().map(|it| json!([it["state"], it["count"]])),
         )
     };
-    sandbox.until("all have ended", || counts() == [json!(["Failed", 1]), json!(["Done", 2])]);
+    sandbox.until("all have ended", || {
+        counts() == [json!(["Failed", 1]), json!(["Unsuccessful", 1]), json!(["Done", 2])]
+    });
     assert!(array.why()["error"].as_str().unwrap().contains("in-2"));
     sandbox.finish();
 }

@@ -1,6 +1,7 @@
 //! What the job manager's thread knows of one job, and how it learns it again after a load. Pure.
 
 use std::mem;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
@@ -17,7 +18,7 @@ use crate::runtime::admission::Rejection;
 pub(super) struct Tracked {
     pub submission: Arc<Submission>,
     /// As submitted, for when the constraints are updated.
-    pub resources: Box<str>,
+    pub resources: Rc<str>,
     /// The user's and the queue's, once the history is complete.
     pub constraints: Value,
     pub queue: Option<String>,
@@ -27,7 +28,7 @@ pub(super) struct Tracked {
     pub history: History,
     pub replay: Replay,
     pub flags: Flags,
-    pub decision: Option<Decision>,
+    pub decision: Option<Rc<Decision>>,
     pub reported: Option<Stage>,
     /// The batch in which it was last reported. An earlier batch's decision is out of date.
     pub batch: u64,
@@ -157,7 +158,7 @@ pub(super) mod tests {
             history: History::default(),
             replay: Replay::Complete,
             flags: Flags::default(),
-            decision: Some(Desired::Hold.into()),
+            decision: Some(Rc::new(Desired::Hold.into())),
             reported: None,
             has_parents: false,
             refusal: None,

@@ -2,6 +2,7 @@
 //! is never borrowed while Flux calls back.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque, btree_map};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::{io, mem};
 
@@ -38,6 +39,9 @@ pub(super) struct Tracker {
     pub ended_unseen: Option<BTreeSet<JobId>>,
     /// From each turn, not yet given to their jobs, with the number of batches that it had taken in.
     pub decisions: VecDeque<(btree_map::IntoIter<JobId, Decision>, u64)>,
+    /// The last of each, which in a deep queue the next job is likely to share.
+    last_decision: Option<Rc<Decision>>,
+    last_resources: Option<Rc<str>>,
     pub inputs: Vec<Input>,
     /// How many batches of inputs have been taken.
     batches: u64,
@@ -77,7 +81,8 @@ impl Tracker {
         admission::admit(job, Scheduler::Flux, rules, self.snapshot.as_deref(), may_have_changed).map(drop)
     }
 
-    pub fn track(&mut self, job: Tracked) {
+    pub fn track(&mut self, mut job: Tracked) {
+        job.resources = shared(&mut self.last_resources, job.resources);
         let id = job.submission.id;
         let spec = admission::outline(&job.submission, Scheduler::Flux, self.rules.as_deref());
         self.destroyers.extend(spec.destroys().map(|_| id));
@@ -164,7 +169,7 @@ impl Tracker {
                 self.resolve_dependents(id, decision.copy_out);
                 let is_current = |job: &&mut Box<Tracked>| job.reported.is_some() && job.batch <= batches;
                 if let Some(job) = self.jobs.get_mut(&id).filter(is_current) {
-                    job.decision = Some(decision);
+                    job.decision = Some(shared(&mut self.last_decision, decision.into()));
                     self.dirty.insert(id);
                 }
             }
@@ -283,7 +288,7 @@ impl Tracker {
     pub fn next_operation(&mut self, id: JobId, now: Moment) -> Option<Operation> {
         let job = self.jobs.get(&id).filter(|job| !job.is_fetching())?;
         let in_outage = self.outage.as_ref().map(|outage| outage.decision(progress(&job.history), now));
-        let decision = in_outage.as_ref().or(job.decision.as_ref())?;
+        let decision = in_outage.as_ref().or(job.decision.as_deref())?;
         let in_force =
             (job.history.dependency != Hold::Open && !job.flags.parked).then_some(&job.history.ranks);
         let next =
@@ -351,6 +356,12 @@ impl Tracker {
     }
 }
 
+/// `last` instead of `new`, if they are equal.
+fn shared<T: PartialEq + ?Sized>(last: &mut Option<Rc<T>>, new: Rc<T>) -> Rc<T> {
+    last.take_if(|last| *last != new);
+    last.get_or_insert(new).clone()
+}
+
 fn progress(history: &History) -> JobProgress {
     match (history.allocated, history.environment_posted) {
         (had_nodes, _) if history.is_ending() => JobProgress::Ended { had_nodes },
@@ -375,7 +386,7 @@ mod tests {
         let event = |name: &str| Event { timestamp: 5.0, name: name.into(), context: context.clone() };
         tracker.recover(id, Ok(["memo", "alloc", "finish", "epilog-start", "release"].map(event).into()));
         tracker.change(id, |job| {
-            job.decision = Some(crate::lifecycle::Desired::Release(BTreeMap::new()).into())
+            job.decision = Some(Rc::new(crate::lifecycle::Desired::Release(BTreeMap::new()).into()))
         });
         let mut after = |has_answered| {
             tracker.scheduler_was_asked(has_answered, Moment(11_000));

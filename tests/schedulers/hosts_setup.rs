@@ -101,6 +101,7 @@ fn doctor_finds_each_mistake_in_fluxs_set_up(setup: Setup) {
         ("/job-manager.prolog/,/^$/s/per-rank = true/per-rank = false/", "prolog.per-rank = true"),
         ("/job-manager.epilog/,/^$/s/per-rank = true/per-rank = false/", "epilog.per-rank = true"),
         ("/^timeout/d", "prolog.timeout"),
+        ("s/libwarren.so/other.so/", "when Flux next starts"),
     ] {
         sandbox.finds_edit(leader, [&conf, edit, reload], words);
     }

@@ -26,12 +26,13 @@ pub fn mistakes() -> Vec<Mistake> {
     }
 }
 
-fn leader(config: &Value) -> [Option<Mistake>; 6] {
+fn leader(config: &Value) -> [Option<Mistake>; 7] {
     let lacks = |is_set: bool, setting, consequence| {
         (!is_set).then_some(Mistake::Setting { setting, file: "Flux's configuration", consequence })
     };
     let (manager, few) = (&config["job-manager"], "the hook does not run on each node");
     let has_perilog = run("flux", &["jobtap", "list"]).map_or(true, |plugins| plugins.contains("perilog"));
+    let has_warren = manager["plugins"].to_string().contains("warren");
     let is_unlimited =
         ["0", "inf", "infinity"].contains(&manager["prolog"]["timeout"].as_str().unwrap_or_default());
     let state_dir = config["rabbit"]["state_dir"].as_str().map_or(Config::default().state_dir, PathBuf::from);
@@ -41,6 +42,11 @@ fn leader(config: &Value) -> [Option<Mistake>; 6] {
             config["access"]["allow-root-owner"] == true,
             "access.allow-root-owner = true",
             "the node hooks check nothing",
+        ),
+        lacks(
+            has_warren,
+            "libwarren.so in job-manager.plugins",
+            "Warren will not be loaded when Flux next starts",
         ),
         lacks(has_perilog, "{ load = \"perilog.so\" } in job-manager.plugins", "no node hook runs"),
         lacks(manager["prolog"]["per-rank"] == true, "job-manager.prolog.per-rank = true", few),

@@ -81,7 +81,7 @@ set_up_slurm() {
     else
         service slurmd RuntimeDirectory=slurm KillMode=process 'ExecStart=/usr/bin/env slurmd -D'
         mkdir /etc/slurm/prolog.d /etc/slurm/epilog.d
-        [ "$BACKEND" != dws ] || ln -s $share/slurm/epilog.d/warren /etc/slurm/epilog.d
+        ln -s $share/slurm/epilog.d/warren /etc/slurm/epilog.d
         ln -s $share/slurm/prolog.d/warren /etc/slurm/prolog.d
         enable_unit warren-node.timer
     fi

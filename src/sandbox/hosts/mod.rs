@@ -25,6 +25,7 @@ const PACKAGE: &[(&str, &str)] = &[
     ("job_submit.lua", include_str!("../../../lua/job_submit.lua")),
     ("flux/cli/warren.py", flux::CLI_PLUGIN),
     ("flux/epilog.d/zz-warren", include_str!("../../../etc/flux/epilog.d/zz-warren")),
+    ("flux/profile.sh", include_str!("../../../etc/flux/profile.sh")),
     ("flux/prolog.d/zz-warren", include_str!("../../../etc/flux/prolog.d/zz-warren")),
     ("slurm/burst_buffer.conf", include_str!("../../../etc/slurm/burst_buffer.conf")),
     ("slurm/epilog.d/warren", include_str!("../../../etc/slurm/epilog.d/warren")),

@@ -377,7 +377,8 @@ impl Drop for Sandbox {
     fn drop(&mut self) {
         if std::thread::panicking() && self.process.is_some() && !self.environment.is_empty() {
             let logs = self.either(
-                "flux jobs -a | head -30; flux dmesg | grep -E 'warren:|\\.err' | tail -40",
+                "flux jobs -aA | head -30; for job in $(flux jobs -Ano {id} | head -4); do flux job eventlog $job | tail; done; \
+                 flux dmesg | grep -E 'warren:|\\.err' | tail -40",
                 "squeue -t all -o '%i %T %r %N %k' | tail -30; cd \"$(dirname \"${SLURM_CONF:-/var/log/.}\")\"; tail warren.log; grep -v _slurm_rpc slurmctld.log | tail -20",
             );
             eprintln!("{}", self.try_as(None, &format!("warren jobs --all | tail -30; {logs}")).text);

@@ -18,7 +18,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 const SAMPLE: &str = include_str!("../etc/warren.toml");
 
 /// What a site's own files name, so none of it may move.
-const PROMISED: [&str; 25] = [
+const PROMISED: [&str; 26] = [
     "bin/flux-getrabbit",
     "bin/flux-rabbitmapping",
     "bin/warren",

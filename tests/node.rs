@@ -78,6 +78,15 @@ fn a_hook_run_by_hand_is_wrong_usage() {
     assert!(text(&output.stderr).contains("warren node heal"));
 }
 
+#[track_caller]
+fn await_that(holds: impl Fn() -> bool, otherwise: impl Fn() -> String) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(120), "{}", otherwise());
+        thread::sleep(Duration::from_millis(20));
+    }
+}
+
 /// A private instance of one node, `compute0`, that runs the hooks in `etc/flux`.
 struct Flux {
     home: TempDir,
@@ -115,6 +124,7 @@ impl Flux {
         let hook = |name: &str| {
             let script = format!("{}/etc/flux/{name}.d/zz-warren", env!("CARGO_MANIFEST_DIR"));
             let gate = format!("flux job wait-event -q -m hook={name} $FLUX_JOB_ID memo && exec \"$0\"");
+            let gate = format!("PATH=$WARREN_NODE_ROOT:$PATH; {gate}");
             json!({"command": ["sh", "-c", gate, script], "per-rank": true})
         };
         let plugins = json!([{"load": "perilog.so"}]);
@@ -174,11 +184,7 @@ impl Flux {
 
     #[track_caller]
     fn await_daemon(&self, requests: &[&str]) {
-        let start = Instant::now();
-        while self.daemon() != requests {
-            assert!(start.elapsed() < Duration::from_secs(120), "{:?} is not {requests:?}", self.daemon());
-            thread::sleep(Duration::from_millis(20));
-        }
+        await_that(|| self.daemon() == requests, || format!("{:?} is not {requests:?}", self.daemon()));
     }
 
     fn drain_reason(&self) -> String {
@@ -289,6 +295,23 @@ fn the_mount_daemon_runs_until_the_mounts_are_there_and_again_after_the_job() {
     job.post("epilog-finish description=dws-epilog status=0");
     assert_eq!(job.hook_status("epilog"), 0);
     assert_eq!(flux.drain_reason(), "");
+}
+
+#[test]
+fn a_node_that_hears_no_more_of_the_eventlog_asks_the_leader() {
+    let Some(flux) = Flux::start() else { return };
+    let stand_in = flux.home.path().join("flux");
+    let script = format!(
+        "#!/bin/sh\ncase $* in *--follow*) rm $0; exec sleep 600;; esac\nexec {} \"$@\"\n",
+        which::which("flux").unwrap().display()
+    );
+    fs::write(&stand_in, script).unwrap();
+    fs::set_permissions(&stand_in, fs::Permissions::from_mode(0o755)).unwrap();
+    let job = flux.submit_with_storage("-n1");
+    await_that(|| !stand_in.exists(), || "the hook does not follow the eventlog".into());
+    job.run_to_its_epilog();
+    job.post("epilog-finish description=dws-epilog status=0");
+    assert_eq!(job.hook_status("epilog"), 0);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{iter, thread};
 
 use anyhow::{Context, bail};
@@ -23,6 +23,14 @@ use crate::model::hostlist;
 /// The severities of an exception: one ends the job, and the other leaves its result alone.
 const FATAL: &str = "--severity=0";
 const WARNING: &str = "--severity=2";
+
+/// A node's copy of an eventlog can stay behind the leader's while Flux is idle, as has been seen after a crash of
+/// the leader. So a hook that has waited this long asks the leader, and again after twice as long each time.
+const LONG_WAIT: Duration = Duration::from_secs(10);
+/// No command of Flux's reads an eventlog at a rank of the caller's choice.
+const LEADERS_EVENTLOG: &str = "import flux.job, sys
+request = dict(id=flux.job.JobID(sys.argv[1]), keys=['eventlog'], flags=0)
+print(flux.Flux().rpc('job-info.lookup', request, nodeid=0).get()['eventlog'])";
 
 pub struct Hooks<'a> {
     pub job: &'a str,
@@ -135,10 +143,17 @@ impl Hooks<'_> {
         if done(log) {
             return Ok(true);
         }
-        let follower = Follower::start(self.job)?;
+        let (follower, since, mut patience) = (Follower::start(self.job)?, Instant::now(), LONG_WAIT);
         while !done(log) {
             match follower.next(pause) {
                 Next::Event(line) => log.read(&line),
+                Next::Nothing if since.elapsed() > patience => {
+                    patience *= 2;
+                    match run("flux", &["python", "-c", LEADERS_EVENTLOG, self.job]) {
+                        Ok(lines) => lines.lines().for_each(|line| log.read(line)),
+                        Err(error) => log_line(format_args!("{error:#}")),
+                    }
+                }
                 Next::Nothing => pause = self.healer.poll()?,
                 Next::Over => return Ok(false),
             }

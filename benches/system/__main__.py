@@ -61,7 +61,7 @@ def options() -> argparse.Namespace:
     )
     parser.add_argument("rows", nargs="*", metavar="ROW", help="all of them if none is named")
     parser.add_argument("--runs", type=int, help="run nothing more often than this")
-    parser.add_argument("--scale", type=float, default=1, help="multiply the numbers of jobs and files by this")
+    parser.add_argument("--scale", type=float, default=1, help="multiply the numbers of jobs and files, and staging times, by this")
     parser.add_argument("--programs", type=Path, help="keep the build in this directory, or use the one that is there")
     given = parser.parse_args()
     if unknown := set(given.rows) - set(ROWS):

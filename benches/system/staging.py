@@ -16,7 +16,6 @@ from pools import Hosts, hosts
 from slurm import NOBODY
 from table import Figure, NotRun, at_most_times
 
-SPAN = 10
 SCRIPT = """#DW jobdw type=xfs capacity=1GiB name=work
 #DW copy_in source=%d/slow/in destination=$DW_JOB_work/
 #DW copy_out source=$DW_JOB_work/in destination=%d/slow/out-%j"""
@@ -24,8 +23,8 @@ SCRIPT = """#DW jobdw type=xfs capacity=1GiB name=work
 CLOEXEC, CLASS_CONTENT, MARK_ADD, OPEN_PERM, EVENT_ON_CHILD, ALLOW = 1, 4, 1, 0x10000, 0x8000000, 1
 
 
-def delay_opens(directories: list[Path]) -> None:
-    """Each file there takes SPAN to open, so that a copy takes that long and uses neither the cores nor the disk."""
+def delay_opens(directories: list[Path], span: int) -> None:
+    """Each file there takes `span` to open, so that a copy takes that long and uses neither the cores nor the disk."""
     libc = ctypes.CDLL(None, use_errno=True)
     group = libc.fanotify_init(CLOEXEC | CLASS_CONTENT, os.O_RDONLY | os.O_CLOEXEC)
     mask = ctypes.c_uint64(OPEN_PERM | EVENT_ON_CHILD)
@@ -39,7 +38,7 @@ def delay_opens(directories: list[Path]) -> None:
     def serve() -> None:
         while True:
             for *_, file, _ in struct.iter_unpack("IBBHQii", os.read(group, 4096)):
-                threading.Timer(SPAN, allow, [file]).start()
+                threading.Timer(span, allow, [file]).start()
 
     threading.Thread(target=serve, daemon=True).start()
 
@@ -72,28 +71,29 @@ def one_node(bench: Bench, scheduler: str, backend: str, without_nodes: bool) ->
             raise NotRun("it needs HPE's controllers, and scripts/with-nnf-dm")
 
 
-def in_a_row(site: Hosts, count: int) -> tuple[float, float]:
+def in_a_row(site: Hosts, count: int, span: int) -> tuple[float, float]:
     """Seconds until the last result is back, and for which the node stands idle between two jobs."""
     site.run("management", "mkdir -p slow/compute0-0 slow/rabbit0-0 && echo data >slow/in", "user1")
-    delay_opens([site.home / "slow", *site.home.glob("slow/*-0")])
+    delay_opens([site.home / "slow", *site.home.glob("slow/*-0")], span)
     began = time.time()
     for _ in range(count):
-        site.submit(SCRIPT, 1, f"date +%s.%N >>stamps; sleep {SPAN}")
+        site.submit(SCRIPT, 1, f"date +%s.%N >>stamps; sleep {span}")
     wait_until("the results", lambda: sum(out.stat().st_size > 0 for out in site.home.glob("slow/*/out-*")) == count, 0.1)
     took = time.time() - began
     site.drain()
     starts = [float(stamp) for stamp in (site.home / "stamps").read_text().split()]
-    return took, (starts[-1] - starts[0]) / (count - 1) - SPAN
+    return took, (starts[-1] - starts[0]) / (count - 1) - span
 
 
 def row(scheduler: str, backend: str) -> Callable[[Bench], Iterator[Figure]]:
     def measure(bench: Bench) -> Iterator[Figure]:
+        span = bench.sized(10)
         with one_node(bench, scheduler, backend, without_nodes=True) as site:
-            took, idle = in_a_row(site, 10)
-        what = f"Ten jobs that copy without nodes, {scheduler.title()}, {backend}"
-        yield Figure(what, "s", [took], at_most_times(1.3), ("their runs", [10 * SPAN]))
+            took, idle = in_a_row(site, 10, span)
+        what = f"Ten jobs of {span} s that copy without nodes, {scheduler.title()}, {backend}"
+        yield Figure(what, "s", [took], at_most_times(1.3), ("their runs", [10 * span]))
         with one_node(bench, scheduler, backend, without_nodes=False) as site:
-            _, usual = in_a_row(site, 2)
+            _, usual = in_a_row(site, 2, span)
         yield Figure("The same: node-seconds held for storage, a job", "s", [idle], None, ("with their nodes", [usual]))
 
     measure.__doc__ = f"ten jobs in a row with copy_without_nodes, under {scheduler.title()} on {backend}"

@@ -204,6 +204,10 @@ impl Contest {
                 now: NOW,
             };
             job.step(context);
+            // A queue this short is all at the front.
+            if job.is_deferred() {
+                job.propose(NOW);
+            }
             let is_paused = job.ended.is_some() && job.claim().is_some() && !cleans_up;
             let Some(action) = job.action(observed).filter(|_| !is_paused) else { break };
             let was_torn_down = seen.as_ref().is_some_and(|seen| seen.state == State::Teardown);

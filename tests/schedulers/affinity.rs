@@ -3,7 +3,7 @@
 use crate::job::per_rabbit;
 use crate::sandbox::Setup;
 
-on!([slurm] + [fluxion_on_dws, fluxion]: twenty_users_stay_on_the_first_rabbit);
+on!([] + [slurm, fluxion_on_dws, fluxion]: twenty_users_stay_on_the_first_rabbit);
 on!([fluxion] + [slurm_on_dws, sched_simple, slurm]: twenty_users_stay_on_the_second_rabbit);
 on!([fluxion, slurm_on_dws] + [sched_simple, slurm, fluxion_on_dws]:
     a_volume_keeps_its_shape_and_lustre_goes_anywhere,

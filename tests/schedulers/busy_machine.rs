@@ -5,8 +5,8 @@ use serde_json::Value;
 use crate::job::per_rabbit;
 use crate::sandbox::Setup;
 
-on!([fluxion] + [slurm, fluxion_on_dws]: eight_chains_submitted_at_once_all_complete);
-on!([fluxion_on_dws] + [slurm, fluxion, slurm_on_dws]: a_destroy_waits_for_earlier_users_and_turns_later_ones_away);
+on!([] + [fluxion, slurm, fluxion_on_dws]: eight_chains_submitted_at_once_all_complete);
+on!([fluxion] + [slurm, fluxion_on_dws, slurm_on_dws]: a_destroy_waits_for_earlier_users_and_turns_later_ones_away);
 on!([slurm] + [fluxion, sched_simple]:
     a_pick_follows_drains_and_idle_nodes,
     a_held_user_blocks_nobody_even_from_the_front,

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::job::{Job, quoted};
 use crate::sandbox::{Sandbox, Setup};
 
-on!([fluxion] + [sched_simple]: jobs_get_what_they_ask_for);
+on!([] + [fluxion, sched_simple]: jobs_get_what_they_ask_for);
 
 const SCRATCH: &str = "jobdw type=xfs capacity=1GiB name=work";
 pub const RELOAD: &str = r#"flux jobtap load --remove=libwarren.so "$WARREN_LIBRARY""#;

@@ -13,7 +13,7 @@ on!([fluxion] + [sched_simple]:
     a_stopped_queue_keeps_no_turn_and_a_job_with_a_bank_enters_sched_once,
     flux_accounting_counts_each_job_once_in_either_order,
 );
-on!([fluxion] + [sched_simple]: a_steered_job_is_moved_to_another_queue_and_outwaits_a_load);
+on!([] + [fluxion, sched_simple]: a_steered_job_is_moved_to_another_queue_and_outwaits_a_load);
 on!([fluxion]: a_leader_that_crashes_during_copies_strands_no_job_in_perilog);
 
 const SCRATCH: &str = "jobdw type=xfs capacity=1GiB name=work";

@@ -9,7 +9,8 @@ use crate::flux_jobs::RELOAD;
 use crate::job::{Job, per_rabbit};
 use crate::sandbox::{Sandbox, Setup};
 
-on!([fluxion]: a_long_queue_follows_the_rabbits_without_being_rewritten, nodes_are_marked_in_a_sites_own_graph);
+on!([fluxion]: a_long_queue_follows_the_rabbits_without_being_rewritten);
+on!([] + [fluxion]: nodes_are_marked_in_a_sites_own_graph);
 
 on!([fluxion] + [sched_simple, slurm, fluxion_on_dws, slurm_on_dws]: only_jobs_that_could_start_soon_are_prepared);
 
